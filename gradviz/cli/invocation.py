@@ -6,6 +6,12 @@ from pathlib import Path
 from gradviz.cli import notebooks
 from gradviz.cli.status import CommandError
 
+_BY_TORCHRUN = "`torchrun -m gradviz run` traces a job, and --verify runs it as one process"
+_LAUNCHERS = {
+    **dict.fromkeys(("python", "python3"), "gradviz runs it in its own Python"),
+    **dict.fromkeys(("torchrun", "torch.distributed.run"), _BY_TORCHRUN),
+}
+
 
 @dataclass(frozen=True)
 class Invocation:
@@ -26,6 +32,8 @@ class Invocation:
         if not words:
             raise CommandError("nothing to run: name a script, a notebook, or a module after -m")
         target, *arguments = words
+        if target in _LAUNCHERS and not Path(target).exists():
+            raise CommandError(f"name the program itself, without `{target}`; {_LAUNCHERS[target]}")
         if as_module:
             return cls(target, arguments, as_module=True)
         path = Path(target)

@@ -22,6 +22,7 @@ from gradviz.cure.results import Replay
 from gradviz.model.storage import encode
 
 IN_SCRATCH = "GRADVIZ_VERIFYING"
+_UNATTENDED = {IN_SCRATCH: "1", "MPLBACKEND": "Agg", "PYTHONBREAKPOINT": "0"}
 # Time for the step in progress to end, so that the steps so far can still be judged.
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
@@ -86,7 +87,7 @@ def _start(program: Program, output: IO[bytes]) -> "subprocess.Popen[bytes]":
             stdout=subprocess.PIPE,
             stderr=output,
             cwd=program.directory,
-            env=os.environ | {IN_SCRATCH: "1", "MPLBACKEND": "Agg", "PYTHONBREAKPOINT": "0"},
+            env=os.environ | program.environment | _UNATTENDED,
             start_new_session=True,
         )
     except OSError as error:

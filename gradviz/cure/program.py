@@ -27,7 +27,8 @@ class Program(Struct, frozen=True, kw_only=True):
     """A `script`, a `module` as for `python -m`, or `cells`, of which the last is always traced.
 
     With `block`, only that `with gradviz.trace()` block of the script or last cell is traced, counting
-    from 0, and the run ends with it. `files` holds texts that stand in for the files on disk.
+    from 0, and the run ends with it. `files` holds texts that stand in for the files on disk, and
+    `environment` is added to this process's own.
     """
 
     script: str | None = None
@@ -39,6 +40,7 @@ class Program(Struct, frozen=True, kw_only=True):
     block: int | None = None
     ignore: tuple[str, ...] = ()
     files: dict[str, str] = {}
+    environment: dict[str, str] = {}
 
 
 def with_fix(program: Program, fix: Fix) -> Program:

@@ -9,6 +9,16 @@ from gradviz.model.findings import Finding
 from gradviz.model.trace import TraceData
 from gradviz.ranks.received import MAY_BE_RECEIVED, may_be_received
 
+JOB_OF_ONE = {
+    "RANK": "0",
+    "LOCAL_RANK": "0",
+    "WORLD_SIZE": "1",
+    "LOCAL_WORLD_SIZE": "1",
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0",  # any free one, since no other rank has to find it
+}
+"""The variables with which a program that was written for torchrun runs by itself."""
+
 
 @dataclass(frozen=True)
 class Process:

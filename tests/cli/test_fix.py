@@ -6,6 +6,8 @@ from contextlib import suppress
 import pytest
 
 import gradviz
+from gradviz.model import storage
+from gradviz.ranks.process import Process
 from tests.cli import commands
 from tests.cli.commands import OVERWRITE, notebook_of
 
@@ -84,6 +86,7 @@ def test_a_trace_cannot_lead_it_to_write_elsewhere(traced, command, tmp_path):
         ("train.py", ["--finding", "2"], "there is no finding 2"),
         ("train.py", ["--fix", "0"], "there is no fix 0"),
         ("train.py", ["--verify", "--timeout", "0", "--", "train.py"], "positive"),
+        ("train.py", ["--verify", "--", "torchrun", "train.py"], "without `torchrun`"),
         (".profile", ["--write"], "does not end in .py"),
     ],
 )
@@ -127,3 +130,21 @@ def test_a_trace_without_findings_needs_no_fix(command, tmp_path):
         0,
         "gradviz: nothing to fix: the trace has no findings\n",
     )
+
+
+@pytest.mark.parametrize(
+    ("condition", "status", "phrase"), [("True", 0, "Try the whole job too"), ("rank", 1, "was on rank 1")]
+)
+def test_the_fix_of_a_job_is_verified_in_a_job_of_one(condition, status, phrase, traced, command, tmp_path):
+    code = OVERWRITE.replace("hidden += 1", f"if {condition}:\n    hidden += 1")
+    start = (
+        "import torch.distributed as dist\n"
+        "if __name__ == '__main__':\n"
+        "    dist.init_process_group('gloo')\n"
+        "rank = dist.get_rank() if dist.is_initialized() else 1\n"
+    )
+    script, path = traced((start + code).encode()), tmp_path / "run.gradtrace"
+    storage.save(Process(1, 2, "job").stamp(storage.load(path)), path)
+    outcome = command("fix", path, "--verify", "--", script)
+    assert outcome.status == status, outcome
+    assert phrase in " ".join(outcome.out.split())

@@ -54,7 +54,7 @@ def fix(path: Path, program: Invocation | None, options: Options) -> int:
     notebook = _notebook(trace, program)
     contents = _contents(chosen, notebook, program, write=options.write)
     if options.verify and program is not None:
-        if not verification.is_cured(program, finding, chosen, options.timeout):
+        if not verification.is_cured(program, trace, finding, chosen, options.timeout):
             terminal.say(sys.stdout, "nothing was written")
             return NOT_CURED
         contents = _contents(chosen, notebook, program, write=options.write)  # minutes may have passed

@@ -3,23 +3,48 @@
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gradviz.cli import terminal
 from gradviz.cli.invocation import Invocation
 from gradviz.cli.status import CommandError
 from gradviz.cure.program import Execution, Program, warning
+from gradviz.cure.results import Verification
 from gradviz.cure.verify import TIMEOUT, verify
 from gradviz.model.findings import Finding
 from gradviz.model.places import Edit, Fix, Place
+from gradviz.model.trace import TraceData
+from gradviz.ranks.merge import name_ranks
+from gradviz.ranks.process import JOB_OF_ONE
 
 
-def is_cured(invocation: Invocation, finding: Finding, fix: Fix, timeout: float | None) -> bool:
+def is_cured(
+    invocation: Invocation, trace: TraceData, finding: Finding, fix: Fix, timeout: float | None
+) -> bool:
     if timeout is not None and not timeout > 0:
         raise CommandError(f"--timeout must be a positive number of seconds, not {timeout:g}")
     program = _program(invocation, [finding.culprit, *finding.related, *fix.edits])
+    ranks = trace.world_size or 1
+    if ranks > 1 or trace.job is not None:
+        program = replace(program, environment=JOB_OF_ONE)
     terminal.say(sys.stderr, warning(program))
     verification = verify(program, finding, fix, timeout=timeout or TIMEOUT)
+    if ranks > 1:
+        verification = _as_one_of_several(verification, finding, ranks)
     print(f"\n{verification}", flush=True)
     return verification.outcome == "resolved"
+
+
+def _as_one_of_several(verification: Verification, finding: Finding, ranks: int) -> Verification:
+    alone = f"The trace is of {ranks:,} ranks, and verification runs one process, as rank 0 of 1."
+    if verification.after is not None:
+        return replace(verification, notes=(*verification.notes, f"{alone} Try the whole job too."))
+    seen_on = name_ranks(finding.ranks or [finding.rank or 0])
+    advice = (
+        f"{alone} This finding was on {seen_on}. If it needs that data or the other ranks, "
+        "it cannot be verified: use --write without --verify, and trace the job again."
+    )
+    return replace(verification, notes=(advice, *verification.notes))
 
 
 def _program(invocation: Invocation, places: list[Place | Edit]) -> Program:
