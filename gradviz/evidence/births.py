@@ -6,7 +6,7 @@ from gradviz.evidence import naming, paths, words
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, Damage, LossCall
 from gradviz.model.findings import Phase
-from gradviz.model.records import Taint, Value
+from gradviz.model.records import Sample, Taint, Value
 
 _SELECTIONS = ("where", "masked_fill", "getitem", "masked_select", "nan_to_num")
 
@@ -85,7 +85,9 @@ def evidence(birth: Birth) -> list[str]:
         (True, "at that index" if bad and bad.size > 1 else "there"),
         (False, "its operands"),
     ):
-        shown = [sample for sample in stop.samples if (sample.at is not None) == exact]
+        shown = [
+            sample for sample in stop.samples if (sample.at is not None) == exact and _tells(sample, stop)
+        ]
         values = [
             f"{paths.operand_name(stop, s)} is {value}" for s in shown if (value := paths.operand_value(s))
         ]
@@ -103,10 +105,16 @@ def evidence(birth: Birth) -> list[str]:
     return notes
 
 
+def _tells(sample: Sample, stop: Taint) -> bool:
+    """CTC's labels, and the gradient that it is given, have no part in what it makes."""
+    return stop.value.op.family != "ctc_loss" or sample.source in stop.value.inputs[:1]
+
+
 def _first_seen(birth: Birth) -> str:
     """The tensor in which bad input was noticed, which may be a batch cut from the one that holds it."""
-    used = next((source for source in birth.call.inputs if source.taint is birth.stop), None)
-    return words.code(naming.operand_text(birth.call, used) if used else naming.text_of(birth.stop.value))
+    user = birth.stop.first_use or birth.call
+    used = next((source for source in user.inputs if source.taint is birth.stop), None)
+    return words.code(naming.operand_text(user, used) if used else naming.text_of(birth.stop.value))
 
 
 def ctc_notes(birth: Birth, damage: Damage) -> list[str]:

@@ -26,7 +26,7 @@ class Reason(NamedTuple):
 
 _CLAMP = "keep its argument inside the domain with `clamp`, or add a small epsilon before it"
 _NEGATIVE = "find out why its argument is negative; `clamp` it only if that is a rounding error"
-_RESCALE = "scale the inputs down, lower the learning rate, or clip the gradients"
+RESCALE = "scale the inputs down, lower the learning rate, or clip the gradients"
 
 
 def of_forward(stop: Taint) -> Reason:
@@ -137,7 +137,7 @@ def _overflow(stop: Taint, family: str) -> Reason:
     return Reason(
         "half" if dtype == "float16" else "overflow",
         cause,
-        "compute this in float32" if dtype == "float16" else _RESCALE,
+        "compute this in float32" if dtype == "float16" else RESCALE,
     )
 
 
@@ -211,7 +211,7 @@ def _slope(stop: Taint, family: str) -> Reason | None:
             "exp", "the slope of exp overflows", "clamp the exponent, or use `softplus` or `logsumexp`"
         )
     if family == "ctc_loss":
-        cure = "normalise the input features, so that the scores stay within a few hundred of 0"
+        cure = "find the input or the layer that makes the scores so large; a clamp would only hide it"
         return Reason(
             "ctc-scale", "the log-probabilities are too large for its derivative in floating point", cure
         )

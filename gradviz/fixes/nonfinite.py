@@ -189,12 +189,9 @@ def _drop_unalignable(scene: Scene) -> Fix:
 
 
 def _advise_rescaling(scene: Scene) -> Fix:
-    """Where the scale comes from is the user's to find; a clamp here would only hide it."""
     scores = need(next((loss.prediction for loss in scene.damage.losses if loss.value is scene.call), None))
     title = f"Standardise the input features: the log-probabilities reach {words.number(scores.low)}"
-    effect = (
-        "With features of about unit size the scores stay within a few hundred of 0, and gradients finite."
-    )
+    effect = "Features of about unit size are the usual way to keep the gradients finite."
     return Fix(title=title, safety="advice", effect=effect)
 
 

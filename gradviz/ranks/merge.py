@@ -90,21 +90,12 @@ class Merge:
         )
 
     def _root_causes(self) -> list[_Cause]:
-        """Folds each unexplained NaN into the latest one that another rank had made by then."""
-        causes = list(self._causes.values())
+        causes = self._causes.values()
         roots = [cause for cause in causes if not may_be_received(cause.finding)]
-        makers = [c for c in roots if c.finding.kind == "nonfinite" and c.finding.severity == "error"]
-        for cause in (each for each in causes if may_be_received(each.finding)):
-            unexplained = {}
-            for rank, step in cause.steps.items():
-                earlier = [maker for maker in makers if maker.order[0] <= step]
-                if earlier:
-                    max(earlier, key=lambda maker: maker.order[0]).received_by.add(rank)
-                else:
-                    unexplained[rank] = step
-            if unexplained:
-                roots.append(_Cause(cause.finding, cause.order, unexplained))
-        return roots
+        doubtful = [cause for cause in causes if may_be_received(cause.finding)]
+        # Bad input that no rank sent is a rank's own, and can explain what others find in their gradients.
+        roots += _unexplained([cause for cause in doubtful if cause.finding.phase == "input"], roots)
+        return roots + _unexplained([cause for cause in doubtful if cause.finding.phase != "input"], roots)
 
     def _finding(self, cause: _Cause, number: int) -> Finding:
         finding, rank = cause.finding, cause.order[2]
@@ -121,7 +112,10 @@ class Merge:
             notes.append(
                 f"{name_ranks(received_by)} only received these values, as the ranks exchanged tensors"
             )
-        notes += [_NO_BIRTH if note == MAY_BE_RECEIVED else note for note in finding.notes]
+        has_own_cause = finding.phase == "input" and len(self.ranks) == self._world_size
+        if MAY_BE_RECEIVED in finding.notes and not has_own_cause:
+            notes.append(_NO_BIRTH)
+        notes += [note for note in finding.notes if note != MAY_BE_RECEIVED]
         return replace(
             finding,
             id=f"{finding.kind}-{number}",
@@ -155,6 +149,22 @@ class Merge:
         if len(self.ranks) > 1:
             spots.append(f"The plots and the graph of an ordinary step show rank {shown} only.")
         return tuple(spots)
+
+
+def _unexplained(doubtful: list[_Cause], roots: list[_Cause]) -> list[_Cause]:
+    """Folds each NaN that may have been received into the latest one that another rank had made by then."""
+    makers = [c for c in roots if c.finding.kind == "nonfinite" and c.finding.severity == "error"]
+    left = []
+    for cause in doubtful:
+        steps = {}
+        for rank, step in cause.steps.items():
+            if earlier := [maker for maker in makers if maker.order[0] <= step]:
+                max(earlier, key=lambda maker: maker.order[0]).received_by.add(rank)
+            else:
+                steps[rank] = step
+        if steps:
+            left.append(_Cause(cause.finding, cause.order, steps))
+    return left
 
 
 def _identity(finding: Finding) -> Hashable:

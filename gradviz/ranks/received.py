@@ -2,6 +2,7 @@
 
 import re
 
+from gradviz.evidence import arrivals
 from gradviz.model.findings import Finding, PathStop
 
 MAY_BE_RECEIVED = (
@@ -22,7 +23,18 @@ def may_be_received(finding: Finding) -> bool:
     if finding.kind != "nonfinite" or not finding.path:
         return False
     birth = finding.path[0]
-    return _appeared_in_backward(birth) or _was_in_the_gradient(birth) or _was_gathered(birth)
+    return (
+        _appeared_in_forward(finding)
+        or _appeared_in_backward(birth)
+        or _was_in_the_gradient(birth)
+        or _was_gathered(birth)
+    )
+
+
+def _appeared_in_forward(finding: Finding) -> bool:
+    """A collective call in the user's own code writes into a tensor that was finite, or still empty."""
+    causes = (arrivals.WRITTEN_UNSEEN.cause, arrivals.UNINITIALISED.cause)
+    return finding.phase == "input" and finding.title.endswith(causes)
 
 
 def _appeared_in_backward(birth: PathStop) -> bool:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from gradviz.evidence import births, naming, paths, reasons, words
+from gradviz.evidence import arrivals, births, naming, paths, reasons, words
 from gradviz.evidence.births import Birth
 from gradviz.evidence.graph import Drawing
 from gradviz.evidence.reasons import Reason
@@ -21,6 +21,7 @@ from gradviz.rules.base import Report, Rule, distinct_names
 from gradviz.source import places
 
 GROWTH_STEPS = 6
+_START_AGAIN = "make the model again before you go on"
 _HARM = {
     "loss": "the loss",
     "reading": "a loss that is only read out",
@@ -46,7 +47,8 @@ class Nonfinite(Rule):
     steps that a `GradScaler` skips. gradviz reports only those that do damage, and follows them back
     to where they were born, in one of four phases:
 
-    - `input`: they were in the data or the weights. The culprit brought them in or first used them.
+    - `input`: they were in the data or the weights, or came from another rank. The culprit brought them
+      in or first used them.
     - `forward`: an operation made them from finite operands.
     - `backward`: the forward pass was finite, but a derivative was not. The culprit is the forward line.
     - `update`: the gradients were finite, but the update was not.
@@ -80,6 +82,7 @@ class Nonfinite(Rule):
             self._recent.append((fact.step, fact.loss, largest))
 
     def _note_damage(self, damage: Damage) -> None:
+        arrivals.mend_trail(damage)
         birth = births.of_damage(damage)
         cause: Hashable = birth.call.site.frames[:1], birth.phase
         if damage.error is not None:
@@ -132,6 +135,9 @@ class Nonfinite(Rule):
             if backward
             else []
         )
+        # A guard at the line that overflows would only hide a divergence.
+        cure = reasons.RESCALE if growth else reason.cure
+        fixes = for_divergence(damage, growth[1]) if growth else for_reason(reason.tag, scene)
         operands = [naming.name_of(source) for source in call.inputs[:2] if source.leaf is None]
         finding = self.finding(
             "note" if damage.to == "reading" else "error",
@@ -148,9 +154,8 @@ class Nonfinite(Rule):
                 growth and _growth_note(*growth),
                 *_consequences(birth, damage),
             ],
-            help=["lower the learning rate, or clip the gradients" if growth else None, reason.cure],
-            # A guard at the line that overflows would only hide a divergence.
-            fixes=for_divergence(damage, growth[1]) if growth else for_reason(reason.tag, scene),
+            help=[cure],
+            fixes=fixes,
             graph=drawing.graph,
             culprit_node=drawing.id_of(call),
             focus=drawing.ids_of([*call.inputs[:2], call, *values[:3], *values[-1:], *roots, *spoiled[:1]]),
@@ -195,26 +200,8 @@ def _growth_note(what: str, series: list[float]) -> str:
 
 
 def _reason(birth: Birth, damage: Damage) -> Reason:
-    origin = birth.stop.value
     if birth.phase == "input":
-        if any(source.op.family in operators.UNINITIALISED for source in (origin, *origin.inputs)):
-            return Reason(
-                "uninitialised",
-                "its memory was never initialised",
-                "fill all of it first, or make it with `torch.zeros`",
-            )
-        if origin.leaf is not None and origin.leaf.is_parameter:
-            cure = (
-                "make the model and the optimizer again, or load a checkpoint, "
-                "and trace from the start to see the birth"
-            )
-            since = "no traced operation put it there" if birth.stop.step else "it did when the trace began"
-            return Reason("weights", since, cure)
-        return Reason(
-            "data",
-            "it came in with the data",
-            "drop or fill in those entries before any computation uses them",
-        )
+        return arrivals.reason(birth.stop)
     if birth.phase == "update":
         return reasons.of_update(birth.stop, damage.optimizer.settings if damage.optimizer else {})
     if birth.stop.written_out:
@@ -230,7 +217,8 @@ def _headline(birth: Birth, reason: Reason) -> tuple[str, str]:
     stop = birth.stop
     what = "NaN" if stop.has_nan else words.number(stop.bad.first) if stop.bad else "Inf"
     if birth.phase == "input":
-        label = "first used here" if birth.call is not stop.value else "brought in here"
+        made = "made here, and written later" if reason is arrivals.WRITTEN_UNSEEN else "brought in here"
+        label = "first used here" if birth.call is not stop.value else made
         return f"{words.code(naming.text_of(stop.value))} holds {what}: {reason.cause}", label
     written = words.code(naming.call_text(stop.value.site, stop.value.op.name))
     if naming.in_library_module(stop.value):
@@ -286,14 +274,13 @@ def _with_damage(damage: Damage, finding: Finding) -> Finding:
         return finding
     names = naming.one_per_layer(damage.names)
     spoiled = words.listed_code(names, 2)
-    note = (
-        f"the gradient of {spoiled} is not finite"
-        if damage.to in ("gradient", "unapplied")
-        else (
-            f"since step {damage.step}, {spoiled} {words.agreeing(names, 'is', 'are')} not finite; "
-            "make the model again before you go on"
-        )
-    )
+    if damage.to in ("gradient", "unapplied"):
+        note = f"the gradient of {spoiled} is not finite"
+    elif any(each.endswith(_START_AGAIN) for each in finding.notes):
+        note = f"the damage also reached {spoiled}, in step {damage.step}"
+    else:
+        verb = words.agreeing(names, "is", "are")
+        note = f"since step {damage.step}, {spoiled} {verb} not finite; {_START_AGAIN}"
     notes = tuple(
         each for each in finding.notes if damage.to != "parameter" or not each.startswith("the gradient of")
     )

@@ -20,10 +20,19 @@ elif parallelism == "fsdp":
     fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
 
+
+def across_ranks(scores):
+    """Collective calls that write in place and that fill an empty tensor."""
+    mean, everyone = scores.detach().mean(0), torch.empty(5 * dist.get_world_size(), 1)
+    dist.all_reduce(mean)
+    dist.all_gather(list(everyone.chunk(dist.get_world_size())), scores.detach())
+    return (scores - mean) @ everyone.T
+
+
 for step in range(7):
     batch = torch.rand(5, 4) + (-5 if (rank, step) == (unlucky, 4) else 1 + rank)
     features = batch.log()
-    loss = net(features).square().mean()
+    loss = (across_ranks(net(features)) if parallelism == "in-forward" else net(features)).square().mean()
     optimizer.zero_grad()
     loss.backward()
     if parallelism == "by-hand":

@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from gradviz.evidence.arrivals import UNINITIALISED, WRITTEN_UNSEEN
 from gradviz.model import storage
 from gradviz.model.findings import Finding, PathStop
 from gradviz.model.places import Place
@@ -28,6 +29,10 @@ def nan(step, line=5, phase="forward", count=1):
 
 def arrival(step):
     return nan(step, line=9, phase="backward", count=None)
+
+
+def bad_input(step, cause, line=7):
+    return replace(nan(step, line, phase="input"), title=f"`x` holds NaN: {cause}")
 
 
 @pytest.fixture
@@ -76,6 +81,21 @@ def test_ranks_that_made_a_nan_are_told_from_those_that_received_it(save, merge)
         save(rank, found)
     assert blame(merge()) == [(5, 1, (1, 3), (0, 2))]
     assert "ranks 0, 2 only received" in render_text(merge())
+
+
+def test_values_that_arrive_in_the_forward_pass_are_received_but_bad_data_is_not(save, merge):
+    save(0, bad_input(4, WRITTEN_UNSEEN.cause))
+    save(1, nan(4))
+    save(2, bad_input(4, UNINITIALISED.cause, line=8))
+    save(3, bad_input(4, "it came in with the data", line=2))
+    assert blame(merge()) == [(5, 1, (1,), (0, 2)), (2, 3, (3,), ())]
+
+
+def test_uninitialised_memory_that_no_rank_filled_is_the_maker(save, merge):
+    save(0, arrival(4), world_size=2)
+    save(1, bad_input(4, UNINITIALISED.cause), world_size=2)
+    assert blame(merge()) == [(7, 1, (1,), (0,))]
+    assert "unknown" not in render_text(merge())
 
 
 def test_a_nan_that_was_made_later_does_not_explain_an_earlier_one(save, merge):

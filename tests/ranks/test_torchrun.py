@@ -27,7 +27,7 @@ def merged(folder):
     return json.loads(gradviz("report", "traces", "--format", "json", cwd=folder).stdout)
 
 
-@pytest.mark.parametrize("parallelism", ["ddp", "by-hand", "fsdp"])
+@pytest.mark.parametrize("parallelism", ["ddp", "by-hand", "fsdp", "in-forward"])
 def test_a_nan_is_blamed_on_the_rank_that_made_it(parallelism, tmp_path):
     torchrun(*TRACED, parallelism, "1", cwd=tmp_path)
     assert sorted(path.name for path in (tmp_path / "traces").iterdir()) == [

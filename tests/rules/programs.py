@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import gradviz
+from gradviz.cure.edits import apply_edits
 
 CASES = Path(__file__).parents[1] / "cases"
 EXAMPLES = {
@@ -121,11 +122,7 @@ def assert_diagnosed(expected, result):
 
 
 def apply(fix, code):
-    lines = code.splitlines(keepends=True)
-    for edit in sorted(fix.edits, key=lambda edit: edit.start, reverse=True):
-        assert "".join(lines[edit.start - 1 : edit.stop - 1]) == edit.original
-        lines[edit.start - 1 : edit.stop - 1] = [edit.text]
-    return "".join(lines)
+    return apply_edits(code, fix.edits)
 
 
 def findings_text(result, folder):
