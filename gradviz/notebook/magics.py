@@ -1,5 +1,7 @@
 """`%%gradtrace` and `%gradtrace` as IPython sees them."""
 
+import inspect
+
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
@@ -31,11 +33,15 @@ class GradtraceMagics(Magics):
                             writes bad values, so that %debug opens there.
             --ignore KIND   Count findings of this kind, such as graph-growth, but do not
                             report them. May be repeated.
+            -h, --help      Print this, and run nothing.
 
         A traced cell gives the same results and exceptions as an untraced one.
         Afterwards, gradviz.last() returns the trace, to inspect, save or export.
         """
         __tracebackhide__ = True
+        if syntax.asks_for_help(line):
+            print((inspect.getdoc(self.gradtrace) or syntax.USAGE).replace("::", ":"))
+            return None
         if cell is not None:
             return self.tracer.run_nested(cell, syntax.parse_cell_arguments(line))
         switch, options = syntax.parse_line_arguments(line)

@@ -28,6 +28,10 @@ class Options:
     ignore: tuple[str, ...] = ()
 
 
+def asks_for_help(line: str) -> bool:
+    return not {"-h", "--help"}.isdisjoint(line.partition("#")[0].split())
+
+
 def parse_cell_arguments(line: str) -> Options:
     switch, options = _parse(line)
     if switch in ("on", "off"):
@@ -71,6 +75,9 @@ def rewrite(lines: list[str], *, traced_anyway: bool) -> list[str]:
     cell = "".join(lines)
     if requested_options(cell) is not None:
         return [f"# {lines[0]}", *textwrap.dedent("".join(lines[1:])).splitlines(keepends=True)]
+    # IPython refuses a cell magic without a body before the magic can see its arguments.
+    if _MAGIC_LINE.fullmatch(cell) and asks_for_help(lines[0]):
+        return ["%gradtrace --help\n"]
     if len(lines) < 2:
         return lines
     # %%time compiles its body under a name that has no source, so our magic has to be the inner one.

@@ -129,6 +129,16 @@ def test_help(kernel):
     assert "--ignore KIND" in page["data"]["text/plain"]
 
 
+@pytest.mark.parametrize(
+    "cell", ["%gradtrace --help", "%gradtrace on -h", "%%gradtrace --help", "%%gradtrace --stop -h\n1 / 0"]
+)
+def test_the_help_flag_prints_the_usage_and_does_nothing_else(kernel, cell):
+    run = kernel.run_ok(cell)
+    assert "--ignore KIND" in run.printed("stdout")
+    assert not run.contents("display_data")
+    assert not kernel.run(OVERWRITE).contents("display_data")
+
+
 def test_ignored_kinds_are_counted(kernel):
     run = kernel.run(f"%%gradtrace --ignore inplace-modified --ignore nonfinite\n{OVERWRITE}")
     assert run.trace["findings"] == []
