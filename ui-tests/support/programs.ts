@@ -1,11 +1,17 @@
 import { execFileSync } from 'node:child_process';
-import { readFileSync } from 'node:fs';
+import { existsSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
 import path from 'node:path';
 import type { TraceData } from '../../src/model/trace';
 
-const PROGRAMS = path.join(__dirname, '../programs');
+const FOLDERS = ['../programs', '../../tests/cases/founding', '../../tests/cases'];
 
-const sourceOf = (name: string) => readFileSync(path.join(PROGRAMS, `${name}.py`), 'utf8');
+/** A program of these tests or a case, without the comments that give its answer away. */
+function sourceOf(name: string): string {
+  const file = FOLDERS.map((folder) => path.join(__dirname, folder, `${name}.py`)).find(existsSync);
+  if (!file) throw new Error(`There is no program named ${name}.`);
+  return readFileSync(file, 'utf8').replace(/^# expect:.*\n| +# @.*/gm, '');
+}
 
 /** A program as notebook cells: the first loads gradviz, and the last is traced. */
 export function cellsOf(name: string): string[] {
@@ -16,22 +22,27 @@ export function cellsOf(name: string): string[] {
 }
 
 const TRACE_FILE = `
-import contextlib, json, runpy, sys, gradviz
+import contextlib, runpy, gradviz
 with contextlib.suppress(RuntimeError), gradviz.trace() as trace:
-    runpy.run_path(sys.argv[1])
-print(json.dumps(trace.to_dict()))`;
+    runpy.run_path("train.py")
+trace.save("trace.json")`;
+
+function record(name: string): string {
+  const cwd = mkdtempSync(path.join(tmpdir(), 'gradviz-'));
+  try {
+    writeFileSync(path.join(cwd, 'train.py'), sourceOf(name));
+    execFileSync('python', ['-c', TRACE_FILE], { cwd });
+    return readFileSync(path.join(cwd, 'trace.json'), 'utf8');
+  } finally {
+    rmSync(cwd, { recursive: true });
+  }
+}
 
 const traces = new Map<string, string>();
 
 /** The real trace of a program, made outside any notebook. */
 export function traceOf(name: string): TraceData {
-  const json =
-    traces.get(name) ??
-    execFileSync('python', ['-c', TRACE_FILE, `${name}.py`], {
-      cwd: PROGRAMS,
-      encoding: 'utf8',
-      maxBuffer: 2 ** 28,
-    });
+  const json = traces.get(name) ?? record(name);
   traces.set(name, json);
   return JSON.parse(json) as TraceData;
 }
