@@ -1,6 +1,5 @@
 """Makes a fix's edits in a text, unless the text has changed since the trace."""
 
-import hashlib
 import io
 import tokenize
 from collections import defaultdict
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from gradviz.model.places import Edit, Fix
 from gradviz.render.summary import document
+from gradviz.source.edits import digest
 
 
 class CannotApply(ValueError):
@@ -75,7 +75,7 @@ def _digests(text: str) -> set[str]:
     """Python and IPython change line endings, and add or drop the last one, before a trace sees the text."""
     plain = io.StringIO(text, newline=None).read()
     forms = {text, plain, plain + "\n", plain.rstrip("\n")}
-    return {hashlib.sha256(form.encode(errors="replace")).hexdigest() for form in forms}
+    return {digest(form) for form in forms}
 
 
 def _lines(text: str) -> list[str]:

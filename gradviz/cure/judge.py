@@ -1,18 +1,18 @@
 """Decides from two runs whether a fix works. A finding that is gone is not enough: training must go on."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import fmean
 
 from gradviz.cure import matching
 from gradviz.cure.program import Program
 from gradviz.cure.results import Outcome, Replay, Verification
+from gradviz.evidence.words import counted, listed_code
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
-from gradviz.render.summary import counted
 from gradviz.source import places
 
-_NAMES_SHOWN = 3
+_FINDINGS_SHOWN = 3
 
 
 def not_reproduced(finding: Finding, before: Replay, program: Program) -> Verification:
@@ -23,7 +23,7 @@ def not_reproduced(finding: Finding, before: Replay, program: Program) -> Verifi
     if before.error and not errors:
         reason = f"Without the fix, the code raised another error. {before.error}"
         return Verification(outcome="could not run", reason=reason, before=before)
-    notes = [f"Found instead: {_headline(each)}" for each in before.findings[:_NAMES_SHOWN]]
+    notes = [f"Found instead: {_headline(each)}" for each in before.findings[:_FINDINGS_SHOWN]]
     notes.append(
         "It may depend on chance, or on what earlier runs left in the kernel. "
         "Restart the kernel, set a seed, run the cells in order and trace again."
@@ -83,7 +83,7 @@ def _harm(finding: Finding, before: Replay, after: Replay) -> str | None:
     stalled = [name for name in _learning(before) if name in idle]
     # A run that the clock ended sooner may not have reached the steps that train them.
     if stalled and not (after.cut_short == "time" and after.steps < before.steps):
-        return f"{_listed(stalled)} no longer {'learns' if len(stalled) == 1 else 'learn'}"
+        return f"{listed_code(stalled)} no longer {'learns' if len(stalled) == 1 else 'learn'}"
     return None
 
 
@@ -97,13 +97,13 @@ def _notes(finding: Finding, fix: Fix, before: Replay, after: Replay) -> Iterato
     learned = set(_learning(before))
     gained = [name for name in _learning(after) if name not in learned]
     if lost:
-        yield f"Gradients no longer reach {_listed(lost)}."
+        yield f"Gradients no longer reach {listed_code(lost)}."
     elif before.moved and not gained:
         yield "The same parameters get gradients and move."
     elif before.moved:
         yield "Every parameter that got gradients and moved still does."
     if gained and before.moved and not before.error:
-        yield f"Now learning too: {_listed(gained)}."
+        yield f"Now learning too: {listed_code(gained)}."
     if not after.moved and after.with_gradients:
         yield "This code updates no parameter, so only the gradients were checked."
     yield from _loss_notes(before, after)
@@ -127,8 +127,3 @@ def _loss_notes(before: Replay, after: Replay) -> Iterator[str]:
 
 def _headline(finding: Finding) -> str:
     return f"{finding.title} ({finding.kind}, {places.describe(finding.culprit)})."
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown

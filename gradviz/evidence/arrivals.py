@@ -6,7 +6,7 @@ collective call, or by NumPy through shared memory.
 
 import math
 
-from gradviz.evidence.reasons import Reason
+from gradviz.evidence.words import Reason
 from gradviz.model import operators
 from gradviz.model.facts import Damage
 from gradviz.model.records import Taint, Value

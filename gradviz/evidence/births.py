@@ -139,8 +139,9 @@ def _ctc_evidence(birth: Birth, loss: LossCall) -> list[str]:
     rows = taint.bad.rows[1] if taint and taint.bad and len(given.value.shape) == 3 else ()
     notes = []
     if rows:
-        samples = f"{words.agreeing(rows, 'sample', 'samples')} {words.listed(map(str, rows), 8)}"
-        notes.append(f"of the {len(alignment.frames)} in the batch, `ctc_loss` is affected in {samples}")
+        notes.append(
+            f"of the {len(alignment.frames)} in the batch, `ctc_loss` is affected in {words.samples(rows)}"
+        )
     if birth.call is loss.value:
         notes.append(
             f"{name} goes down to {words.number(given.low)}; a healthy model stays within a few hundred of 0"

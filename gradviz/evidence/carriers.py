@@ -10,7 +10,7 @@ from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
 from gradviz.model.places import Place, Related
 from gradviz.model.records import NO_NODE, Site, Value
 from gradviz.source import cells, documents, flow, names, places
-from gradviz.source.syntax import Span, span_of
+from gradviz.source.syntax import Span, innermost
 
 
 @dataclass(slots=True, eq=False)
@@ -147,7 +147,7 @@ def idle_detaches(backward: BackwardPass, carriers: list[Carrier]) -> list[str]:
     for value in backward.recent:
         source = value.inputs[0] if value.inputs else None
         if value.op.family in ("detach", "data") and source and source.tracked and source.leaf is None:
-            span = span_of(value.site.frames[0]) if value.site.frames and not value.site.library else None
+            span = None if value.site.library else innermost(value.site)
             if span is None or isinstance(span.tree.parents[span.node], ast.Attribute):
                 continue  # `.detach().numpy()` and the like are logging, not an attempt at a cure
             line = places.describe(places.of_span(span))

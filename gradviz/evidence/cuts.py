@@ -3,26 +3,19 @@
 import ast
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
 
 from gradviz.evidence import lineage, naming
+from gradviz.evidence.words import Reason
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass
 from gradviz.model.records import NO_NODE, Leaf, Site, Value
 from gradviz.source import flow, names
+from gradviz.source.search import calls_of
 from gradviz.source.syntax import Function, Span
 
+UNSEEN_CONSTRUCTORS = frozenset({"Parameter", "Variable", "Tensor", "FloatTensor"})
 _REENTRIES = operators.FROM_PYTHON | {"input", "full", "full_like", "new_full"}
-_WRAPPERS = ("Parameter", "Variable", "Tensor", "FloatTensor")
 _GRAD_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
-
-
-class Manner(NamedTuple):
-    """How a call cuts the graph. `cure` is advice, and `tag` tells fixes what they are looking at."""
-
-    tag: str
-    effect: str
-    cure: str
 
 
 def is_cut(value: Value) -> bool:
@@ -108,7 +101,7 @@ def left_switched_off(cut: Value) -> Span | None:
     calls = (
         call
         for document in naming.documents_near(cut.site)
-        for call in names.calls_of("set_grad_enabled", document)
+        for call in calls_of("set_grad_enabled", document)
     )
     return next(
         (call for call in calls if isinstance(call.parent.node, ast.Expr) and "True" not in call.text), None
@@ -126,33 +119,34 @@ def blamed_span(cut: Value) -> Span | None:
 def _wrapping(cut: Value) -> Span | None:
     """`Parameter(x)` and `Variable(x)` cannot be observed, so look between the making of `x` and its use."""
     for span in (*naming.spans_of(cut.inputs[0].site), *naming.spans_of(cut.site)):
-        calls = [call for wrapper in _WRAPPERS for call in names.calls_of(wrapper, span.document)]
+        calls = [call for name in UNSEEN_CONSTRUCTORS for call in calls_of(name, span.document)]
         later = [
             call
             for call in calls
             if call.scope is span.scope and (call.node.end_lineno or 0) >= span.node.lineno
         ]
         if later:
-            return min(later, key=lambda call: call.node.lineno)
+            return min(later, key=lambda call: (call.node.lineno, call.node.col_offset))
     return None
 
 
-def manner(cut: Value) -> Manner:
+def manner(cut: Value) -> Reason:
+    """How a call cuts the graph."""
     family, inside = cut.op.family, [frame.code.co_name for frame in cut.site.library]
     if cut.site.function_call is not None:
         if cut.site.function_call.passes_through("checkpoint"):
             effect = "is reentrant and has no input that requires grad"
-            return Manner("checkpoint", effect, "pass `use_reentrant=False`")
+            return Reason("checkpoint", effect, "pass `use_reentrant=False`")
         effect = "applies a custom Function, which tracks only its own tensor arguments"
-        return Manner("other", effect, "pass each tensor that needs a gradient to `apply` directly")
+        return Reason("other", effect, "pass each tensor that needs a gradient to `apply` directly")
     if "sample" in inside:
-        return Manner(
+        return Reason(
             "sample",
             "draws samples that have no gradient",
             "use `rsample()`, or weight `log_prob` by the reward",
         )
     if "deepcopy" in inside or family == "deepcopy":
-        return Manner(
+        return Reason(
             "deepcopy",
             "makes new leaves with no link to the originals",
             "copy with `clone()`, which keeps the link",
@@ -161,50 +155,50 @@ def manner(cut: Value) -> Manner:
         cure = (
             "pass the tensor itself to the functional form of the layer, or use `torch.func.functional_call`"
         )
-        return Manner("assign", "copies the numbers and leaves their graph behind", cure)
+        return Reason("assign", "copies the numbers and leaves their graph behind", cure)
     if cut.op is operators.AUTOGRAD_GRAD:
-        return Manner(
+        return Reason(
             "grad",
             "returns gradients that are constants",
             "pass `create_graph=True` to differentiate through them",
         )
     if cut.op is operators.REWRAPPED:
-        return Manner(
+        return Reason(
             "rewrap",
             "makes a new leaf with no history",
             "use the computed tensor as it is, without wrapping it",
         )
     if family in operators.TO_PYTHON:
-        return Manner(
+        return Reason(
             "item",
             "turns the tensor into plain numbers",
             "keep it a tensor, and compute with torch functions",
         )
     if family in operators.FROM_PYTHON:
         cure = "use the tensor as it is, or join several with `torch.stack` or `torch.cat`"
-        return Manner("rewrap", "copies the numbers into a new tensor with no history", cure)
+        return Reason("rewrap", "copies the numbers into a new tensor with no history", cure)
     if "state_dict" in inside:
-        return Manner("state_dict", "gives the values without their graph", "use `named_parameters()`")
+        return Reason("state_dict", "gives the values without their graph", "use `named_parameters()`")
     if family in ("detach", "data"):
-        return Manner(
+        return Reason(
             "detach", "gives the values without their graph", "remove it, and stay in torch up to the loss"
         )
     if cut.no_grad and not grad_switch(cut) and left_switched_off(cut):
-        return Manner(
+        return Reason(
             "left-off", "switches gradients off for good", "use `with torch.no_grad():`, which ends"
         )
     if cut.no_grad:
-        return Manner("no_grad", "runs while gradients are switched off", "run it with gradients on")
+        return Reason("no_grad", "runs while gradients are switched off", "run it with gradients on")
     if family in ("argmax", "argmin", "argsort", "max", "min", "topk", "sort", "multinomial"):
         cure = "give the scores themselves to the loss, or use a soft choice such as a softmax-weighted sum"
-        return Manner("discrete", "gives indices, which have no gradient", cure)
+        return Reason("discrete", "gives indices, which have no gradient", cure)
     if "bool" in str(cut.dtype):
-        return Manner(
+        return Reason(
             "discrete",
             "gives true or false, which has no gradient",
             "use a smooth stand-in, such as a sigmoid",
         )
     if is_discrete(cut):
         cure = "stay in floating point, and interpolate if you need a value between two integers"
-        return Manner("discrete", "gives integers, which have no gradient", cure)
-    return Manner("other", "has no derivative", "replace it with a differentiable operation")
+        return Reason("discrete", "gives integers, which have no gradient", cure)
+    return Reason("other", "has no derivative", "replace it with a differentiable operation")

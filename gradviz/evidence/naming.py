@@ -10,7 +10,7 @@ from gradviz.model.facts import BackwardPass
 from gradviz.model.places import Place, Related
 from gradviz.model.records import Document, Leaf, Site, Value
 from gradviz.source import cells, documents, names, places
-from gradviz.source.syntax import Span, span_of
+from gradviz.source.syntax import Span, innermost, span_of
 
 _FROM_OUTSIDE = (operators.OUTSIDE, operators.GRADIENT)
 
@@ -31,7 +31,7 @@ def name_of(value: Value) -> str | None:
 
 def call_text(site: Site, fallback: str) -> str:
     """What the user wrote at a site."""
-    span = span_of(site.frames[0]) if site.frames else None
+    span = innermost(site)
     if span is None:
         return fallback
     return names.abbreviate(

@@ -1,9 +1,9 @@
 """Says in plain words why a call, or its derivative, gave NaN or Inf, and what usually cures it."""
 
 import math
-from typing import NamedTuple
 
 from gradviz.evidence import words
+from gradviz.evidence.words import Reason
 from gradviz.model import operators
 from gradviz.model.records import Sample, Taint
 
@@ -14,14 +14,6 @@ _ARCS = ("acos", "asin", "arccos", "arcsin", "atanh", "arctanh", "erfinv")
 _SPREADS = ("std", "var", "std_mean", "var_mean", "cov", "corrcoef")
 _SPECTRAL = ("eigh", "eig", "svd", "pinv", "eigvalsh", "svd_lowrank", "pca_lowrank")
 _LARGEST = {"float16": "65,504", "bfloat16": "3.4e38", "float32": "3.4e38", "float64": "1.8e308"}
-
-
-class Reason(NamedTuple):
-    """`cause` completes "it made NaN: ...". `tag` tells fixes what they are looking at."""
-
-    tag: str
-    cause: str
-    cure: str
 
 
 _CLAMP = "keep its argument inside the domain with `clamp`, or add a small epsilon before it"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gradviz.source.names import shorten
 
@@ -30,6 +31,10 @@ def agreeing(items: Sequence[object], one: str, several: str) -> str:
     return one if len(items) == 1 else several
 
 
+def samples(indices: Sequence[int]) -> str:
+    return f"{agreeing(indices, 'sample', 'samples')} {listed(map(str, indices), 6)}"
+
+
 def number(value: float) -> str:
     if math.isnan(value):
         return "NaN"
@@ -52,3 +57,11 @@ def size_in_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"
+
+
+class Reason(NamedTuple):
+    """Why something went wrong, and the usual cure. `tag` tells fixes what they are looking at."""
+
+    tag: str
+    cause: str
+    cure: str

@@ -1,1 +1,1 @@
-"""Edits that cure a finding, built from the syntax tree and from what was observed. One file per kind."""
+"""The edits that rules offer: one file per kind, and the rewrites that several kinds share."""

@@ -4,27 +4,16 @@ from functools import partial
 
 from gradviz.evidence import lineage, words
 from gradviz.evidence.carriers import Carrier
-from gradviz.fixes.offer import (
-    SAME_NUMBERS,
-    call_at,
-    called,
-    calls_in,
-    constructions,
-    fix,
-    following,
-    keyword,
-    offers,
-    reads,
-    receiver,
-    require,
-    side_by_side,
-)
+from gradviz.evidence.constructions import constructions
+from gradviz.fixes.locate import call_at, side_by_side
+from gradviz.fixes.offer import SAME_NUMBERS, fix, offers, require
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, EarlierPass
 from gradviz.model.places import Fix
 from gradviz.model.records import Site
 from gradviz.source import flow
 from gradviz.source.edits import Patch
+from gradviz.source.search import called, calls_in, following, keyword, reads, receiver
 from gradviz.source.syntax import Span
 
 

@@ -5,20 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from gradviz.evidence import naming
-from gradviz.fixes.offer import (
-    call_at,
-    called,
-    fix,
-    keyword,
-    layer_constructions,
-    need,
-    offers,
-    operand,
-    require,
-)
+from gradviz.fixes.locate import call_at, layer_constructions, operand
+from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
 from gradviz.source.edits import Patch
+from gradviz.source.search import called, keyword
 from gradviz.source.syntax import Span
 
 _RIGHT_LOSS = (

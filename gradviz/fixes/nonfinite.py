@@ -6,29 +6,17 @@ from functools import partial
 from itertools import pairwise
 
 from gradviz.evidence import naming, words
+from gradviz.evidence.constructions import optimizer_construction
 from gradviz.fixes import stable_forms
-from gradviz.fixes.offer import (
-    call_at,
-    called,
-    calls_in,
-    fix,
-    keyword,
-    layer_constructions,
-    need,
-    offers,
-    operand,
-    optimizer_construction,
-    own_call,
-    receiver,
-    require,
-    torch_name,
-)
+from gradviz.fixes.locate import call_at, layer_constructions, operand, own_call, torch_name
+from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.fixes.stable_forms import Scene
 from gradviz.model import operators
 from gradviz.model.facts import Damage
 from gradviz.model.places import Fix
 from gradviz.source import names
 from gradviz.source.edits import Patch
+from gradviz.source.search import called, calls_in, keyword, receiver
 from gradviz.source.syntax import Span
 
 ROUNDING = 1e-3

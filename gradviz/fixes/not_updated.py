@@ -1,4 +1,4 @@
-"""Fixes that get a parameter into the optimizer."""
+"""Fixes that get a parameter into the optimizer, or its gradient to the step."""
 
 import ast
 import re
@@ -7,25 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from gradviz.evidence import naming, words
-from gradviz.fixes import training_loop
-from gradviz.fixes.offer import (
-    argument,
-    call_at,
-    called,
-    fix,
-    following,
-    need,
-    offers,
-    parts,
-    reads,
-    receiver,
-    require,
-    torch_name,
-)
+from gradviz.fixes.locate import argument, call_at, step_after, torch_name
+from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.places import Fix
 from gradviz.model.records import Leaf, OptimizerRecord, Site
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
+from gradviz.source.search import called, calls_in, following, parts, reads, receiver
 from gradviz.source.syntax import Span, statements
 
 MAX_OWNERS = 6
@@ -48,9 +36,9 @@ def for_neglect(tag: str, neglect: Neglect) -> tuple[Fix, ...]:
     attempts: dict[str, list[Callable[[Neglect], Fix]]] = {
         "missing": [_register, _build_later, _include, _add_group],
         "recreated": [_build_once],
-        "cleared": [lambda each: training_loop.clear_elsewhere(need(each.site), each.backward)],
-        "no-step": [lambda each: training_loop.add_step(need(need(each.optimizer).name), each.backward)],
-        "rebound": [lambda each: training_loop.update_in_place(need(each.site))],
+        "cleared": [lambda each: _clear_elsewhere(need(each.site), each.backward)],
+        "no-step": [lambda each: _add_step(need(need(each.optimizer).name), each.backward)],
+        "rebound": [lambda each: _update_in_place(need(each.site))],
     }
     return offers(*(partial(attempt, neglect) for attempt in attempts.get(tag, [])), most=1)
 
@@ -171,3 +159,46 @@ def _build_once(neglect: Neglect) -> Fix:
     else:
         patch.replace(call, f"self.{word}")
     return fix("Make it once, in `__init__`", "changes-gradients", _LEARNS, patch)
+
+
+def _clear_elsewhere(clearing_site: Site, backward_site: Site) -> Fix:
+    clearing, backward, patch = call_at(clearing_site).statement, call_at(backward_site).statement, Patch()
+    require(calls_in([clearing], "zero_grad") and isinstance(clearing.node, ast.Expr))
+    patch.delete(clearing)
+    if clearing in following(backward):
+        patch.insert_before(backward, edits.lines_of(clearing))
+    else:
+        patch.insert_after(need(step_after(clearing)), edits.lines_of(clearing))
+    effect = "The step then has gradients to apply."
+    return fix("Clear the gradients where none is waiting", "changes-gradients", effect, patch)
+
+
+def _add_step(optimizer: str, backward_site: Site) -> Fix:
+    backward, patch = call_at(backward_site).statement, Patch()
+    uncalled = [
+        each
+        for each in following(backward)
+        if isinstance(each.node, ast.Expr) and each.text.endswith(".step")
+    ]
+    if uncalled:
+        patch.wrap(uncalled[0], "", "()")
+    else:
+        cleared = map(receiver, calls_in(backward.block, "zero_grad"))
+        local = next((each for each in cleared if names.last_word(each) == names.last_word(optimizer)), None)
+        require(local or optimizer.isidentifier())
+        patch.insert_after(step_after(backward) or backward, f"{local or optimizer}.step()")
+        if local is None:
+            patch.insert_before(backward, f"{optimizer}.zero_grad()")
+    return fix("Take the step", "changes-gradients", "The gradients are then applied.", patch)
+
+
+def _update_in_place(site: Site) -> Fix:
+    span, patch = call_at(site), Patch()
+    statement = span.statement
+    require(isinstance(statement.node, ast.Assign) and statement.part("value") == span)
+    sign = "-" if isinstance(getattr(span.node, "op", None), ast.Sub) else "+"
+    update = f"{names.targets(statement)[0].text} {sign}= {edits.source(need(span.part('right')))}"
+    if not any(isinstance(outer.node, ast.With) and "no_grad" in outer.text for outer in statement.enclosing):
+        update = f"with {torch_name(site)}.no_grad():\n{edits.indent_unit(span.document)}{update}"
+    patch.replace_lines(statement, statement, update)
+    return fix("Update in place", "changes-gradients", "The parameter itself then changes.", patch)

@@ -7,26 +7,14 @@ from functools import partial
 from gradviz.evidence import carriers, naming, words
 from gradviz.evidence.carriers import Carrier
 from gradviz.fixes import recompute
-from gradviz.fixes.offer import (
-    call_at,
-    called,
-    calls_in,
-    fix,
-    following,
-    keyword,
-    need,
-    offers,
-    reads,
-    receiver,
-    require,
-    step_after,
-    stored_items,
-)
+from gradviz.fixes.locate import call_at, step_after, stored_items
+from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.facts import BackwardNode, BackwardPass
 from gradviz.model.places import Fix
 from gradviz.model.records import Holding, Leaf
 from gradviz.source import edits, names
 from gradviz.source.edits import NoEdit, Patch
+from gradviz.source.search import called, calls_in, following, keyword, reads, receiver
 from gradviz.source.syntax import Span, span_of
 
 WINDOW = 4

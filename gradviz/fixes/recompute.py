@@ -4,12 +4,13 @@ import ast
 
 from gradviz.evidence import lineage, naming
 from gradviz.evidence.carriers import Carrier
-from gradviz.fixes.offer import following, need, parts, reads, require
+from gradviz.fixes.offer import need, require
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass
 from gradviz.model.records import NO_NODE
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
+from gradviz.source.search import following, parts, reads
 from gradviz.source.syntax import Span, statements
 
 

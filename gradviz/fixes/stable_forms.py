@@ -5,24 +5,15 @@ from itertools import chain, takewhile
 from typing import NamedTuple
 
 from gradviz.evidence import lineage, naming
-from gradviz.fixes.offer import (
-    call_at,
-    called,
-    fix,
-    keyword,
-    need,
-    operand,
-    own_call,
-    parts,
-    require,
-    torch_name,
-)
+from gradviz.fixes.locate import call_at, operand, own_call, torch_name
+from gradviz.fixes.offer import fix, need, require
 from gradviz.model import operators
 from gradviz.model.facts import Damage
 from gradviz.model.places import Fix
 from gradviz.model.records import Taint, Value
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
+from gradviz.source.search import called, keyword, parts
 from gradviz.source.syntax import Span
 
 

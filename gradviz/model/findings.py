@@ -9,6 +9,7 @@ from gradviz.model.places import Fix, Place, Related
 
 Severity = Literal["error", "warning", "note"]
 Phase = Literal["input", "forward", "backward", "update"]
+WORST_FIRST: tuple[Severity, ...] = ("error", "warning", "note")
 MAX_NAMES = 8
 MAX_RELATED = 16
 

@@ -8,14 +8,13 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from gradviz.model.findings import Finding
+from gradviz.model.findings import WORST_FIRST, Finding
 from gradviz.model.history import History
 from gradviz.model.trace import Status, TraceData
 from gradviz.ranks.received import MAY_BE_RECEIVED, lost_a_peer, may_be_received
 
 _NO_BIRTH = "no rank that left a trace saw these values being born, so the rank that made them is unknown"
-_SEVERITIES = ("error", "warning", "note")
-_WORST_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "finished")
+_WORST_STATUS_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "finished")
 _MAX_RUNS = 12
 
 
@@ -70,11 +69,11 @@ class Merge:
         (_, shown), overview = self._overview
         traces = self.ranks.values()
         missing = tuple(rank for rank in range(self._world_size) if rank not in self.ranks)
-        causes = sorted(self._root_causes(), key=lambda c: (_SEVERITIES.index(c.finding.severity), c.order))
+        causes = sorted(self._root_causes(), key=lambda c: (WORST_FIRST.index(c.finding.severity), c.order))
         return replace(
             overview,
             id=f"{overview.id}-merged",
-            status=min((trace.status for trace in traces), key=_WORST_FIRST.index),
+            status=min((trace.status for trace in traces), key=_WORST_STATUS_FIRST.index),
             started=min(trace.started for trace in traces),
             seconds=max(trace.seconds for trace in traces),
             steps=max(trace.steps for trace in traces),

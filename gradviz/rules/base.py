@@ -8,12 +8,11 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from gradviz.model.facts import Fact
-from gradviz.model.findings import MAX_NAMES, MAX_RELATED, Finding, Severity
+from gradviz.model.findings import MAX_NAMES, MAX_RELATED, WORST_FIRST, Finding, Severity
 from gradviz.model.places import Place, Related
 from gradviz.source.names import shorten
 
 MAX_PER_KIND = 20
-_RANK = {"error": 0, "warning": 1, "note": 2}
 
 
 @dataclass(slots=True)
@@ -41,7 +40,9 @@ class Report:
         for entry in entries:
             if entry.finding.count != entry.count:
                 entry.finding = replace(entry.finding, count=entry.count)
-        return sorted((entry.finding for entry in entries), key=lambda finding: _RANK[finding.severity])
+        return sorted(
+            (entry.finding for entry in entries), key=lambda finding: WORST_FIRST.index(finding.severity)
+        )
 
 
 class Rule(ABC):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradviz.evidence import cuts, dead_terms, lineage, naming, words
 from gradviz.evidence.graph import Drawing
-from gradviz.fixes import gradient_paths
+from gradviz.fixes.graph_cut import for_cut
 from gradviz.model.facts import BackwardPass, End, Fact, Update
 from gradviz.model.findings import Finding
 from gradviz.model.records import Leaf, Site, Value
@@ -157,7 +157,7 @@ class GraphCut(Rule):
         drawing = Drawing(backward, [cut, *filter(None, [revived])])
         return self.finding(
             "warning" if backward.error is None else "error",
-            f"{words.code(written)} {manner.effect}, {harm.consequence}",
+            f"{words.code(written)} {manner.cause}, {harm.consequence}",
             places.of_span(span) if span else places.of_site(site, naming.module_of(cut)),
             label="the graph ends here",
             step=backward.step,
@@ -173,7 +173,7 @@ class GraphCut(Rule):
             ],
             notes=notes,
             help=cures,
-            fixes=gradient_paths.for_cut(manner.tag, cut, backward, revived),
+            fixes=for_cut(manner.tag, cut, backward, revived),
             graph=drawing.graph,
             culprit_node=drawing.id_of(cut),
             focus=drawing.ids_of([source, cut, revived, *backward.roots]),

@@ -3,7 +3,7 @@ from functools import partial
 
 from gradviz.evidence import lineage, naming, words
 from gradviz.evidence.graph import Drawing
-from gradviz.fixes import training_loop
+from gradviz.fixes.graph_growth import for_growth
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, Census, End, Fact, Holder
 from gradviz.model.findings import Finding
@@ -122,7 +122,7 @@ class GraphGrowth(Rule):
                 "run the loop under `torch.no_grad()` if it only evaluates" if unit == "batch" else None,
                 cure,
             ],
-            fixes=training_loop.for_growth(holder, store),
+            fixes=for_growth(holder, store),
             graph=drawing.graph,
             culprit_node=drawing.id_of(newest),
             focus=drawing.ids_of(lineage.ancestors([newest])[:5]),

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from gradviz.evidence import naming, words
 from gradviz.evidence.graph import Drawing
-from gradviz.fixes import writes
+from gradviz.fixes.illegal_inplace import for_refusal
 from gradviz.model import operators
 from gradviz.model.facts import Fact, Refusal
 from gradviz.model.findings import Finding
@@ -98,7 +98,7 @@ class IllegalInplace(Rule):
             if refusal.is_leaf
             else [],
             help=[cure],
-            fixes=writes.for_refusal(refusal, write),
+            fixes=for_refusal(refusal, write),
             graph=drawing.graph,
             culprit_node=drawing.id_of(write),
             focus=drawing.ids_of([refusal.base, target, write]),

@@ -1,7 +1,7 @@
 from gradviz.evidence import carriers, naming, timelines, words
 from gradviz.evidence.carriers import Carrier
 from gradviz.evidence.graph import Drawing, saved_name, saved_value
-from gradviz.fixes import old_graphs, writes
+from gradviz.fixes import old_graphs, overwritten
 from gradviz.model import operators
 from gradviz.model.facts import BackwardNode, BackwardPass, Fact, Saved
 from gradviz.model.findings import Finding
@@ -9,7 +9,8 @@ from gradviz.model.places import Fix, Related
 from gradviz.model.records import Write
 from gradviz.rules.base import Rule
 from gradviz.source import places
-from gradviz.source.names import calls_of, last_word
+from gradviz.source.names import last_word
+from gradviz.source.search import calls_of
 from gradviz.source.syntax import Span
 
 
@@ -116,7 +117,7 @@ def _fixes(
 ) -> tuple[Fix, ...]:
     if carried:
         return old_graphs.for_carriers(backward, carried)
-    return writes.for_conflict(backward, node, saved, write) if write else ()
+    return overwritten.for_conflict(backward, node, saved, write) if write else ()
 
 
 def _companions(backward: BackwardPass, saved: Saved, write: Write) -> str:

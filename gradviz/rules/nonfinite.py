@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gradviz.evidence import arrivals, births, naming, paths, reasons, words
 from gradviz.evidence.births import Birth
 from gradviz.evidence.graph import Drawing
-from gradviz.evidence.reasons import Reason
+from gradviz.evidence.words import Reason
 from gradviz.fixes.nonfinite import for_divergence, for_reason
 from gradviz.fixes.stable_forms import Scene
 from gradviz.model import operators

@@ -1,54 +1,17 @@
-import ast
-import math
-from collections import Counter
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
-from gradviz.evidence import lineage, naming, words
+from gradviz.evidence import naming, words
+from gradviz.evidence.constructions import optimizer_construction
 from gradviz.evidence.graph import Drawing
+from gradviz.evidence.lives import PASSES_AT_END, PASSES_WHILE_RUNNING, Cause, Group, Life, Lives
 from gradviz.fixes.not_updated import Neglect, for_neglect
-from gradviz.fixes.offer import optimizer_construction
-from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, End, Fact, GradientDropped, LossCall, Update
 from gradviz.model.findings import Finding
-from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
+from gradviz.model.records import Leaf, Value
 from gradviz.rules.base import Report, Rule
 from gradviz.source import names, places
 
-PASSES_AT_END = 3
-PASSES_WHILE_RUNNING = 24
-"""Updates can be delayed on purpose, as when a critic takes several steps for each generator step."""
-
-
-@dataclass(slots=True)
-class _Life:
-    """What has become of one leaf's gradients. A variable is what `autograd.grad` differentiates by.
-
-    A leaf is `replaced` when the next graph is built on a new tensor that was computed from it.
-    """
-
-    first_step: int
-    backward_site: Site
-    passes: int = 0
-    used: int = 0
-    unchanged: int = 0
-    changed: bool = False
-    is_variable: bool = False
-    replaced: bool = False
-    passed_over: int = 0
-    passed_over_by: OptimizerRecord | None = None
-    dropped: int = 0
-    dropped_at: Site | None = None
-    rebound_at: Site | None = None
-    stepped_at: Site | None = None
-    alias: str | None = None
-
-
-class Cause(NamedTuple):
-    tag: str
-    site: Site | None = None
-    optimizer: OptimizerRecord | None = None
+PASSES_BETWEEN_REVIEWS = 8
 
 
 class NotUpdated(Rule):
@@ -68,146 +31,41 @@ class NotUpdated(Rule):
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
-        self._lives: dict[Leaf, _Life] = {}
-        self._discarded: Counter[Site] = Counter()
-        self._last_discarded: dict[Site, dict[Leaf, _Life]] = {}
-        self._optimizer: OptimizerRecord | None = None
-        self._trains_modules = False
-        self._sample: BackwardPass | None = None
+        self._lives = Lives()
         self._reported: set[Cause] = set()
-        self._passes = 0
         self._idle_steps = 0
         self._idle_step: Update | None = None
         self._loss: Value | None = None
-        self._unowned: list[Leaf] = []
 
     def observe(self, fact: Fact) -> None:
+        lives = self._lives
         if isinstance(fact, BackwardPass):
-            self._note_pass(fact)
-        elif isinstance(fact, GradientDropped) and (life := self._lives.get(fact.leaf)):
-            life.dropped, life.dropped_at = life.dropped + 1, fact.site
+            before = lives.passes
+            lives.note_pass(fact)
+            if lives.passes > before and lives.passes % PASSES_BETWEEN_REVIEWS == 0:
+                self._review(PASSES_WHILE_RUNNING)
+        elif isinstance(fact, GradientDropped):
+            lives.note_dropped(fact)
         elif isinstance(fact, Update):
-            self._note_update(fact)
+            if not lives.passes and not any(use.has_gradient for use in fact.leaves):
+                self._idle_steps, self._idle_step = self._idle_steps + 1, fact
+            lives.note_update(fact)
         elif isinstance(fact, End):
             self._review(PASSES_AT_END)
-            if self._idle_steps >= PASSES_AT_END and self._idle_step and self._loss and not self._passes:
+            if self._idle_steps >= PASSES_AT_END and self._idle_step and self._loss and not lives.passes:
                 self.add(self._idle_step.site, partial(self._no_backward, self._idle_step, self._loss))
         elif isinstance(fact, LossCall) and fact.value.tracked and fact.used_by is None:
             self._loss = fact.value
 
-    def _note_pass(self, backward: BackwardPass) -> None:
-        for target in backward.targets if not backward.accumulates else ():
-            if target.leaf is not None and not target.leaf.is_parameter:
-                self._lives.setdefault(target.leaf, _Life(backward.step, backward.site)).is_variable = True
-        if not backward.gradients or not math.isfinite(sum(backward.gradients.values())):
-            return
-        for leaf, norm in backward.gradients.items():
-            if leaf not in self._lives:
-                self._lives[leaf] = _Life(backward.step, backward.site)
-            self._lives[leaf].passes += norm > 0
-        self._unowned = [leaf for leaf in backward.gradients if leaf.optimizer is None]
-        if backward.sampled:
-            self._sample = backward
-            self._note_detail(backward)
-        self._passes += 1
-        if self._passes % 8 == 0:
-            self._review(PASSES_WHILE_RUNNING)
-
-    def _note_detail(self, backward: BackwardPass) -> None:
-        for node in backward.nodes:  # a parameter behind `.to()` goes by the name of the result
-            for child in node.children:
-                if child and child.leaf in self._lives and child.leaf and node.value and node.value.names:
-                    self._lives[child.leaf].alias = min(
-                        node.value.names, key=lambda name: name.startswith("self.")
-                    )
-        for value in filter(_is_update_by_rebinding, backward.recent):
-            if (leaf := lineage.producer(value.inputs[0]).leaf) and (life := self._lives.get(leaf)):
-                life.rebound_at = value.site
-                life.replaced |= any(node.value is value for node in backward.nodes)
-
-    def _note_update(self, update: Update) -> None:
-        if not self._passes and not any(use.has_gradient for use in update.leaves):
-            self._idle_steps, self._idle_step = self._idle_steps + 1, update
-        if update.optimizer is not None and update.optimizer is not self._optimizer:
-            self._optimizer = update.optimizer
-            trained = [use.leaf for use in update.leaves if use.has_gradient]
-            self._trains_modules |= not trained or any(leaf.is_parameter and leaf.module for leaf in trained)
-        while update.optimizer is not None and self._unowned:
-            if (life := self._lives.get(self._unowned.pop())) is not None:
-                life.passed_over, life.passed_over_by = life.passed_over + 1, update.optimizer
-        for use in update.leaves:
-            if (life := self._lives.get(use.leaf)) is not None and use.has_gradient and use.lost_at is None:
-                life.used, life.stepped_at = life.used + 1, update.site
-                life.changed |= use.changed is True
-                life.unchanged += use.changed is False
-
     def _review(self, needed: int) -> None:
-        groups: dict[Cause, dict[Leaf, _Life]] = {}
-        working = {leaf.optimizer for leaf, life in self._lives.items() if life.changed}
-        for leaf, life in list(self._lives.items()):
-            untouched = not life.changed and not leaf.rewritten and life.passes > 0
-            cause = self._cause(leaf, life, leaf.optimizer not in working) if untouched else None
-            if cause is not None and (life.passes >= needed or life.replaced):
-                groups.setdefault(cause, {})[leaf] = life
-            elif leaf.alive() is None and (cause is None or life.passes < PASSES_AT_END):
-                del self._lives[leaf]
-                unused = untouched and not life.used and not leaf.gradient_read
-                if unused and leaf.is_parameter and leaf.site and life.passes < PASSES_AT_END:
-                    self._note_discarded(leaf, life, leaf.site)
+        groups = self._lives.neglected(needed)
         if not self.report.of_kind("graph-cut"):
-            repeated = (site for site, count in self._discarded.items() if count >= needed - 1)
-            groups |= {Cause("recreated", site): self._last_discarded[site] for site in repeated}
+            groups |= self._lives.recreated(needed)
         for cause in self._reported - groups.keys():
             self.retract(cause)
         self._reported = set(groups)
         for cause, group in groups.items():
-            count = (
-                self._discarded[cause.site]
-                if cause.tag == "recreated" and cause.site
-                else max(life.passes for life in group.values())
-            )
-            self.add(cause, partial(self._finding, cause, group), count)
-
-    def _note_discarded(self, leaf: Leaf, life: _Life, site: Site) -> None:
-        site = next((known for known in self._discarded if known.frames == site.frames), site)
-        group = self._last_discarded.setdefault(site, {})
-        if all(other.first_step != life.first_step for other in group.values()):
-            self._discarded[site] += 1
-        if len(group) > 16:
-            group.pop(list(group)[-1])
-        group[leaf] = life
-
-    def _cause(self, leaf: Leaf, life: _Life, optimizer_is_idle: bool) -> Cause | None:
-        own, other = leaf.optimizer, self._optimizer
-        if own is not None and own.steps:
-            if not optimizer_is_idle:  # single parameters can be held still on purpose
-                return None
-            if not life.used and life.dropped_at:
-                return Cause("cleared", life.dropped_at, own)
-            return Cause("no-effect", life.stepped_at, own) if life.unchanged >= PASSES_AT_END else None
-        if life.rebound_at is not None and other is None:
-            return Cause("rebound", life.rebound_at)
-        if (leaf.module is not None and not leaf.module.training) or (
-            own is None and (life.is_variable or _is_data(leaf))
-        ):
-            return None
-        if own is not None:
-            forgotten = (
-                life.dropped >= 2
-                or life.passes >= PASSES_WHILE_RUNNING
-                or (other and other.steps >= PASSES_AT_END)
-            )
-            measured = leaf.gradient_read and other is None
-            return (
-                Cause("no-step", life.dropped_at or life.backward_site, own)
-                if forgotten and not measured
-                else None
-            )
-        if life.passed_over < 2 or (
-            leaf.module is not None and leaf.is_parameter and not self._trains_modules
-        ):
-            return None
-        return Cause("missing", None, life.passed_over_by)
+            self.add(cause, partial(self._finding, cause, group), self._lives.count(cause, group))
 
     def _no_backward(self, step: Update, loss: Value) -> Finding:
         name = naming.text_of(loss)
@@ -222,7 +80,7 @@ class NotUpdated(Rule):
             help=[f"call {words.code(name + '.backward()')} before the step, with its brackets"],
         )
 
-    def _finding(self, cause: Cause, group: dict[Leaf, _Life]) -> Finding:
+    def _finding(self, cause: Cause, group: Group) -> Finding:
         leaves = sorted(group, key=lambda leaf: leaf.order)
         life = group[leaves[0]]
         lost = list(dict.fromkeys(name for leaf in leaves if (name := leaf.name or group[leaf].alias)))
@@ -248,10 +106,11 @@ class NotUpdated(Rule):
                 "which also saves the work"
             )
         computed = naming.mention_site(life.backward_site, "backward", "computes the gradients")
-        trained = {leaf.module.name or "" for leaf in self._lives if leaf.module and leaf.optimizer}
+        trained = self._lives.trained_modules()
         neglect = Neglect(leaves, cause.site, life.backward_site, cause.optimizer, built, binding, trained)
-        drawing = Drawing(self._sample)
-        nodes = [node for node in self._sample.nodes if node.leaf in group] if self._sample else []
+        sample = self._lives.sample
+        drawing = Drawing(sample)
+        nodes = [node for node in sample.nodes if node.leaf in group] if sample else []
         return self.finding(
             "warning",
             title,
@@ -269,11 +128,11 @@ class NotUpdated(Rule):
             fixes=for_neglect(cause.tag, neglect),
             graph=drawing.graph,
             culprit_node=drawing.first_id(nodes),
-            focus=drawing.ids_of([*nodes[:4], *(self._sample.roots if self._sample else ())]),
+            focus=drawing.ids_of([*nodes[:4], *(sample.roots if sample else ())]),
         )
 
 
-def _hiding(leaves: list[Leaf], life: _Life) -> tuple[str | None, str | None]:
+def _hiding(leaves: list[Leaf], life: Life) -> tuple[str | None, str | None]:
     """The attribute that hides these leaves from `parameters()`, and how it does."""
     if hidden := next((leaf.unregistered for leaf in leaves if leaf.unregistered and leaf.name), None):
         return hidden, f"{words.code(hidden)} is a plain attribute, so `parameters()` does not look into it"
@@ -284,33 +143,6 @@ def _hiding(leaves: list[Leaf], life: _Life) -> tuple[str | None, str | None]:
             "and so is not a parameter itself",
         )
     return None, None
-
-
-def _is_update_by_rebinding(value: Value) -> bool:
-    """Whether this is `p = p - lr * p.grad`, or the same with its result dropped."""
-    if value.op.family not in ("add", "sub") or value.op.in_place or len(value.inputs) != 2:
-        return False
-    if not any(source.op is operators.GRADIENT for source in lineage.ancestors(value.inputs[1:])[:8]):
-        return False
-    old = names.argument(value.site, 0)
-    dropped = old is not None and isinstance(old.statement.node, ast.Expr)
-    return dropped or any(old and old.text.startswith(new.text) for new in names.receivers(value.site))
-
-
-def _is_data(leaf: Leaf) -> bool:
-    """Inputs get gradients for saliency, attacks and differential equations, and are not meant to move."""
-    if leaf.is_parameter:
-        return False
-    if leaf.first_use is None:
-        return leaf.site is not None
-    op, position = leaf.first_use
-    if leaf.unregistered:  # a module's own tensor is a weight, unless a layer takes it as its input
-        return op.family in operators.LAYERS and position == 0
-    fed = op.family in operators.LAYERS | operators.LOSSES | operators.COPIES or op.view
-    return leaf.size > 1 and (
-        (fed and (position == 0 or op.family not in operators.LAYERS))
-        or (op.family == "matmul" and position == 0)
-    )
 
 
 def _words(cause: Cause, lost: str, optimizer: str, single: bool) -> tuple[str, str, str]:

@@ -1,12 +1,13 @@
 from gradviz.evidence import naming, timelines, words
 from gradviz.evidence.graph import Drawing, saved_name
-from gradviz.fixes import writes
+from gradviz.fixes import overwritten
 from gradviz.model import operators
 from gradviz.model.facts import Fact, Mutation
 from gradviz.model.findings import Finding
 from gradviz.model.records import Value
 from gradviz.rules.base import Report, Rule
 from gradviz.source import names, places
+from gradviz.source.search import calls_of
 from gradviz.source.syntax import Span
 
 
@@ -60,7 +61,7 @@ class SilentMutation(Rule):
                     f"this {write.optimizer.kind} step does not raise its parameters' versions, "
                     "so PyTorch's check cannot see it"
                 )
-            fixes = writes.for_conflict(backward, node, saved, write)
+            fixes = overwritten.for_conflict(backward, node, saved, write)
             cure = f"write after the last backward that needs {tensor}, or write to a `clone()`"
         else:
             assert mutation.alias is not None
@@ -70,7 +71,7 @@ class SilentMutation(Rule):
             span, label = _alias_span(mutation.alias), "shares its memory with a NumPy array"
             culprit, fixes = (
                 places.of_span(span) if span else naming.place_of(mutation.alias),
-                writes.for_alias(span),
+                overwritten.for_alias(span),
             )
             how = "its contents differ from when it was saved, though no torch operation wrote to it"
             cure = (
@@ -110,9 +111,7 @@ def _alias_span(alias: Value) -> Span | None:
     if "numpy" in made.text:
         return made
     calls = [
-        call
-        for document in naming.documents_near(origin.site)
-        for call in names.calls_of("from_numpy", document)
+        call for document in naming.documents_near(origin.site) for call in calls_of("from_numpy", document)
     ]
     called = [call for call in calls if f"{getattr(call.scope, 'name', '?')}(" in made.text]
     return called[0] if called else calls[0] if len(calls) == 1 else made

@@ -2,7 +2,7 @@ from collections import deque
 
 from gradviz.evidence import naming, words
 from gradviz.evidence.graph import Drawing
-from gradviz.fixes import training_loop
+from gradviz.fixes.stale_gradient import for_stale
 from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
 from gradviz.model.findings import Finding
 from gradviz.model.records import Site
@@ -78,7 +78,7 @@ class StaleGradient(Rule):
                 f"call {clear} once for each step; each step then follows its own batch, "
                 "not the sum of all before it"
             ],
-            fixes=training_loop.for_stale(update, list(self._passes)),
+            fixes=for_stale(update, list(self._passes)),
             graph=drawing.graph,
             culprit_node=drawing.first_id(values),
             focus=drawing.ids_of([*values[:4], *(backward.roots if backward else ())]),

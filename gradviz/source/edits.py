@@ -24,6 +24,10 @@ class _Change(NamedTuple):
     text: str
 
 
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
 def source(span: Span) -> str:
     """A node's text exactly as written, over however many lines."""
     start, stop = _extent(span)
@@ -212,7 +216,7 @@ def _edits(document: Document, changes: list[_Change]) -> list[Edit]:
                 stop=first + 1 + stop - start,
                 text=text,
                 original=original,
-                digest=hashlib.sha256(document.text.encode(errors="replace")).hexdigest(),
+                digest=digest(document.text),
             )
         )
     return edits

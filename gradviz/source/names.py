@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from gradviz.model.records import Document, Site
-from gradviz.source.syntax import Function, Span, parse, span_of, statements
+from gradviz.source.syntax import Function, Span, innermost, span_of, statements
 
 MAX_NAME_LENGTH = 48
 _STORING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "push"}
@@ -128,7 +128,7 @@ def operand(span: Span, position: int) -> Span | None:
 
 def argument(site: Site, position: int) -> Span | None:
     """The expression behind an argument of the torch function that ran at a site."""
-    span = span_of(site.frames[0]) if site.frames else None
+    span = innermost(site)
     if span is None or not site.passes_through("Module._call_impl"):
         return span and operand(span, position)
     call = span.node
@@ -141,7 +141,7 @@ def argument(site: Site, position: int) -> Span | None:
 
 def written(site: Site) -> Span | None:
     """The variable that an in-place call writes to."""
-    span = span_of(site.frames[0]) if site.frames else None
+    span = innermost(site)
     if span is not None and isinstance(span.node, ast.Call):
         for keyword in span.node.keywords:
             if keyword.arg == "out":
@@ -206,15 +206,3 @@ def passed_as(parameter: str, function: Function, call: Span) -> Span | None:
     declared = [each.arg for each in function.args.args if each.arg not in ("self", "cls", "ctx")]
     given = dict(zip(declared, call.node.args, strict=False))
     return call.at(given[parameter]) if parameter in given else None
-
-
-def calls_of(function: str, document: Document) -> list[Span]:
-    """The calls of a function or class of this name, from the last up."""
-    tree = parse(document.code)
-    calls = [Span(document, tree, node) for node in tree.parents if isinstance(node, ast.Call)]
-    found = [
-        call
-        for call in calls
-        if isinstance(call.node, ast.Call) and last_word(call.at(call.node.func).text) == function
-    ]
-    return sorted(found, key=lambda call: -call.node.lineno)

@@ -18,8 +18,6 @@ _PLUMBING = {
     "wrapper",
     "inner",
 }
-
-
 _THIN_WRAPPERS = {"_tensor.py", "functional.py", "__init__.py"}
 
 

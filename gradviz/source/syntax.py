@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import islice, takewhile
 from typing import final
 
-from gradviz.model.records import Document, Frame
+from gradviz.model.records import Document, Frame, Site
 
 Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -126,6 +126,11 @@ def position(frame: Frame) -> tuple[int | None, int | None, int | None, int | No
 def span_of(frame: Frame) -> Span | None:
     """The narrowest node that covers the frame's instruction."""
     return _span_at(frame.document, position(frame)) if frame.document else None
+
+
+def innermost(site: Site) -> Span | None:
+    """The user's own expression from which a call was made."""
+    return span_of(site.frames[0]) if site.frames else None
 
 
 @lru_cache(maxsize=4096)

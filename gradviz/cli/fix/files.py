@@ -1,6 +1,5 @@
 """What a fix makes of each file, byte for byte."""
 
-import hashlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -20,7 +19,6 @@ def new_contents(fix: Fix, notebook: Path | None) -> dict[Path, bytes]:
     for edit in fix.edits:
         if edit.file is not None:
             _check_is_code(Path(edit.file))
-            _check_unchanged(edit, documents.read(edit.file).text)
     contents = {path: _encoded_like(path, text) for path, text in edited_files(fix).items()}
     if in_cells := [edit for edit in fix.edits if edit.file is None]:
         if notebook is None:
@@ -48,12 +46,6 @@ def _check_is_code(path: Path) -> None:
         raise CommandError(f"cannot edit {path}: there is no such file here")
 
 
-def _check_unchanged(edit: Edit, text: str) -> None:
-    """Anywhere, not only in the edited lines: the fix was worked out from all of it."""
-    if edit.digest and edit.digest != hashlib.sha256(text.encode(errors="replace")).hexdigest():
-        raise CommandError(f"{document(edit)} has changed since the trace; trace it again")
-
-
 def _encoded_like(path: Path, text: str) -> bytes:
     encoding = read_source(path)[1]
     try:
@@ -70,7 +62,6 @@ def _edited_notebook(path: Path, edits: list[Edit]) -> bytes:
         cell = next((cell for cell in cells if _is_in(edit, cell)), None)
         if cell is None:
             raise CommandError(f"{path} has changed since the trace: {document(edit)} is gone")
-        _check_unchanged(edit, cell.text)
         by_cell[cell].append(edit)
     return notebooks.with_sources(content, {cell: apply_edits(cell.text, by_cell[cell]) for cell in by_cell})
 

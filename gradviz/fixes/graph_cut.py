@@ -1,41 +1,25 @@
-"""Fixes that let a gradient through: by mending a cut, or by replacing an operation whose slope is 0."""
+"""Fixes that mend a cut in the graph."""
 
 import ast
 from collections.abc import Callable
 from functools import partial
 
-from gradviz.evidence import cuts, lineage, naming, words
+from gradviz.evidence import cuts, lineage, words
 from gradviz.fixes.graph_reused import detach_for, not_reentrant
-from gradviz.fixes.loss_misuse import set_axis
-from gradviz.fixes.offer import (
-    argument,
-    call_at,
-    called,
-    calls_in,
-    fix,
-    following,
-    layer_constructions,
-    need,
-    offers,
-    operand,
-    own_call,
-    parts,
-    reads,
-    receiver,
-    require,
-    torch_name,
-)
+from gradviz.fixes.locate import argument, call_at, operand, own_call, torch_name
+from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
 from gradviz.source import edits, flow, names
 from gradviz.source.edits import Patch
+from gradviz.source.search import called, calls_in, following, parts, reads, receiver
 from gradviz.source.syntax import Span
 
 _FLOWS_AGAIN = "The values stay the same, and gradients reach what came before this line."
 _MATH = ("exp", "log", "sqrt", "sin", "cos", "tan", "tanh", "log10", "log2", "log1p")
-_WRAPPERS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "new_tensor", "Variable")
+_COPYING = operators.FROM_PYTHON | (cuts.UNSEEN_CONSTRUCTORS - {"Parameter"})
 
 
 def for_cut(tag: str, cut: Value, backward: BackwardPass, revived: Value | None) -> tuple[Fix, ...]:
@@ -65,7 +49,7 @@ def _undetach(cut: Value, backward: BackwardPass, patch: Patch) -> str:
     exports = (escape for escape in backward.escapes if cut in lineage.ancestors([escape]))
     require(not any(_reaches_loss(escape, backward) for escape in exports))
     require(not cut.site.library and not isinstance(span.parent.node, ast.Expr))
-    if called(span.parent) in _WRAPPERS:
+    if called(span.parent) in _COPYING:
         patch.unwrap(span.parent, operand(cut, 0))
     else:
         patch.unwrap(span, operand(cut, 0))
@@ -112,9 +96,9 @@ def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
     if receiver(span) == "math" and called(span) in _MATH:
         patch.replace(need(span.part("func", "value")), torch_name(cut.site))
         return "Compute it in torch"
-    if called(span) in _WRAPPERS:
+    if called(span) in _COPYING:
         return _unwrap(cut, backward, patch)
-    if called(span) == "tolist" and called(span.parent) in _WRAPPERS:
+    if called(span) == "tolist" and called(span.parent) in _COPYING:
         patch.unwrap(span.parent, need(names.operand(span, 0)))
         return "Keep it a tensor"
     require(called(span) in ("item", "float", "tolist"))
@@ -131,7 +115,7 @@ def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
 
 def _unwrap(cut: Value, backward: BackwardPass, patch: Patch) -> str:
     call = cuts.blamed_span(cut) or own_call(cut)
-    require(called(call) in _WRAPPERS)
+    require(called(call) in _COPYING)
     several = (
         len(cut.inputs) > 1
         or tuple(cut.shape) != tuple(cut.inputs[0].shape)
@@ -223,67 +207,3 @@ _MENDS: dict[str, Callable[[Value, BackwardPass, Patch], str]] = {
     "no_grad": _switch_on,
     "left-off": _switch_on_again,
 }
-
-
-def for_blocker(tag: str, blocker: Value, starved: list[str]) -> tuple[Fix, ...]:
-    if tag == "zeros":
-        return offers(partial(_random_start, blocker, starved))
-    attempts = {
-        "step": _straight_through,
-        "clamp": _straight_through,
-        "single-axis": _other_axis,
-        "relu": _leaky,
-    }
-    return offers(partial(attempts[tag], blocker)) if tag in attempts else ()
-
-
-def _random_start(blocker: Value, starved: list[str]) -> Fix:
-    made = (each for name in starved for each in names.bindings(name, naming.documents_near(blocker.site)))
-    zeros, patch = need(next(iter(calls_in(made, "zeros")), None)), Patch()
-    require("Parameter" in zeros.statement.text)
-    patch.wrap(zeros, "0.1 * ", "")
-    patch.rename(zeros, "randn")
-    effect = "The product still starts at 0, and each factor then gives the other a gradient."
-    return fix("Start one factor from random values", "changes-gradients", effect, patch)
-
-
-def _straight_through(blocker: Value) -> Fix:
-    call, given, patch = own_call(blocker), operand(blocker, 0), Patch()
-    require(
-        len(blocker.inputs) == 1
-        and not any(isinstance(part.node, ast.Call) and "rand" in called(part) for part in parts(given))
-    )
-    patch.wrap(call, f"({edits.atom(given)} + (", f" - {edits.atom(given)}).detach())")
-    effect = "The forward values stay the same, and the gradient passes as if the operation were not there."
-    return fix("Use a straight-through estimator", "changes-gradients", effect, patch)
-
-
-def _other_axis(blocker: Value) -> Fix:
-    axes = [axis for axis, size in enumerate(blocker.shape) if size > 1]
-    require(
-        blocker.op.family in ("softmax", "log_softmax")
-        and ((len(axes) == 2 and axes[0] == 0) or len(axes) == 1)
-    )
-    patch = Patch()
-    set_axis(blocker, axes[-1], patch)
-    effect = f"The weights then compete along axis {axes[-1]}; check that this is the one you meant."
-    return fix(f"Normalise over axis {axes[-1]}", "changes-gradients", effect, patch)
-
-
-def _leaky(blocker: Value) -> Fix:
-    patch = Patch()
-    if naming.in_library_module(blocker):
-        for call in layer_constructions(blocker):
-            patch.replace(call, call.text.partition("(")[0].replace("ReLU", "LeakyReLU") + "()")
-    else:
-        call = call_at(blocker.site)
-        if receiver(call) in ("F", "nn.functional", "torch.nn.functional"):
-            patch.rename(call, "leaky_relu")
-        else:
-            patch.unwrap(
-                call,
-                operand(blocker, 0),
-                around=(f"{torch_name(blocker.site)}.nn.functional.leaky_relu(", ")"),
-            )
-    effect = "Negative inputs keep 1% of their value and gradient, so dead units can recover."
-    return fix("Use a leaky ReLU", "changes-gradients", effect, patch)

@@ -1,52 +1,23 @@
-"""Fixes for in-place writes: ones that backward objects to, ones it forbids, and ones it misses."""
+"""Fixes for a write to a saved tensor, whether backward objects to it or misses it."""
 
 import ast
-import textwrap
 from functools import partial
 
 from gradviz.evidence import lineage, naming, timelines, words
 from gradviz.evidence.graph import saved_value
-from gradviz.fixes.offer import (
-    SAME_NUMBERS,
-    call_at,
-    called,
-    calls_in,
-    fix,
-    following,
-    keyword,
-    layer_constructions,
-    need,
-    offers,
-    operand,
-    own_call,
-    parts,
-    receiver,
-    require,
-    side_by_side,
-    torch_name,
-)
+from gradviz.fixes import out_of_place
+from gradviz.fixes.locate import call_at, side_by_side
+from gradviz.fixes.offer import SAME_NUMBERS, fix, need, offers, require
 from gradviz.model import operators
-from gradviz.model.facts import BackwardNode, BackwardPass, Refusal, Saved
+from gradviz.model.facts import BackwardNode, BackwardPass, Saved
 from gradviz.model.places import Fix
-from gradviz.model.records import Site, Value, Write
+from gradviz.model.records import Value, Write
 from gradviz.source import edits, names
 from gradviz.source.edits import NoEdit, Patch
+from gradviz.source.search import called, calls_in, following, keyword, parts, receiver
 from gradviz.source.syntax import Span
 
 Conflict = tuple[BackwardNode, Saved, Write]
-_SIGNS: dict[type, str] = {
-    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.Mod: "%",
-    ast.FloorDiv: "//", ast.BitOr: "|", ast.BitAnd: "&", ast.BitXor: "^",
-}  # fmt: skip
-_NO_PURE_FORM = operators.CONSTANTS | {
-    "copy",
-    "fill",
-    "fill_diagonal",
-    "random",
-    "exponential",
-    "set",
-    "resize",
-}
 
 
 def for_conflict(backward: BackwardPass, node: BackwardNode, saved: Saved, write: Write) -> tuple[Fix, ...]:
@@ -78,54 +49,8 @@ def _write_elsewhere(backward: BackwardPass, conflicts: list[Conflict]) -> Fix:
                 for value in used
             )
         )
-        _out_of_place(result, patch)
+        out_of_place.rewrite(result, patch)
     return fix("Make a new tensor in place of the write", "safe", SAME_NUMBERS, patch)
-
-
-def _out_of_place(write: Value, patch: Patch) -> None:
-    if naming.in_library_module(write):
-        for call in layer_constructions(write):
-            flags = [
-                part
-                for part in parts(call)
-                if isinstance(part.node, ast.Constant) and part.node.value is True
-            ]
-            for flag in flags[-1:]:
-                patch.replace(flag, "False")
-        return
-    span = call_at(write.site)
-    node = span.node
-    if (
-        isinstance(node, ast.AugAssign)
-        and type(node.op) in _SIGNS
-        and not isinstance(node.target, ast.Subscript)
-    ):
-        target = edits.source(span.at(node.target))
-        require(not target.endswith(".data"))
-        patch.replace(span, f"{target} = {target} {_SIGNS[type(node.op)]} {edits.atom(span.at(node.value))}")
-    elif keyword(span, "inplace"):
-        patch.drop_keyword(span, "inplace")
-        _keep_result(span, operand(write, 0), patch)
-    elif (out := keyword(span, "out")) is not None:
-        patch.drop_keyword(span, "out")
-        _keep_result(span, out, patch)
-    else:
-        require(
-            called(span).endswith("_")
-            and write.op.family not in _NO_PURE_FORM
-            and "foreach" not in write.op.family
-        )
-        patch.rename(span, called(span)[:-1])
-        _keep_result(span, operand(write, 0), patch)
-
-
-def _keep_result(call: Span, target: Span, patch: Patch) -> None:
-    """A call that was made for its effect alone must now be assigned."""
-    statement = call.statement.node
-    if isinstance(statement, ast.Expr):
-        require(statement.value is call.node and isinstance(target.node, ast.Name | ast.Attribute))
-        require(not target.text.endswith(".data"))
-        patch.wrap(call, f"{edits.source(target)} = ", "")
 
 
 def _save_copies(conflicts: list[Conflict]) -> Fix:
@@ -223,73 +148,3 @@ def for_alias(span: Span | None) -> tuple[Fix, ...]:
         return fix("Copy the data", "safe", "Backward then sees the values that the forward pass saw.", patch)
 
     return offers(copy)
-
-
-def for_refusal(refusal: Refusal, write: Value) -> tuple[Fix, ...]:
-    owner = need(refusal.base or refusal.target)
-    elsewhere, copy = partial(_refused_elsewhere, write), partial(_copy_first, write)
-    if not refusal.is_leaf or "out=" in refusal.error:
-        return offers(elsewhere, copy, most=1)
-    leaf = owner.leaf
-    updates = any(value.op is operators.GRADIENT for value in lineage.ancestors(write.inputs)[:16])
-    if updates or (leaf and (leaf.is_parameter or leaf.optimizer)):
-        in_forward = write.module is not None
-        return offers(
-            *(
-                [elsewhere, copy]
-                if in_forward and not _targets_attribute(write)
-                else [partial(_untracked, write.site)]
-            ),
-            most=1,
-        )
-    collects = any(source.tracked for source in write.inputs[1:])
-    return offers(*([partial(_plain_accumulator, owner)] if collects else []), elsewhere, copy, most=1)
-
-
-def _targets_attribute(write: Value) -> bool:
-    target = names.written(write.site)
-    return target is not None and isinstance(target.node, ast.Attribute)
-
-
-def _refused_elsewhere(write: Value) -> Fix:
-    patch = Patch()
-    _out_of_place(write, patch)
-    return fix("Make a new tensor in place of the write", "safe", SAME_NUMBERS, patch)
-
-
-def _copy_first(write: Value) -> Fix:
-    target, patch = need(names.written(write.site)), Patch()
-    require(isinstance(target.node, ast.Name) and not target.loop)
-    patch.insert_before(own_call(write).statement, f"{target.text} = {target.text}.clone()")
-    return fix(f"Write to a copy of {words.code(target.text)}", "safe", SAME_NUMBERS, patch)
-
-
-def _untracked(site: Site) -> Fix:
-    """Takes in the neighbouring writes as well, which would fail next."""
-    statement, patch = call_at(site).statement, Patch()
-    run = [statement]
-    for later in following(statement):
-        in_place = isinstance(later.node, ast.Expr) and called(later.at(later.node.value)).endswith("_")
-        if not (in_place or (type(later.node) is type(statement.node) is ast.AugAssign)):
-            break
-        run.append(later)
-    body = textwrap.indent("".join(map(edits.lines_of, run)), edits.indent_unit(statement.document))
-    patch.replace_lines(statement, run[-1], f"with {torch_name(site)}.no_grad():\n{body}")
-    return fix(
-        "Write under `no_grad`",
-        "safe",
-        "The values change, and the tensor goes on being trained from them.",
-        patch,
-    )
-
-
-def _plain_accumulator(owner: Value) -> Fix:
-    made = naming.origin_of(owner) if owner.op is operators.OUTSIDE else call_at(owner.site)
-    call, patch = (
-        need(next((part for part in parts(need(made)) if keyword(part, "requires_grad")), None)),
-        Patch(),
-    )
-    patch.drop_keyword(call, "requires_grad")
-    return fix(
-        "Create it without `requires_grad`", "safe", "It gets its graph from what is put into it.", patch
-    )
