@@ -96,6 +96,8 @@ def reason(blocker: Value) -> Reason:
     if normalises and 1 in blocker.inputs[0].shape:
         shape = words.shape(blocker.inputs[0].shape)
         cause = f"its input has shape {shape}; normalising over an axis of size 1 gives a constant"
+        if family == "cross_entropy":
+            return Reason("one-class", cause, "give it one score per class, or use `BCEWithLogitsLoss`")
         return Reason("single-axis", cause, "normalise over the axis that holds the alternatives")
     if family in _SATURATING or family in operators.SOFTMAXES:
         cause = f"{op} is saturated: all its inputs are so large that its slope rounds to 0"

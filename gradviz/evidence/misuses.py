@@ -40,6 +40,8 @@ def of_call(loss: LossCall) -> Misuse | None:
         )
         return of_broadcast(given.value, target.value) if target and crossed and not pairwise else None
     name = words.code(naming.operand_text(loss.value, given.value))
+    if misuse := _judge_order(loss, name) or _judge_batch_as_classes(loss, name):
+        return misuse
     if family in _WANT_LOG_PROBABILITIES:
         return _judge_log_probabilities(loss, name) or _judge_target(loss)
     return (_judge_logits(loss, name) if family in _WANT_LOGITS else None) or _judge_target(loss)
@@ -49,6 +51,38 @@ def _axes(ranges: tuple[tuple[float, float], ...], value: Value) -> list[int]:
     """The axes along which every sum is 1."""
     tolerance = _TOLERANCE * (1 if "32" in str(value.dtype) or "64" in str(value.dtype) else 3)
     return [axis for axis, (low, high) in enumerate(ranges) if abs(low - 1) < tolerance > abs(high - 1)]
+
+
+def _judge_order(loss: LossCall, name: str) -> Misuse | None:
+    """Labels come first and the model's output second. `kl_div` is used that way round on purpose."""
+    given, target = loss.prediction, loss.target
+    if loss.value.op.family not in (*_WANT_LOGITS, "binary_cross_entropy") or target is None:
+        return None
+    if given.value.tracked or not target.value.tracked or not {given.low, given.high} <= {0, 1}:
+        return None
+    output = words.code(naming.operand_text(loss.value, target.value))
+    evidence = f"{name} looks like labels and has no graph, while the target {output} has one"
+    return Misuse(
+        "swapped", "was given its two arguments in the wrong order", evidence, "pass the prediction first"
+    )
+
+
+def _judge_batch_as_classes(loss: LossCall, name: str) -> Misuse | None:
+    """Ranking losses also take a softmax over one score per item, but their target is a distribution."""
+    given, target = loss.prediction.value, loss.target
+    if loss.value.op.family != "cross_entropy" or target is None or len(given.shape) != 1:
+        return None
+    one_score_each = tuple(lineage.producer(given).shape) == (*given.shape, 1)
+    is_binary = (target.low, target.high) == (0, 1) and bool(target.sums) and target.sums[0][0] >= 2
+    if not one_score_each or not is_binary:
+        return None
+    return Misuse(
+        "batch-as-classes",
+        f"takes the {given.shape[0]} samples in {name} for the classes of one sample",
+        f"the shape is {words.shape(given.shape)}, and the target adds up to {target.sums[0][0]:g}, not 1",
+        "for one score per sample, use `BCEWithLogitsLoss`; as it is, the samples of a batch compete",
+        severity="warning",
+    )
 
 
 def _judge_log_probabilities(loss: LossCall, name: str) -> Misuse | None:

@@ -20,7 +20,8 @@ def _store_detached(holder: Holder, store: Span | None) -> Fix:
     statement, patch = need(store), Patch()
     name = names.stored_in(statement)[0].text
     # A variable that backward is called on later needs its graph.
-    require(not any(reads(later, name) for later in following(statement) if calls_in([later], "backward")))
+    later = following(statement.statement)
+    require(not any(reads(each, name) for each in later if calls_in([each], "backward")))
     for tensor in stored_items(statement, holder.newest):
         patch.append(tensor, ".detach()")
     effect = "The numbers and the training stay the same, and each graph is freed."

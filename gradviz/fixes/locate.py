@@ -53,8 +53,8 @@ def side_by_side(first: Site, second: Site) -> tuple[Span, Span]:
 
 def stored_items(statement: Span, kept: Value) -> list[Span]:
     """What a statement stores: the whole expression, or the item of a tuple or record that is `kept`."""
-    stored = need(statement.part("value"))
-    if isinstance(statement.node, ast.Expr):
+    stored = statement if isinstance(statement.node, ast.Call) else need(statement.part("value"))
+    if isinstance(statement.node, ast.Expr | ast.Call):
         stored = argument(stored, len(stored.arguments) - 1)
     node = stored.node
     if isinstance(node, ast.Tuple | ast.List | ast.Dict):

@@ -9,6 +9,7 @@ from gradviz.fixes.locate import call_at, layer_constructions, operand
 from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
+from gradviz.source import edits
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, keyword
 from gradviz.source.syntax import Span
@@ -29,6 +30,8 @@ def for_misuse(tag: str, loss: Value, prepared: Value | None, axis: int) -> tupl
         ],
         "axis": [partial(_class_axis, loss, prepared, axis)],
         "logits": [partial(_plain_binary_loss, loss, prepared), partial(_unsquashed, prepared)],
+        "swapped": [partial(_swap, loss)],
+        "batch-as-classes": [partial(_binary_loss, loss)],
         "broadcast": [partial(_same_shape, loss)],
         "log-target": [partial(_log_target, loss, True)],
         "plain-target": [partial(_log_target, loss, False)],
@@ -96,6 +99,22 @@ def _unsquashed(prepared: Value | None) -> Fix:
         patch.unwrap(call_at(maker.site), operand(maker, 0))
     effect = "The loss is then right; other users of this result now get raw scores, in the same order."
     return fix(f"Drop the `{maker.op.name}`", "changes-gradients", effect, patch)
+
+
+def _swap(loss: Value) -> Fix:
+    first, second, patch = operand(loss, 0), operand(loss, 1), Patch()
+    patch.replace(first, edits.source(second))
+    patch.replace(second, edits.source(first))
+    return fix("Swap the arguments", "changes-gradients", _RIGHT_LOSS, patch)
+
+
+def _binary_loss(loss: Value) -> Fix:
+    binary = {"cross_entropy": "binary_cross_entropy_with_logits", "CrossEntropyLoss": "BCEWithLogitsLoss"}
+    patch = Patch()
+    for call in _definitions(loss):
+        require(not any(keyword(call, name) for name in ("weight", "label_smoothing", "ignore_index")))
+        patch.rename(call, need(binary.get(called(call))))
+    return fix("Use the binary loss", "changes-gradients", _RIGHT_LOSS, patch)
 
 
 def _same_shape(loss: Value) -> Fix:

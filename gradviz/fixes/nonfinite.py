@@ -89,7 +89,9 @@ def _safe_divisor(scene: Scene) -> Fix:
     return fix(
         "Keep the divisor away from 0",
         "changes-gradients",
-        "0 divided by 0 gives 0, and other results stay as they are.",
+        "0 divided by 0 gives 0, and other results stay as they are."
+        if scene.stop.has_nan
+        else "Those results are then finite but can be huge; if they mean nothing, leave them out instead.",
         patch,
     )
 

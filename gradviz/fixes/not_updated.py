@@ -13,7 +13,7 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Leaf, OptimizerRecord, Site
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, calls_in, following, parts, reads, receiver
+from gradviz.source.search import called, calls_in, following, parts, reads, receiver, uncalled
 from gradviz.source.syntax import Span, statements
 
 MAX_OWNERS = 6
@@ -175,18 +175,15 @@ def _clear_elsewhere(clearing_site: Site, backward_site: Site) -> Fix:
 
 def _add_step(optimizer: str, backward_site: Site) -> Fix:
     backward, patch = call_at(backward_site).statement, Patch()
-    uncalled = [
-        each
-        for each in following(backward)
-        if isinstance(each.node, ast.Expr) and each.text.endswith(".step")
-    ]
-    if uncalled:
-        patch.wrap(uncalled[0], "", "()")
+    if forgotten := uncalled(following(backward), "step"):
+        patch.wrap(forgotten, "", "()")
     else:
         cleared = map(receiver, calls_in(backward.block, "zero_grad"))
         local = next((each for each in cleared if names.last_word(each) == names.last_word(optimizer)), None)
         require(local or optimizer.isidentifier())
-        patch.insert_after(step_after(backward) or backward, f"{local or optimizer}.step()")
+        # The step that is there may be a scheduler's, which must come second.
+        step, other = f"{local or optimizer}.step()", step_after(backward)
+        (patch.insert_before if other else patch.insert_after)(other or backward, step)
         if local is None:
             patch.insert_before(backward, f"{optimizer}.zero_grad()")
     return fix("Take the step", "changes-gradients", "The gradients are then applied.", patch)

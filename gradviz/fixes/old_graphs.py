@@ -4,7 +4,7 @@ import ast
 import textwrap
 from functools import partial
 
-from gradviz.evidence import carriers, naming, words
+from gradviz.evidence import carriers, lineage, naming, words
 from gradviz.evidence.carriers import Carrier
 from gradviz.fixes import recompute
 from gradviz.fixes.locate import call_at, step_after, stored_items
@@ -24,7 +24,9 @@ _RESET = " Before you run this cell again, run the one that first sets the state
 def for_carriers(backward: BackwardPass, found: list[Carrier]) -> tuple[Fix, ...]:
     if not carriers.is_remade(found[0], backward):
         detach, again = (partial(attempt, backward, found) for attempt in (_detach_once, _recompute))
-        return offers(again) if _is_only_path(backward, found) else offers(detach, again)
+        if _is_only_path(backward, found):
+            return offers(again)
+        return offers(again, detach) if _goes_stale(found) else offers(detach, again)
     if carriers.is_running_total(found[0]):
         return offers(partial(_reset, backward, found[0]))
     if any(isinstance(span.statement.node, ast.Expr) for each in found for span in each.spans[:1]):
@@ -198,6 +200,12 @@ def _is_only_path(backward: BackwardPass, found: list[Carrier]) -> bool:
     optimizers = {leaf.optimizer for leaf in direct if leaf.optimizer}
     behind = [node.leaf for node in backward.nodes if node.leaf and node.leaf not in direct]
     return any(leaf.optimizer and (leaf.optimizer in optimizers or not optimizers) for leaf in behind)
+
+
+def _goes_stale(found: list[Carrier]) -> bool:
+    """Whether an optimizer trains what made the tensors, so that a value computed once falls behind."""
+    sources = lineage.ancestors((each.value for each in found), lambda value: value.tracked)
+    return any(source.leaf and source.leaf.optimizer for source in sources)
 
 
 def _detach_once(backward: BackwardPass, found: list[Carrier]) -> Fix:

@@ -5,17 +5,22 @@ from functools import partial
 
 from gradviz.evidence import naming
 from gradviz.fixes.locate import argument, call_at, side_by_side
-from gradviz.fixes.offer import fix, offers, require
+from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.facts import Update
 from gradviz.model.places import Fix
 from gradviz.model.records import Site
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, parts, receiver
+from gradviz.source.search import called, parts, receiver, uncalled
 
 
 def for_stale(update: Update, passes: list[Site]) -> tuple[Fix, ...]:
     """`passes` are the backward calls since the step before."""
-    return offers(partial(_clear_first, update, passes), partial(_clear_after, update), most=1)
+    attempts = (
+        partial(_add_brackets, update),
+        partial(_clear_first, update, passes),
+        partial(_clear_after, update),
+    )
+    return offers(*attempts, most=1)
 
 
 def _stepper(update: Update) -> str:
@@ -27,6 +32,12 @@ def _stepper(update: Update) -> str:
 def _cleared(patch: Patch) -> Fix:
     effect = "Each step then follows its own batch, not the sum of all the batches before it."
     return fix("Clear the gradients for every step", "changes-gradients", effect, patch)
+
+
+def _add_brackets(update: Update) -> Fix:
+    patch = Patch()
+    patch.wrap(need(uncalled(call_at(update.site).statement.block, "zero_grad")), "", "()")
+    return _cleared(patch)
 
 
 def _clear_first(update: Update, passes: list[Site]) -> Fix:

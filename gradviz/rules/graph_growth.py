@@ -1,3 +1,4 @@
+import ast
 from collections import Counter
 from functools import partial
 
@@ -10,6 +11,7 @@ from gradviz.model.findings import Finding
 from gradviz.model.records import Site
 from gradviz.rules.base import Report, Rule
 from gradviz.source import names, places
+from gradviz.source.search import calls_of, receiver
 from gradviz.source.syntax import Span
 
 GRAPHS_WHILE_RUNNING = 5
@@ -145,7 +147,12 @@ def _store(holder: Holder) -> Span | None:
     for span in naming.spans_of(holder.newest.site):
         if any(names.last_word(target.text) == word for target in names.stored_in(span.statement)):
             return span.statement
-    found = list(names.bindings(holder.name, naming.documents_near(holder.newest.site, holder.documents)))
-    return min(
-        found, key=lambda statement: (names.is_fresh_start(statement), statement.loop is None), default=None
+    nearby = list(naming.documents_near(holder.newest.site, holder.documents))
+    in_lambdas = (
+        call
+        for document in nearby
+        for call in calls_of("append", document)
+        if isinstance(call.scope, ast.Lambda) and names.last_word(receiver(call)) == word
     )
+    found = [*names.bindings(holder.name, nearby), *in_lambdas]
+    return min(found, key=lambda store: (names.is_fresh_start(store), store.loop is None), default=None)

@@ -15,7 +15,8 @@ class LossMisuse(Rule):
     `nll_loss`, `ctc_loss` and `kl_div` take log-probabilities, normalised over the classes.
     `cross_entropy` and `binary_cross_entropy_with_logits` take raw scores and normalise them
     themselves. A prediction of shape `[N, 1]` and a target of shape `[N]` broadcast to `[N, N]`, which
-    compares every prediction with every target. gradviz measures the values that the loss is given.
+    compares every prediction with every target. All of them take the prediction first. gradviz measures
+    the values that the loss is given.
 
     The culprit is the loss call. The line that prepared its input is shown with it.
     """

@@ -10,6 +10,8 @@ from gradviz.model.findings import Finding
 from gradviz.model.records import Leaf, Value
 from gradviz.rules.base import Report, Rule
 from gradviz.source import names, places
+from gradviz.source.search import calls_in
+from gradviz.source.syntax import Span, innermost
 
 PASSES_BETWEEN_REVIEWS = 8
 
@@ -91,7 +93,12 @@ class NotUpdated(Rule):
         title, label, cure = _words(
             cause, naming.parameters(lost), words.code(optimizer or "the optimizer"), len(lost) == 1
         )
-        at_construction = places.of_span(built) if built and not cause.site else None
+        wrapping = _wrapping(cause, leaves[0])
+        if wrapping is not None:
+            label = "a new parameter each time, which the optimizer does not hold"
+            cure = (
+                "compute with the tensor as it is, or `copy_` it into the parameter under `torch.no_grad()`"
+            )
         hidden, why = _hiding(leaves, life)
         nearby = naming.documents_near(
             life.backward_site, cause.optimizer.documents if cause.optimizer else ()
@@ -109,12 +116,13 @@ class NotUpdated(Rule):
         trained = self._lives.trained_modules()
         neglect = Neglect(leaves, cause.site, life.backward_site, cause.optimizer, built, binding, trained)
         sample = self._lives.sample
+        blamed = wrapping if cause.site else built
         drawing = Drawing(sample)
         nodes = [node for node in sample.nodes if node.leaf in group] if sample else []
         return self.finding(
             "warning",
             title,
-            at_construction or places.of_site(cause.site or life.backward_site),
+            places.of_span(blamed) if blamed else places.of_site(cause.site or life.backward_site),
             label=label,
             step=life.first_step,
             names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
@@ -130,6 +138,16 @@ class NotUpdated(Rule):
             culprit_node=drawing.first_id(nodes),
             focus=drawing.ids_of([*nodes[:4], *(sample.roots if sample else ())]),
         )
+
+
+def _wrapping(cause: Cause, leaf: Leaf) -> Span | None:
+    """`Parameter(x)` cannot be observed, so a leaf that it makes is first seen where it is used."""
+    use = innermost(cause.site) if cause.tag == "recreated" and cause.site else None
+    if use is None or not leaf.name:
+        return None
+    bound = (each for each in names.bindings(leaf.name, [use.document]) if each.scope is use.scope)
+    calls = calls_in((each for each in bound if not each.contains(use)), "Parameter")
+    return next(iter(calls), None)
 
 
 def _hiding(leaves: list[Leaf], life: Life) -> tuple[str | None, str | None]:

@@ -24,6 +24,8 @@ def abbreviate(span: Span) -> str:
     if (function := span.part("func")) is not None:
         name = function.text if len(function.text) < MAX_NAME_LENGTH - 3 else "…." + last_word(function.text)
         return name + ("()" if text.endswith("()") else "(…)")
+    if isinstance(span.node, ast.BinOp) and len(span.at(span.node.right).text) < MAX_NAME_LENGTH - 8:
+        return ast.unparse(ast.BinOp(ast.Name("…"), span.node.op, span.node.right))
     return text[: text.index("= ") + 2] + "…" if isinstance(span.node, ast.stmt) and "= " in text else text
 
 
@@ -151,12 +153,11 @@ def written(site: Site) -> Span | None:
 
 
 def stored_in(statement: Span) -> list[Span]:
-    """The variables and containers that a statement puts something into."""
+    """The variables and containers that a statement, or the body of a lambda, puts something into."""
     node = statement.node
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        method = node.value.func
-        if isinstance(method, ast.Attribute) and method.attr in _STORING_METHODS:
-            return [statement.at(method.value)]
+    match node.value if isinstance(node, ast.Expr) else node:
+        case ast.Call(func=ast.Attribute(value=container, attr=method)) if method in _STORING_METHODS:
+            return [statement.at(container)]
     return targets(statement)
 
 

@@ -50,3 +50,9 @@ def calls_of(function: str, document: Document) -> list[Span]:
     tree = parse(document.code)
     calls = (Span(document, tree, node) for node in tree.parents if isinstance(node, ast.Call))
     return sorted((call for call in calls if called(call) == function), key=lambda call: -call.node.lineno)
+
+
+def uncalled(statements: Iterable[Span], method: str) -> Span | None:
+    """A statement that names a method and forgets the brackets."""
+    bare = (each for each in statements if isinstance(each.node, ast.Expr))
+    return next((each for each in bare if each.text.endswith("." + method)), None)

@@ -5,6 +5,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradviz.fixes.offer import FAILED
+from tests.rules import loops
 from tests.rules.programs import apply, case, cases, run
 
 ADVICE_ONLY = {
@@ -16,6 +17,7 @@ ADVICE_ONLY = {
     "multiview_scan_classifier": "its NumPy code must be rewritten",
     "second_fold_old_optimizer": "the model is replaced inside the loop",
     "lazy_head_built_in_forward": "the layer's size is known only at the first batch",
+    "prototypes_wrapped_again": "the new values may or may not be meant to replace the old",
     "unreduced_loss": "no rule knows its cause",
     "layer_norm_of_one_feature": "the intended place of the norm cannot be known",
     "centred_over_singleton_axis": "the intended axis cannot be known",
@@ -146,3 +148,30 @@ for _ in range(3):
     fixed = apply(run(code, tmp_path).alarms[0].fixes[0], code)
     assert fixed == code + f"    {detached}\n"
     assert run(fixed, tmp_path).error is None
+
+
+def test_a_tensor_computed_once_from_a_trained_parameter_is_first_of_all_recomputed(tmp_path):
+    code = loops.START + (
+        "log_scale = torch.zeros(1, requires_grad=True)\n"
+        "tuner = torch.optim.SGD([log_scale], lr=0.1)\n"
+        "scale = log_scale.exp()\n"
+        "for _ in range(3):\n"
+        "    (scale * model(torch.ones(4))).sum().backward()\n"
+        "    optimizer.step()\n"
+        "    tuner.step()\n"
+    )
+    titles = [fix.title.split()[0] for fix in run(code, tmp_path).alarms[0].fixes]
+    assert titles == ["Compute", "Detach"]
+
+
+@pytest.mark.parametrize(
+    ("faulty", "fixed"),
+    [
+        ("optimizer.zero_grad\n{0}\noptimizer.step()", "optimizer.zero_grad()\n{0}\noptimizer.step()"),
+        ("optimizer.zero_grad()\n{0}\n{1}", "optimizer.zero_grad()\n{0}\noptimizer.step()\n{1}"),
+    ],
+)
+def test_a_missing_call_goes_where_it_belongs(faulty, fixed, tmp_path):
+    parts = "model(x).sum().backward()", "torch.optim.lr_scheduler.StepLR(optimizer, 9).step()"
+    code = loops.train(faulty.format(*parts))
+    assert apply(run(code, tmp_path).alarms[0].fixes[0], code) == loops.train(fixed.format(*parts))

@@ -15,6 +15,12 @@ def test_a_late_nan_gets_its_step_sample_and_operand(tmp_path):
     assert "log of 0" in finding.title
 
 
+def test_a_long_expression_is_shortened_to_the_operation_that_failed(tmp_path):
+    body = "mask = torch.zeros(5, 1)\nloss = (model(x).softmax(dim=1).square() * mask).sum() / mask.sum()"
+    (finding,) = run(train(body + UPDATE), tmp_path).alarms
+    assert finding.title.startswith("`… / mask.sum()` made NaN")
+
+
 def test_nan_to_num_on_the_loss_is_said_not_to_help(tmp_path):
     (finding,) = run(train("loss = (-model(x).abs()).sqrt().mean().nan_to_num()" + UPDATE), tmp_path).alarms
     assert "nan_to_num()` keeps the loss finite, but does not help" in text(finding)
