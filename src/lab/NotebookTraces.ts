@@ -3,8 +3,9 @@ import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { IOutputModel } from '@jupyterlab/rendermime';
 import type { Kernel, KernelMessage } from '@jupyterlab/services';
 import { batch, computed, signal } from '@preact/signals';
-import { isStreamMessage } from '../model/feed';
+import { isStreamMessage, type StreamMessage } from '../model/feed';
 import { isRecord } from '../model/parse';
+import { adoptRun, deliverResult } from './lostOutputs';
 import { MIME_TYPE, traceFromOutput, traceWithId, type OpenTrace } from './traces';
 
 const MAX_TRACES = 30;
@@ -51,13 +52,26 @@ export class NotebookTraces {
     if (data !== undefined) this.add(traceFromOutput(data));
   };
 
-  private onMessage(_: unknown, { header, content }: KernelMessage.IMessage): void {
-    if (header.msg_type !== 'comm_msg' || !('data' in content) || !isRecord(content.data)) return;
-    const message = content.data.content;
-    if (!isStreamMessage(message)) return;
+  private onMessage(
+    _: unknown,
+    { header, parent_header: request, content }: KernelMessage.IMessage,
+  ): void {
+    if (!('data' in content) || !isRecord(content.data)) return;
+    if (header.msg_type === 'update_display_data') {
+      const us = this.panel.sessionContext.session?.kernel?.clientId;
+      deliverResult(this.panel, content.data, 'session' in request && request.session === us);
+    } else if (header.msg_type === 'comm_msg' && isStreamMessage(content.data.content)) {
+      this.receive(content.data.content);
+    }
+  }
+
+  private receive(message: StreamMessage): void {
     const trace = traceWithId(message.id);
     trace.feed.receive(message);
-    if (message.gradviz === 'snapshot') this.add(trace);
+    if (message.gradviz !== 'snapshot' || this.all.peek().includes(trace)) return;
+    this.add(trace);
+    const data = trace.feed.trace.peek();
+    if (data && message.seq > 0) adoptRun(this.panel, data);
   }
 
   private onStatus(_: unknown, status: Kernel.Status): void {

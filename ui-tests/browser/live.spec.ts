@@ -55,7 +55,7 @@ test('views follow a running cell, keep what the user set, and show a finding at
   await expect(lab.output.getByRole('tab', { selected: true })).toHaveText('Gradients');
 });
 
-test('the sidebar picks a run up again after a page reload', async ({ lab, page }) => {
+test('the cell and the sidebar pick a run up again after a page reload', async ({ lab, page }) => {
   await startTraining(lab);
   await lab.write('poison');
   await expect(lab.sidebar.getByRole('article', NONFINITE)).toBeVisible();
@@ -65,9 +65,14 @@ test('the sidebar picks a run up again after a page reload', async ({ lab, page 
   await lab.reopen();
   await lab.showSidebar();
   await expect(lab.sidebar.getByRole('article', NONFINITE)).toBeVisible();
-  await trainsOn(lab.sidebar);
+  await expect(lab.output.getByRole('article', NONFINITE)).toBeVisible();
+  await trainsOn(lab.output);
   await lab.write('stop');
   await expect(lab.sidebar.getByRole('status')).toHaveText('Finished');
+  await expect(
+    lab.notebook.getByRole('region', { name: 'Gradient trace' }).getByRole('status'),
+  ).toHaveText(['Finished']);
+  await expect.poll(async () => JSON.stringify(await lab.save())).toContain('error[nonfinite]');
 });
 
 test('findings outlive a kernel that dies or is restarted', async ({ lab }) => {
