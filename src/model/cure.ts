@@ -2,10 +2,16 @@
 import type { ReadonlySignal } from '@preact/signals';
 import type { Finding, Fix, Place } from './trace';
 
+/** The cells and files whose text the kernel does not have yet, and the cells that give it to it. */
+export interface Rerun {
+  edited: Place[];
+  runAgain: Place[];
+}
+
 export type Applying =
   | { state: 'idle' }
-  | { state: 'refused'; reason: string }
-  | { state: 'applied'; edited: Place[]; runAgain: Place[]; problem?: string };
+  | { state: 'refused'; reason: string; rerun?: Rerun }
+  | { state: 'applied'; rerun: Rerun; problem?: string };
 
 /** What the kernel would run. Nothing has run yet. */
 export interface Plan {

@@ -3,6 +3,8 @@ import type { Edit, Place } from './trace';
 
 export type Edited = { text: string; refusal?: never } | { text?: never; refusal: string };
 
+export const MALFORMED = 'This fix is malformed: its edits do not match the lines that they name.';
+
 export const linesIn = (text: string) => (text ? text.replace(/\r?\n$/, '').split(/\r?\n/) : []);
 
 export function placeOf(edit: Omit<Edit, 'stop' | 'text' | 'digest'>): Place {
@@ -39,7 +41,7 @@ export function applyEdits(text: string, edits: Edit[], witnesses: Place[] = [])
     const fits =
       edit.start >= 1 && replaced.length > 0 && replaced.length === edit.stop - edit.start;
     if (!fits || edit.stop > (ordered[index - 1]?.start ?? Infinity)) {
-      return { refusal: 'This fix is malformed: its edits do not match the lines that they name.' };
+      return { refusal: MALFORMED };
     }
   }
   const expected = edits.flatMap((edit) =>
@@ -59,6 +61,23 @@ export function applyEdits(text: string, edits: Edit[], witnesses: Place[] = [])
   return { text: lines.join('\n') };
 }
 
+/** Whether the text reads as it would after these edits. */
+export function holdsEdits(text: string, edits: Edit[]): boolean {
+  const lines = text.split('\n');
+  let shift = 0;
+  return edits
+    .toSorted((a, b) => a.start - b.start)
+    .every(({ start, original, text: written }) => {
+      const [old, wanted] = [linesIn(original), linesIn(written)];
+      const first = start - 1 + shift;
+      const holds = (part: string[]) =>
+        part.every((line, at) => lines[first + at]?.trimEnd() === line.trimEnd());
+      shift += wanted.length - old.length;
+      // What a deletion leaves was there before it too.
+      return holds(wanted) && !(old.length > wanted.length && holds(old));
+    });
+}
+
 function changeAt(place: Place, lines: string[]): string | null {
   const { line, source } = place;
   const now = line === null ? source : lines[line - 1];
@@ -72,7 +91,7 @@ function changeAt(place: Place, lines: string[]): string | null {
           ? `is now \`${now.trim()}\``
           : 'is now blank';
   const was = source.trim() ? `\`${source.trim()}\`` : 'blank';
-  return `${holderName(place)} has changed since the trace: line ${line} was ${was} and ${found}. Trace it again for a fix that fits.`;
+  return `${holderName(place)} has changed since the trace: line ${line} was ${was} and ${found}.`;
 }
 
 /** The smallest span of `before` that has to be replaced, so that cursors and marks elsewhere stay. */

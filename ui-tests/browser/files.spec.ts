@@ -57,6 +57,7 @@ test('a saved output applies across cells and files, and runs nothing', async ({
   const trace = { ...(JSON.parse(SAVED) as TraceData), cell_id: 'cell-3', ignored: 2 };
   (trace.findings[0] as Finding).fixes = [
     fix('In a class', { cell: 1, cell_id: 'cell-0' }),
+    fix('Made already', { cell: 1, cell_id: 'cell-0', digest: 'other' }),
     fix('In a file', { file: `${root}/${tmpPath}/net.py` }),
     fix('Out of reach', { file: '/elsewhere/net.py' }),
   ];
@@ -79,10 +80,13 @@ test('a saved output applies across cells and files, and runs nothing', async ({
   );
   await expect(card('In a class')).not.toContainText('data = 1');
 
-  for (const title of ['Out of reach', 'In a file']) {
+  for (const title of ['Made already', 'Out of reach', 'In a file']) {
     await press(title, 'Show the change');
     await press(title, 'Apply');
   }
+  await expect(card('Made already')).toContainText(
+    /already has this change.*Run .*class Net.*net = Net.*train\(net\).* again/,
+  );
   await expect(card('Out of reach')).toContainText('in your own editor');
   await expect(card('In a file')).toContainText('Save net.py, then restart the kernel');
   await expect(page.getByRole('tabpanel', { name: 'net.py' })).toContainText('size = 2');

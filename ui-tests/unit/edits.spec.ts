@@ -1,5 +1,11 @@
 import { expect, test } from '@playwright/test';
-import { applyEdits, cellsToRunAgain, differingSpan, placeOf } from '../../src/model/edits';
+import {
+  applyEdits,
+  cellsToRunAgain,
+  differingSpan,
+  holdsEdits,
+  placeOf,
+} from '../../src/model/edits';
 import type { Edit } from '../../src/model/trace';
 
 const TEXT = 'a = 1\nb = 2\nc = 3';
@@ -25,6 +31,16 @@ test('edits that overlap, or replace more than they show, are refused', () => {
   const first = edit(1, 'a = 1\n', '');
   expect(applyEdits(TEXT, [first, first]).refusal).toContain('malformed');
   expect(applyEdits(TEXT, [{ ...first, stop: 4 }]).refusal).toContain('malformed');
+});
+
+test('a fix is recognised once made, whether it replaces, inserts or deletes', () => {
+  const replacing = edit(3, 'c = 3\n', 'c = 4\n');
+  const inserting = edit(1, 'a = 1\n', 'a = 1\nz = 9\n');
+  const deleting = edit(1, 'a = 1\nb = 2\n', 'a = 1\n');
+  for (const edits of [[replacing], [inserting], [deleting], [replacing, inserting]]) {
+    expect(holdsEdits(TEXT, edits)).toBe(false);
+    expect(holdsEdits(applyEdits(TEXT, edits).text ?? '', edits)).toBe(true);
+  }
 });
 
 test('the replaced span never splits a character', () => {

@@ -1,18 +1,20 @@
 import type { JupyterFrontEnd } from '@jupyterlab/application';
-import { isCodeCellModel, type ICellModel, type ICodeCellModel } from '@jupyterlab/cells';
+import type { ICellModel } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import { signal } from '@preact/signals';
 import type { Applying } from '../../model/cure';
 import {
   applyEdits,
-  cellsToRunAgain,
   differingSpan,
   holderKey,
+  holdsEdits,
   holderName,
+  MALFORMED,
   placeOf,
 } from '../../model/edits';
 import type { Edit, Finding, Fix, Place } from '../../model/trace';
 import { cellHolding, openFile } from '../places';
+import { toRunAgain } from './rerun';
 
 type SharedText = Pick<ICellModel['sharedModel'], 'getSource' | 'updateSource'> & {
   changed: { connect: (slot: () => void) => void; disconnect: (slot: () => void) => void };
@@ -27,6 +29,13 @@ interface Change {
   after: string;
 }
 
+/** A cell or file whose text is no longer what the trace ran. */
+interface Outdated {
+  place: Place;
+  cell?: ICellModel;
+  reason: string;
+}
+
 /** Makes one fix's edits, all or none, as one undoable edit in each cell or file. */
 export class FixApplier {
   readonly status = signal<Applying>({ state: 'idle' });
@@ -36,6 +45,16 @@ export class FixApplier {
 
   async apply(panel: NotebookPanel | null, tracedId: string | null, finding: Finding, fix: Fix) {
     const changes: Change[] = [];
+    const rerunFor = (holders: (Change | Outdated)[]) => ({
+      edited: holders.map(({ place }) => place),
+      runAgain: panel
+        ? toRunAgain(
+            panel,
+            holders.map(({ cell }) => cell),
+            tracedId,
+          )
+        : [],
+    });
     for (const key of new Set(fix.edits.map(holderKey))) {
       const edits = fix.edits.filter((edit) => holderKey(edit) === key);
       const witnesses = [finding.culprit, ...finding.related].filter(
@@ -43,6 +62,10 @@ export class FixApplier {
       );
       const change = await this.prepare(panel, edits, witnesses);
       if (typeof change === 'string') return this.refuse(change);
+      if ('reason' in change) {
+        this.status.value = { state: 'refused', reason: change.reason, rerun: rerunFor([change]) };
+        return;
+      }
       changes.push(change);
     }
     // Opening a file takes time, in which the user may type or click again.
@@ -58,11 +81,7 @@ export class FixApplier {
     for (const { shared, after } of changes) rewrite(shared, after);
     this.made = changes;
     for (const { shared } of changes) shared.changed.connect(this.noticeUndo);
-    this.status.value = {
-      state: 'applied',
-      edited: changes.map(({ place }) => place),
-      runAgain: panel ? toRunAgain(panel, changes, tracedId) : [],
-    };
+    this.status.value = { state: 'applied', rerun: rerunFor(changes) };
   }
 
   undo(): void {
@@ -93,24 +112,28 @@ export class FixApplier {
     panel: NotebookPanel | null,
     edits: Edit[],
     witnesses: Place[],
-  ): Promise<Change | string> {
+  ): Promise<Change | Outdated | string> {
     const place = placeOf(edits[0] as Edit);
     const cell = panel && !panel.isDisposed ? cellHolding(panel, place) : undefined;
     const model = place.file === null ? cell : (await openFile(this.app, place.file))?.model;
     if (!model) {
       return place.file === null
-        ? `${holderName(place)} has changed since the trace, or is no longer in the notebook.`
+        ? `${holderName(place)} has changed since the trace, or is no longer in the notebook. If you edited it, run it and the cells that use it again: objects keep the code that they were made with.`
         : `JupyterLab cannot open \`${place.file}\`. Make the change shown above in your own editor, then restart the kernel.`;
     }
     if (cell?.getMetadata('editable') === false) return `${holderName(place)} is read-only.`;
     const shared = model.sharedModel as SharedText;
     const before = shared.getSource();
     const { text, refusal } = applyEdits(before, edits, witnesses);
-    if (refusal !== undefined) return refusal;
-    if (await differs(before, edits[0]?.digest)) {
-      return `${holderName(place)} has changed since the trace, outside the lines to be edited. Trace it again for a fix that fits.`;
+    if (refusal === MALFORMED) return refusal;
+    if (refusal === undefined && !(await differs(before, edits[0]?.digest))) {
+      return { place, cell, shared, before, after: text };
     }
-    return { place, cell, shared, before, after: text };
+    const reason = holdsEdits(before, edits)
+      ? `${holderName(place)} already has this change, but the trace ran its old code.`
+      : (refusal ??
+        `${holderName(place)} has changed since the trace, outside the lines to be edited.`);
+    return { place, cell, reason };
   }
 }
 
@@ -132,30 +155,4 @@ function rewrite(shared: SharedText, source: string): void {
   shared.undoManager?.stopCapturing();
   shared.updateSource(from, to, text);
   shared.undoManager?.stopCapturing();
-}
-
-function toRunAgain(panel: NotebookPanel, changes: Change[], tracedId: string | null): Place[] {
-  const cells = [...panel.context.model.cells].filter(isCodeCellModel);
-  const sources = cells.map(({ sharedModel }) => sharedModel.getSource());
-  const edited = changes.flatMap(({ cell }) =>
-    cell ? [cells.findIndex((each) => each === cell)] : [],
-  );
-  const shownIn = cells.findIndex(({ id }) => id === tracedId);
-  // A bare %gradtrace explains another cell, the one that failed.
-  const explains = shownIn < 0 || /^\s*%gradtrace\s*$/m.test(sources[shownIn] ?? '');
-  const traced = explains ? lastToFail(cells) : shownIn;
-  return cellsToRunAgain(sources, edited, traced).map((index) => {
-    const { id, sharedModel, executionCount: cell } = cells[index] as ICodeCellModel;
-    const original = sharedModel.getSource();
-    return placeOf({ file: null, cell, cell_id: id, start: 1, original });
-  });
-}
-
-function lastToFail(cells: ICodeCellModel[]): number {
-  const counts = cells.map(({ sharedModel, executionCount }) =>
-    sharedModel.outputs.some(({ output_type }) => output_type === 'error')
-      ? (executionCount ?? 0)
-      : 0,
-  );
-  return counts.some(Boolean) ? counts.indexOf(Math.max(...counts)) : -1;
 }

@@ -1,4 +1,4 @@
-import type { Applying } from '../../model/cure';
+import type { Applying, Rerun } from '../../model/cure';
 import { holderName } from '../../model/edits';
 import type { Finding, Place } from '../../model/trace';
 import { useHost } from '../host';
@@ -15,32 +15,46 @@ export function Applied({ status, finding }: { status: Applying; finding: Findin
         <p>
           <Prose text={status.reason} />
         </p>
+        {status.rerun && <WhatToRun rerun={status.rerun} finding={finding} />}
       </Callout>
     );
   }
-  const { edited, runAgain, problem } = status;
-  const files = edited.filter(({ file }) => file !== null).map(holderName);
+  const { rerun, problem } = status;
   return (
-    <Callout icon="ok" label="Apply" title={`Applied to ${LIST.format(edited.map(holderName))}`}>
-      {files.length > 0 ? (
-        <p>
-          Save {LIST.format(files)}, then restart the kernel and run the cells again: Python keeps
-          the code that it has imported.
-        </p>
-      ) : (
-        <p>
-          Run <CellLinks cells={runAgain} /> again
-          {runAgain.length > 1 ? ', in that order: the kernel still has the old code.' : '.'}
-          {finding.kind === 'nonfinite' &&
-            ' If bad values reached the weights, first run the cell that creates the model.'}
-        </p>
-      )}
+    <Callout
+      icon="ok"
+      label="Apply"
+      title={`Applied to ${LIST.format(rerun.edited.map(holderName))}`}
+    >
+      <WhatToRun rerun={rerun} finding={finding} />
       {problem && (
         <p class="gv-bad" role="alert">
           {problem}
         </p>
       )}
     </Callout>
+  );
+}
+
+function WhatToRun({ rerun: { edited, runAgain }, finding }: { rerun: Rerun; finding: Finding }) {
+  const files = edited.filter(({ file }) => file !== null).map(holderName);
+  if (files.length > 0) {
+    return (
+      <p>
+        Save {LIST.format(files)}, then restart the kernel and run the cells again: Python keeps the
+        code that it has imported.
+      </p>
+    );
+  }
+  return (
+    <p>
+      Run <CellLinks cells={runAgain} /> again
+      {runAgain.length > 1
+        ? ', in that order: objects keep the code that they were made with.'
+        : '.'}
+      {finding.kind === 'nonfinite' &&
+        ' If bad values reached the weights, first run the cell that creates the model.'}
+    </p>
   );
 }
 
