@@ -86,13 +86,14 @@ function Body(props: Options & { view: Signal<View> }) {
   );
 }
 
+// With AM or PM the summary is too long for a narrow sidebar.
+const CLOCK = { timeStyle: 'short', hourCycle: 'h23' } as const;
+
 function summaryOf({ feed }: OpenTrace): string {
   const trace = feed.trace.value;
   if (!trace) return 'Unreadable trace';
-  const time = new Date(trace.started * 1000).toLocaleTimeString([], { timeStyle: 'short' });
-  const findings = trace.findings.length
-    ? counted(trace.findings.length, 'finding')
-    : 'no findings';
+  const time = new Date(trace.started * 1000).toLocaleTimeString([], CLOCK);
+  const findings = counted(trace.findings.length, 'finding');
   return [trace.cell === null ? 'Trace' : `Cell ${trace.cell}`, findings, time].join(' · ');
 }
 

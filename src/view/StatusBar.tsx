@@ -1,5 +1,6 @@
 import { useState } from 'preact/hooks';
 import type { TraceData } from '../model/trace';
+import { doubtAbout, wasTraced } from '../model/verdict';
 import { download, pageFor } from './download';
 import { counted, formatNumber, formatSeconds } from './format';
 import { useHost } from './host';
@@ -13,7 +14,9 @@ const STATUS: Record<TraceData['status'], [string, IconName]> = {
   interrupted: ['Interrupted', 'stopped'],
 };
 
-function progressOf({ steps, seconds, operations, ignored }: TraceData, live: boolean): string {
+function progressOf(trace: TraceData, live: boolean): string {
+  const { steps, seconds, operations, ignored } = trace;
+  if (!wasTraced(trace) && !live) return 'not traced';
   const work = steps > 0 ? counted(steps, 'step') : counted(operations, 'operation');
   const showsRate = steps > 0 && seconds > 0 && (live || (steps >= 10 && seconds >= 1));
   const rate = showsRate ? [`${formatNumber(steps / seconds)} steps/s`] : [];
@@ -30,9 +33,12 @@ export function StatusBar({ trace }: { trace: TraceData }) {
   const [exportFailed, setExportFailed] = useState(false);
   const stalled = feed.stalled.value;
   const [word, plainIcon] = stalled ? [stalled, 'stopped' as const] : STATUS[trace.status];
-  // A run that ends without an exception may still have computed nonsense.
+  // A run that ends without an exception may have computed nonsense, or gone unchecked.
   const worst = trace.findings.find(({ severity }) => severity !== 'note')?.severity;
-  const icon = trace.status === 'finished' && worst ? worst : plainIcon;
+  const icon =
+    trace.status === 'finished'
+      ? (worst ?? (doubtAbout(trace) ? 'unknown' : plainIcon))
+      : plainIcon;
 
   const exportPage = async () => {
     const text = await script?.().catch(() => null);

@@ -2,6 +2,7 @@ import type { ComponentChildren, FunctionComponent } from 'preact';
 import { useEffect, useErrorBoundary, useRef, useState } from 'preact/hooks';
 import { VIEWS, type View } from '../model/selection';
 import type { TraceData } from '../model/trace';
+import { hasEvidence } from '../model/verdict';
 import { FindingsView } from './findings/FindingsView';
 import { FocusPicker } from './FocusPicker';
 import { GradientsView } from './gradients/GradientsView';
@@ -47,7 +48,17 @@ export function Workbench({ host }: { host: Host }) {
         {trace?.fault && (
           <Alert text={`gradviz failed and stopped tracing; your code went on. ${trace.fault}`} />
         )}
-        {trace && <Views trace={trace} arrangement={arrangement} />}
+        {trace &&
+          (host.fit === 'panel' || hasEvidence(trace) ? (
+            <Views trace={trace} arrangement={arrangement} />
+          ) : (
+            // Empty views would only push the cell's traceback out of sight.
+            <div class="gv-brief">
+              <Guarded>
+                <FindingsView trace={trace} brief />
+              </Guarded>
+            </div>
+          ))}
       </section>
     </HostContext.Provider>
   );

@@ -36,6 +36,12 @@ export function shorten(text: string, limit: number): string {
   return points.length <= limit ? text : `…${points.slice(1 - limit).join('')}`;
 }
 
+/** Cuts the end, because the start of an expression or an operation's name tells most. */
+export function truncate(text: string, limit: number): string {
+  const points = Array.from(text);
+  return points.length <= limit ? text : `${points.slice(0, limit - 1).join('')}…`;
+}
+
 export function withoutBackticks(text: string): string {
   return text.replaceAll('`', '');
 }

@@ -89,3 +89,32 @@ test('a place in a file opens that file at its line', async ({ lab, page }) => {
   ).toBeFocused();
   await expect(page.getByText('Ln 2, Col 5')).toBeVisible();
 });
+
+test('a cell with nothing to draw gets a brief output that claims no more than was seen', async ({
+  lab,
+}) => {
+  const clearing = 'IPython.display.clear_output()\nweight.sum().backward()';
+  const setUp =
+    '%load_ext gradviz\nimport IPython, torch\nweight = torch.ones(2, requires_grad=True)';
+  await lab.open([setUp]);
+  await lab.runAll();
+  await lab.finish('notebook:insert-cell-below');
+  const run = async (code: string, verdict: string) => {
+    await lab.editor(1).fill(`%%gradtrace\n${code}`);
+    await lab.finish('notebook:run-cell');
+    await expect(lab.output.getByRole('heading').first()).toHaveText(verdict);
+  };
+
+  for (const code of ['weight.summ()', 'weight @ torch.ones(3)']) {
+    await run(code, 'No autograd cause found');
+    await expect(lab.output.getByRole('tab')).toHaveCount(0);
+    expect((await lab.output.boundingBox())?.height).toBeLessThan(110);
+  }
+  await run('total = weight.sum()', 'No gradient was checked');
+  await expect(lab.output.locator('.gv-icon-unknown')).toBeVisible();
+
+  await test.step('a cell that clears its output still ends with its trace', async () => {
+    await run(clearing, 'No findings');
+    await expect(lab.output.locator('.gv-icon-ok')).toBeVisible();
+  });
+});

@@ -130,6 +130,36 @@ test('zero, missing and non-finite gradients differ, and reach is stated', async
   await expect(gradients).toContainText('up to 3 earlier steps');
 });
 
+test('a plot keeps its axis when no reading is finite', async ({ page }) => {
+  const leftOfPlot = async (loss: unknown[]) => {
+    const history = { steps: [0, 1], loss };
+    const workbench = await openPage(page, { format: 1, id: 'a', status: 'finished', history });
+    const plot = (await showView(workbench, 'Gradients')).getByRole('img', { name: /^Loss/ });
+    await expect(plot.locator('.u-over')).toHaveCSS('left', /^[1-9]\d+px$/);
+    return (await plot.locator('.u-over').boundingBox())?.x;
+  };
+  const usual = await leftOfPlot([2, 1]);
+  expect(await leftOfPlot([null, null])).toBe(usual);
+  expect(await leftOfPlot(['nonfinite', 'nonfinite'])).toBe(usual);
+  await expect(page.getByText('NaN/Inf throughout')).toBeVisible();
+});
+
+test('only a run that was watched whole, backward included, gets the tick', async ({ page }) => {
+  const whole = { format: 1, id: 'a', status: 'finished', operations: 9, backward_calls: 1 };
+  const doubts = [
+    { backward_calls: 0 },
+    { fault: 'KeyError' },
+    { ignored: 1 },
+    { missing_ranks: [1] },
+  ];
+  for (const doubt of doubts) {
+    const workbench = await openPage(page, { ...whole, ...doubt });
+    await expect(workbench.locator('.gv-status > .gv-icon')).toHaveClass(/gv-icon-unknown/);
+    await expect(workbench.getByRole('heading', { name: 'No findings', exact: true })).toBeHidden();
+  }
+  await expect((await openPage(page, whole)).locator('.gv-icon-ok')).toBeVisible();
+});
+
 test('past its size limit the graph stays folded, and says so', async ({ page }) => {
   const graph = chain(times(2000, () => [{}]));
   const focus = graph.nodes.map(({ id }) => id);

@@ -1,6 +1,7 @@
 import { annotationsOf, type Annotation } from '../../model/places';
 import type { View } from '../../model/selection';
 import type { Finding } from '../../model/trace';
+import { wasTraced } from '../../model/verdict';
 import { FixCard } from '../fixes/FixCard';
 import { counted } from '../format';
 import { useHost } from '../host';
@@ -9,7 +10,8 @@ import { Prose } from '../parts/Prose';
 import { LibraryFrames, PlaceLink, SourceLine } from '../parts/Source';
 
 export function FindingCard({ finding }: { finding: Finding }) {
-  const { selection } = useHost();
+  const { selection, feed } = useHost();
+  const trace = feed.trace.value;
   const chosen = selection.finding.value?.id === finding.id;
   const { severity, kind, step, count, title } = finding;
   return (
@@ -22,7 +24,8 @@ export function FindingCard({ finding }: { finding: Finding }) {
       >
         <span class="gv-finding-kind">
           <Icon name={severity} />
-          <b>{severity}</b> {kind} · step {step}
+          <b>{severity}</b> {kind}
+          {trace && wasTraced(trace) && ` · step ${step}`}
           {count > 1 && ` · ${counted(count, 'time')}`}
         </span>
         <span class="gv-finding-title">
@@ -42,13 +45,12 @@ function FindingBody({ finding }: { finding: Finding }) {
           <Excerpt line={line} />
         ))}
       </ol>
-
+      <EvidenceLinks finding={finding} />
       {finding.fixes.map((fix) => (
         <FixCard finding={finding} fix={fix} />
       ))}
       <Remarks word="help" texts={finding.help} />
       <Remarks word="note" texts={finding.notes} />
-      <EvidenceLinks finding={finding} />
       <LibraryFrames place={finding.culprit} />
     </div>
   );
@@ -110,18 +112,14 @@ function EvidenceLinks({ finding }: { finding: Finding }) {
   const links: [View, string, boolean][] = [
     ['graph', 'See the graph', finding.graph !== null],
     ['versions', 'See the versions', finding.timelines.length > 0],
-    ['nonfinite', 'Follow the bad values', finding.path.length > 0],
+    ['nonfinite', 'See the NaN path', finding.path.length > 0],
   ];
   return (
     <div class="gv-actions">
       {links.map(
         ([target, label, available]) =>
           available && (
-            <button
-              type="button"
-              class={`gv-button gv-to-${target}`}
-              onClick={() => (view.value = target)}
-            >
+            <button type="button" class="gv-button" onClick={() => (view.value = target)}>
               {label}
             </button>
           ),

@@ -2,6 +2,7 @@ import { diffArrays, diffWordsWithSpace } from 'diff';
 import type { ComponentChildren } from 'preact';
 import { joinAdjacent, linesIn, placeOf } from '../../model/edits';
 import type { Edit } from '../../model/trace';
+import { breakable } from '../parts/breakable';
 import { PlaceLink } from '../parts/Source';
 
 // Edits come from saved outputs too, and a crafted one must not hang the page.
@@ -16,12 +17,6 @@ function visible(line: string): string {
 }
 
 export function Diff({ edits }: { edits: Edit[] }) {
-  const indents = edits
-    .flatMap(({ original, text }) => [...linesIn(original), ...linesIn(text)])
-    .filter((line) => line.trim())
-    .map((line) => line.search(/[^ \t]/));
-  const margin = indents.reduce((least, each) => Math.min(least, each), Infinity);
-  const shown = (text: string) => linesIn(text).map((line) => visible(line.slice(margin)));
   return (
     <div class="gv-diff" role="group" aria-label="Changes">
       {joinAdjacent(edits).map((edit) => (
@@ -29,14 +24,21 @@ export function Diff({ edits }: { edits: Edit[] }) {
           <div class="gv-diff-head">
             <PlaceLink place={placeOf(edit)} />
           </div>
-          <Hunk before={shown(edit.original)} after={shown(edit.text)} />
+          <Hunk edit={edit} />
         </>
       ))}
     </div>
   );
 }
 
-function Hunk({ before, after }: { before: string[]; after: string[] }) {
+const indentOf = (line: string) => Math.max(line.search(/[^ \t]/), 0);
+
+function Hunk({ edit: { original, text } }: { edit: Edit }) {
+  const margin = [...linesIn(original), ...linesIn(text)]
+    .filter((line) => line.trim())
+    .reduce((least, line) => Math.min(least, indentOf(line)), Infinity);
+  const shown = (code: string) => linesIn(code).map((line) => visible(line.slice(margin)));
+  const [before, after] = [shown(original), shown(text)];
   const parts = diffArrays(before, after, BOUNDED) ?? [
     { value: before, removed: true, added: false },
     { value: after, removed: false, added: true },
@@ -52,7 +54,9 @@ function Hunk({ before, after }: { before: string[]; after: string[] }) {
           const twin = paired && (added || removed) ? other.value[at] : undefined;
           return (
             <Tag class="gv-diff-line">
-              <code>{twin === undefined ? line : stressed(line, twin)}</code>
+              <code style={{ '--gv-indent': indentOf(line) }}>
+                {twin === undefined ? breakable(line) : stressed(line, twin)}
+              </code>
             </Tag>
           );
         });
@@ -64,5 +68,9 @@ function Hunk({ before, after }: { before: string[]; after: string[] }) {
 /** The line, with the words that its twin lacks marked. */
 function stressed(line: string, twin: string): ComponentChildren {
   const words = diffWordsWithSpace(twin, line, BOUNDED)?.filter(({ removed }) => !removed);
-  return words?.map(({ value, added }) => (added ? <mark>{value}</mark> : value)) ?? line;
+  return (
+    words?.map(({ value, added }) =>
+      added ? <mark>{breakable(value)}</mark> : breakable(value),
+    ) ?? breakable(line)
+  );
 }

@@ -6,7 +6,7 @@ import { useHost } from '../host';
 import { Empty } from '../parts/Message';
 import { HeatMap } from './HeatMap';
 import { Plot } from './Plot';
-import { reachSentence, readingText, type Measure } from './readings';
+import { lossScale, reachSentence, readingText, type Measure } from './readings';
 
 const MEASURES: [Measure, string][] = [
   ['gradient_norm', 'Gradient norm'],
@@ -42,12 +42,13 @@ function Charts({ history }: { history: History }) {
   const layer =
     layers.find(({ name }) => name === chosen) ?? layerNamedBy(finding, history) ?? layers[0];
   const lines = useMemo(() => layers.map((each) => each[measure]), [layers, measure]);
-  const shared = { steps, onPoint: setPointed };
+  const shared = { steps, marked: finding?.step, onPoint: setPointed };
   const readout = (text: string) => `${text} at step ${steps[at]}`;
   return (
     <div class="gv-page">
       <Figure title="Loss" readout={readout(readingText(loss[at]))}>
-        <Plot {...shared} label="Loss by step" main={loss} scale="linear" />
+        <Plot {...shared} label="Loss by step" main={loss} scale={lossScale(loss)} />
+        <LossKey loss={loss} step={finding?.step} />
       </Figure>
       {layer && (
         <section class="gv-figure" aria-label="Layers">
@@ -102,6 +103,27 @@ function Charts({ history }: { history: History }) {
         </p>
       )}
     </div>
+  );
+}
+
+function LossKey({ loss, step }: { loss: History['loss']; step: number | undefined }) {
+  const bad = loss.filter((reading) => reading === 'nonfinite').length;
+  if (bad === 0 && step === undefined) return null;
+  return (
+    <ul class="gv-key">
+      {step !== undefined && (
+        <li>
+          <span class="gv-key-step" />
+          finding, from step {step}
+        </li>
+      )}
+      {bad > 0 && (
+        <li>
+          <span class="gv-bad">✕</span>
+          NaN/Inf{bad === loss.length && ' throughout'}
+        </li>
+      )}
+    </ul>
   );
 }
 

@@ -66,7 +66,7 @@ export function HeatMap({ history, measure, layer, at, onLayer, onPoint }: Props
           ))}
         </tbody>
       </table>
-      <ul class="gv-heat-key" aria-label="Key">
+      <ul class="gv-key" aria-label="Key">
         {range && (
           <li>
             {formatNumber(10 ** low)}

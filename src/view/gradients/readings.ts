@@ -1,5 +1,5 @@
 import type { History } from '../../model/trace';
-import { formatNumber } from '../format';
+import { counted, formatNumber } from '../format';
 
 export type Reading = History['loss'][number];
 export type Measure = 'gradient_norm' | 'update_ratio';
@@ -49,6 +49,13 @@ export function decades(rows: readonly (readonly Reading[])[]): [low: number, hi
   return [low, Math.max(high, low + 1)];
 }
 
+/** On a linear scale, a loss that explodes flattens every step before it. */
+export function lossScale(loss: readonly Reading[]): 'linear' | 'log' {
+  const [low, high] = decades([loss]) ?? [0, 0];
+  const hasNegatives = loss.some((reading) => typeof reading === 'number' && reading < 0);
+  return high - low > 4 && !hasNegatives ? 'log' : 'linear';
+}
+
 export function reachSentence(reach: readonly number[]): string {
   const most = reach.reduce((a, b) => Math.max(a, b), 0);
   if (most === 0) {
@@ -57,6 +64,5 @@ export function reachSentence(reach: readonly number[]): string {
       'forward, but earlier steps learn nothing from a later loss.'
     );
   }
-  const span = `${most} earlier step${most === 1 ? '' : 's'}`;
-  return `Gradients reach back through up to ${span}. Detaching between steps would keep the state’s values and cut this to 0.`;
+  return `Gradients reach back through up to ${counted(most, 'earlier step')}. Detaching between steps would keep the state’s values and cut this to 0.`;
 }

@@ -119,7 +119,6 @@ export function Canvas({ svg, drawing, busy, culprit, anchor, onToggle, onReveal
             <BoxShape
               key={box.id}
               box={box}
-              culprit={box === culpritBox}
               selected={box === selectedBox}
               stop={box === tabStop}
               onPress={() => {

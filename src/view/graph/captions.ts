@@ -1,14 +1,14 @@
 // The words on boxes and links.
 import { spanOf } from '../../model/places';
 import type { Finding, Graph, Node, Place, SavedTensor } from '../../model/trace';
-import { counted, formatShape, shorten } from '../format';
+import { counted, formatShape, shorten, truncate } from '../format';
 import type { Box, Link } from './scene/scene';
 
 const LONGEST_NAME = 24;
 
 export interface Line {
   text: string;
-  style: 'title' | 'detail' | 'alarm' | 'carrier' | 'region';
+  style: 'title' | 'detail' | 'alarm' | 'quote' | 'flag' | 'carrier' | 'region';
 }
 
 export const PROGRESS_WORDS: Record<Node['progress'], string> = {
@@ -42,27 +42,35 @@ export function progressOf({ nodes }: Box): Node['progress'] {
   return order.find((state) => nodes.some(({ progress }) => progress === state)) ?? 'no-gradient';
 }
 
+function fitted(name: string): string {
+  const isPath = name.includes('.') && !/[\s(:]/.test(name);
+  return (isPath ? shorten : truncate)(name, LONGEST_NAME);
+}
+
 function heading(box: Box, graph: Graph): [title: string, detail: string] {
   const { group, nodes } = box;
   const [node] = nodes;
   const calls = nodes.reduce((sum, { repeats }) => sum + repeats, 0);
   if (group || !node) {
     const times = group && group.count > 1 ? ` ×${group.count.toLocaleString('en')}` : '';
-    return [shorten(group?.title ?? '', LONGEST_NAME) + times, `▸ ${counted(calls, 'operation')}`];
+    return [fitted(group?.title ?? '') + times, `▸ ${counted(calls, 'operation')}`];
   }
   const title = nodeTitle(node, graph);
   const line = placeOf(node, graph)?.line;
+  const op = title !== node.op && truncate(node.op, LONGEST_NAME);
   const details = {
     parameter: [
-      nodes.length > 1 ? `and ${counted(nodes.length - 1, 'more parameter')}` : 'parameter',
+      nodes.length > 1
+        ? `and ${counted(nodes.length - 1, 'more parameter')}`
+        : title !== 'parameter' && 'parameter',
     ],
     input: [title !== 'input' && 'input'],
     untraced: [line ? `line ${line}` : 'not traced'],
-    cut: [title !== node.op && node.op, line && `line ${line}`],
-    operation: [title !== node.op && node.op, line && `line ${line}`],
+    cut: [op, line && `line ${line}`],
+    operation: [op, line && `line ${line}`],
   }[node.kind];
   const times = calls > 1 && node.kind !== 'parameter' ? ` ×${calls.toLocaleString('en')}` : '';
-  return [shorten(title, LONGEST_NAME) + times, shorten(details.filter(Boolean).join(' · '), 32)];
+  return [fitted(title) + times, details.filter(Boolean).join(' · ')];
 }
 
 function hasBadGradient({ id, gradient }: Node, finding: Finding | null): boolean {
@@ -81,33 +89,37 @@ function alarms(box: Box, finding: Finding | null): string[] {
     box.nodes.some(({ nonfinite }) => nonfinite)
       ? 'NaN or Inf'
       : box.nodes.some((node) => hasBadGradient(node, finding)) && 'NaN or Inf gradient',
-    box.nodes.some(({ kind }) => kind === 'cut') && !box.group && '✂ gradient stops',
     progress === 'failed' && '✕ backward failed',
   ].filter((text) => typeof text === 'string');
 }
 
-/** A parameter has no line of its own, so as the culprit it quotes the line to blame. */
-function blame({ nodes }: Box, finding: Finding | null): string[] {
-  if (
-    !finding ||
-    !nodes.some(({ id, kind }) => id === finding.culprit_node && kind === 'parameter')
-  )
-    return [];
+function holdsCulprit({ nodes }: Box, finding: Finding | null): boolean {
+  return nodes.some(({ id }) => id === finding?.culprit_node);
+}
+
+/** The flag on the culprit's box, and the code to blame unless the box's title is that code. */
+function blame(box: Box, title: string, finding: Finding | null): Line[] {
+  if (!finding || !holdsCulprit(box, finding)) return [];
   const { from, to } = spanOf(finding.culprit);
-  const code = Array.from(finding.culprit.source.slice(from, to));
-  return [code.slice(0, LONGEST_NAME).join('') + (code.length > LONGEST_NAME ? '…' : '')];
+  const code = finding.culprit.source.slice(from, to);
+  const quoted = code === title ? '' : truncate(code, LONGEST_NAME);
+  return [
+    { text: quoted, style: 'quote' },
+    { text: 'cause', style: 'flag' },
+  ];
 }
 
 export function boxCaption(box: Box, graph: Graph, finding: Finding | null): Line[] {
   const [title, detail] = heading(box, graph);
   const freed = progressOf(box) === 'freed' ? 'freed' : '';
+  const isCut = !box.group && box.nodes.some(({ kind }) => kind === 'cut');
   const lines: Line[] = [
     { text: title, style: 'title' },
     { text: [detail, freed].filter(Boolean).join(' · '), style: 'detail' },
-    ...[...blame(box, finding), ...alarms(box, finding)].map((text): Line => ({
-      text,
-      style: 'alarm',
-    })),
+    // Healthy code cuts graphs on purpose.
+    { text: isCut ? '✂ gradient stops' : '', style: finding ? 'alarm' : 'detail' },
+    ...alarms(box, finding).map((text): Line => ({ text, style: 'alarm' })),
+    ...blame(box, title, finding),
   ];
   return lines.filter(({ text }) => text !== '');
 }
@@ -116,7 +128,7 @@ export function linkCaption({ carriers, shape, skipped }: Link): Line[] {
   if (skipped.length > 0)
     return [{ text: `+${skipped.length.toLocaleString('en')} more`, style: 'detail' }];
   return [
-    ...carriers.map((name): Line => ({ text: shorten(name, LONGEST_NAME), style: 'carrier' })),
+    ...carriers.map((name): Line => ({ text: fitted(name), style: 'carrier' })),
     ...(shape ? [{ text: formatShape(shape), style: 'detail' } as const] : []),
   ];
 }

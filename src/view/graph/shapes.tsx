@@ -36,21 +36,21 @@ function Caption({ lines, x, y }: Point & { lines: Line[] }) {
 
 interface BoxProps {
   box: Drawing['boxes'][number];
-  culprit: boolean;
   selected: boolean;
   stop: boolean;
   onPress: () => void;
 }
 
-export function BoxShape({ box, culprit, selected, stop, onPress }: BoxProps) {
+export function BoxShape({ box, selected, stop, onPress }: BoxProps) {
   const { rect, lines, group, nodes } = box;
   const { width, height } = rect;
   const [node] = nodes;
   const progress = progressOf(box);
   const radius = node && isLeaf(node) ? Math.min(height / 2, 20) : 4;
   const saves = !group && nodes.some(({ saved }) => saved.length > 0);
+  const culprit = lines.some(({ style }) => style === 'flag');
   const label = [
-    ...lines.map(({ text }) => text.replace(/^[▸✕✂] /, '')),
+    ...lines.filter(({ style }) => style !== 'flag').map(({ text }) => text.replace(/^[▸✕✂] /, '')),
     progress !== 'failed' && progress !== 'freed' && PROGRESS_WORDS[progress],
     culprit && 'cause',
   ]
@@ -60,6 +60,7 @@ export function BoxShape({ box, culprit, selected, stop, onPress }: BoxProps) {
     <g
       class={`gv-box gv-box-${progress}`}
       data-culprit={culprit || undefined}
+      data-alarm={lines.some(({ style }) => style === 'alarm') || undefined}
       transform={`translate(${rect.x} ${rect.y})`}
       aria-expanded={group ? false : undefined}
       aria-pressed={group ? undefined : selected}
@@ -78,13 +79,10 @@ export function BoxShape({ box, culprit, selected, stop, onPress }: BoxProps) {
           d={`M${radius > 4 ? 8 : 3} ${height - (radius > 4 ? 12 : 6)}l2 2 3-4.5`}
         />
       )}
-      <Caption lines={lines} x={width / 2} y={height / 2} />
       {culprit && (
-        <g class="gv-flag" transform={`translate(${width - 42} -9)`}>
-          <rect width={46} height={14} rx={7} />
-          <Caption lines={[{ text: 'cause', style: 'alarm' }]} x={23} y={7} />
-        </g>
+        <rect class="gv-flag" x={width / 2 - 24} y={height - 19.5} width={48} height={14} rx={7} />
       )}
+      <Caption lines={lines} x={width / 2} y={height / 2} />
     </g>
   );
 }

@@ -1,6 +1,7 @@
 import { placeName, spanOf } from '../../model/places';
 import type { Place } from '../../model/trace';
 import { useHost } from '../host';
+import { breakable } from './breakable';
 
 export function PlaceLink({ place }: { place: Place }) {
   const { goTo } = useHost();
@@ -22,11 +23,6 @@ export function PlaceLink({ place }: { place: Place }) {
       {name}
     </button>
   );
-}
-
-/** Lets a long line wrap after an opening bracket, and not in the middle of a word. */
-function breakable(code: string) {
-  return code.split(/(?<=\()(?!\))/).map((piece, index) => [index > 0 && <wbr />, piece]);
 }
 
 interface LineProps {

@@ -12,6 +12,8 @@ export const FONTS: Record<Line['style'], string> = {
   carrier: `600 11.5px ${CODE}`,
   detail: `11px ${TEXT}`,
   alarm: `600 11px ${TEXT}`,
+  quote: `600 10.5px ${CODE}`,
+  flag: `600 11px ${TEXT}`,
   region: `600 11px ${TEXT}`,
 };
 

@@ -1,0 +1,27 @@
+// What a trace without findings may claim. gradviz/render/summary.py draws the same lines for text.
+import type { TraceData } from './trace';
+
+/** Why having no findings does not mean that all is well. */
+export type Doubt = 'fault' | 'missing-ranks' | 'unfinished' | 'failed' | 'no-backward' | 'ignored';
+
+export function doubtAbout(trace: TraceData): Doubt | null {
+  if (trace.fault) return 'fault';
+  if (trace.missing_ranks.length > 0) return 'missing-ranks';
+  if (trace.status === 'running' || trace.status === 'interrupted') return 'unfinished';
+  if (trace.ignored > 0) return 'ignored';
+  if (trace.error || trace.status === 'failed') return 'failed';
+  return trace.backward_calls === 0 ? 'no-backward' : null;
+}
+
+/** A bare `%gradtrace` explains code that ran untraced, so it has no steps or times to tell. */
+export const wasTraced = ({ operations, seconds }: TraceData) => operations > 0 || seconds > 0;
+
+/** False where every view but the findings would be empty. */
+export function hasEvidence(trace: TraceData): boolean {
+  const drawn = [trace, ...trace.findings].some(
+    ({ graph, timelines }) => graph?.nodes.length || timelines.length,
+  );
+  return (
+    drawn || trace.history.steps.length > 0 || trace.findings.some(({ path }) => path.length > 0)
+  );
+}

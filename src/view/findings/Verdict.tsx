@@ -1,0 +1,33 @@
+import type { TraceData } from '../../model/trace';
+import { doubtAbout, wasTraced, type Doubt } from '../../model/verdict';
+import { counted } from '../format';
+
+const TITLES: Record<Doubt, string> = {
+  fault: 'No verdict',
+  'missing-ranks': 'No verdict on the whole job',
+  unfinished: 'No findings so far',
+  failed: 'No autograd cause found',
+  'no-backward': 'No gradient was checked',
+  ignored: 'No other findings',
+};
+
+function explanation(trace: TraceData, doubt: Doubt | null): string {
+  if (!wasTraced(trace) && trace.status !== 'running') return 'Nothing was traced.';
+  const operations = counted(trace.operations, 'operation');
+  const calls = trace.backward_calls;
+  const seen = `Observed ${operations} and ${calls ? counted(calls, 'backward call') : 'no backward call'}.`;
+  return doubt === 'missing-ranks'
+    ? `${seen} ${counted(trace.missing_ranks.length, 'rank')} left no trace.`
+    : seen;
+}
+
+/** Stands in for the findings where there are none. */
+export function Verdict({ trace }: { trace: TraceData }) {
+  const doubt = doubtAbout(trace);
+  return (
+    <div class="gv-verdict">
+      <h3>{doubt ? TITLES[doubt] : 'No findings'}</h3>
+      <p class="gv-muted">{explanation(trace, doubt)}</p>
+    </div>
+  );
+}

@@ -1,0 +1,103 @@
+import type { Timeline, VersionEvent } from '../../model/trace';
+import { formatShape } from '../format';
+import { useHost } from '../host';
+import { breakable } from '../parts/breakable';
+import { NodeLink } from '../parts/NodeLink';
+import { PlaceLink, SourceLine } from '../parts/Source';
+
+/** The version that the tensor really had when event `index` happened. */
+function versionAt(events: readonly VersionEvent[], index: number): number | null {
+  return events.slice(0, index + 1).findLast(({ action }) => action !== 'needed')?.version ?? null;
+}
+
+const versionText = (version: number | null) => (version === null ? 'v?' : `v${version}`);
+
+export function TimelineCard({ timeline, open }: { timeline: Timeline; open: boolean }) {
+  const { name, shape, events } = timeline;
+  const clash = events.findIndex(({ action, conflict }) => conflict && action === 'needed');
+  const conflicted = events.some(({ conflict }) => conflict);
+  const now = versionAt(events, clash < 0 ? events.length : clash);
+  const views = [...new Set(events.flatMap(({ through }) => through ?? []))];
+  const firstBadWrite = events.findIndex(
+    ({ action, conflict }) => conflict && action === 'written',
+  );
+  return (
+    <details class="gv-timeline" open={open}>
+      <summary>
+        <span>
+          <code class="gv-name">{breakable(name)}</code>{' '}
+          {shape && <span class="gv-muted gv-nowrap">{formatShape(shape)}</span>}
+        </span>
+        <span class={conflicted ? 'gv-tag gv-tag-culprit' : 'gv-tag'}>
+          {clash >= 0
+            ? `saved ${versionText(events[clash]?.version ?? null)} ≠ now ${versionText(now)}`
+            : `${conflicted ? 'conflict, now ' : ''}${versionText(now)}`}
+        </span>
+      </summary>
+      {views.length > 0 && (
+        <p class="gv-muted">
+          Shares its storage and version with <code>{views.join(', ')}</code>.
+        </p>
+      )}
+      <ol class="gv-rail" aria-label={`Versions of ${name}`}>
+        {events.map((event, index) => (
+          <Moment
+            event={event}
+            found={versionAt(events, index)}
+            broken={firstBadWrite >= 0 && index >= firstBadWrite && index < clash}
+          />
+        ))}
+      </ol>
+    </details>
+  );
+}
+
+function describe({ action, version, conflict }: VersionEvent, found: number | null): string {
+  switch (action) {
+    case 'created':
+      return 'Created';
+    case 'saved':
+      return 'Saved for backward';
+    case 'written':
+      return conflict ? 'Overwritten while still needed' : 'Written in place';
+    case 'needed':
+      return conflict
+        ? `Backward needs ${versionText(version)} but finds ${versionText(found)}`
+        : 'Used by backward';
+  }
+}
+
+function Moment(props: { event: VersionEvent; found: number | null; broken: boolean }) {
+  const { event, found, broken } = props;
+  const { action, version, step, place, through, node } = event;
+  const bad = event.conflict && (action === 'written' || action === 'needed');
+  const { selection } = useHost();
+  const chosen = node !== null && node === selection.node.value;
+  return (
+    <li
+      class={`gv-stop gv-stop-${action}`}
+      data-bad={bad || undefined}
+      data-broken={broken || undefined}
+      aria-current={chosen || undefined}
+    >
+      <span class="gv-marker">{versionText(version)}</span>
+      <div>
+        <p>
+          <b>{describe(event, found)}</b>
+          {through && (
+            <>
+              {' '}
+              through <code>{through}</code>
+            </>
+          )}{' '}
+          {step !== null && <span class="gv-muted gv-nowrap">in step {step}</span>}
+        </p>
+        <SourceLine place={place} culprit={bad && action === 'written'} />
+        <div class="gv-links">
+          <PlaceLink place={place} />
+          <NodeLink node={node} />
+        </div>
+      </div>
+    </li>
+  );
+}
