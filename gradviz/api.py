@@ -171,7 +171,7 @@ def _origin_of_block(ignore: tuple[str, ...]) -> Origin | None:
 
 
 def last() -> Trace:
-    """The most recent trace in this process, from `trace` or a magic. LookupError if there is none."""
+    """The most recent trace in this process, from any entry point. LookupError if there is none."""
     if _latest is None:
         raise LookupError("nothing has been traced yet: use %%gradtrace or `with gradviz.trace():` first")
     return _latest

@@ -89,7 +89,6 @@ def _parser() -> argparse.ArgumentParser:
 def _describe_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save",
-        type=Path,
         metavar="PATH",
         help="keep the trace in this file; under torchrun, in this folder",
     )

@@ -16,12 +16,14 @@ MAX_RANKS = 2**20
 _MAX_NAMED = 8
 
 
-def destination(path: Path, process: Process | None) -> Path:
+def destination(given: str | Path, process: Process | None) -> Path:
     """The file for this process, given the path that every process was given."""
+    path = Path(given)
     if process is not None:
         return path / f"rank-{process.rank}.gradtrace"
     # A folder that cannot be examined is reported when saving fails.
-    return path / "rank-0.gradtrace" if os.path.isdir(path) else path  # noqa: PTH112
+    is_folder = str(given).endswith(("/", os.sep)) or os.path.isdir(path)  # noqa: PTH112
+    return path / "rank-0.gradtrace" if is_folder else path
 
 
 def load_file_or_folder(path: Path) -> TraceData:

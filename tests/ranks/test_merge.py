@@ -157,6 +157,11 @@ def test_a_rank_may_not_appear_twice(save, merge):
         merge()
 
 
+def test_a_last_slash_asks_for_a_folder_that_is_not_there_yet(tmp_path):
+    assert folders.destination(f"{tmp_path}/new/", None) == tmp_path / "new" / "rank-0.gradtrace"
+    assert folders.destination(f"{tmp_path}/new", None) == tmp_path / "new"
+
+
 def test_long_lists_of_ranks_stay_short():
     assert name_ranks([5, 0, 1, 2]) == "ranks 0-2, 5"
     assert name_ranks(range(0, 1024, 2)).endswith("22 and 500 more")

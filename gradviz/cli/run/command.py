@@ -26,7 +26,7 @@ from gradviz.tracebacks import hide_tracer_frames
 
 @dataclass(frozen=True)
 class Options:
-    save: Path | None
+    save: str | None
     ignore: tuple[str, ...]
     stop: bool
     strict: bool
@@ -34,7 +34,7 @@ class Options:
     def __post_init__(self) -> None:
         from gradviz.diagnosis import Diagnosis
 
-        if self.save is not None and self.save.suffix.lower() in (".py", ".ipynb"):
+        if self.save is not None and self.save.lower().endswith((".py", ".ipynb")):
             raise CommandError(f"--save {self.save} would overwrite code: name the trace, then the program")
         try:
             Diagnosis(self.ignore)
