@@ -37,47 +37,60 @@ class CellOutput:
         self._snapshot = snapshot
         self._display_id = uuid.uuid4().hex
         self._widget: TraceWidget | None = None
+        self._is_displayed = False
         self.is_open = False
 
     def open(self) -> None:
         if self.is_open:
             return
         self.is_open = True
-        if _can_show_widgets(self._shell):
+        if _can_display(self._shell):
             with contained("there is no live view; the trace will be printed"):
                 trace = self._snapshot()
-                widget = _new_widget(self._snapshot)
-                self._publish(trace, widget, update=False)
-                self._widget = widget
-                _retire_previous(trace.cell_id, widget)
+                if _has_audience(self._shell):
+                    self._widget = _new_widget(self._snapshot)
+                    _retire_previous(trace.cell_id, self._widget)
+                self._publish(trace, update=False)
+                self._is_displayed = True
 
     def close(self) -> None:
         with contained("the Verify button will not work; `gradviz.last().verify()` may"):
             verifying.offer(self._shell, self._snapshot(), self._origin)
         was_open = self.is_open
         self.open()
-        if self._widget is not None:
+        if self._is_displayed:
             with contained("the view cannot be updated; the trace is printed instead"):
-                self._widget.end_stream()
+                if self._widget is not None:
+                    self._widget.end_stream()
                 if was_open:
-                    self._publish(self._snapshot(), self._widget, update=True)
+                    self._publish(self._snapshot(), update=True)
                 return
         print(render_text(self._snapshot(), colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
 
-    def _publish(self, trace: TraceData, widget: "TraceWidget", *, update: bool) -> None:
-        display(saved_forms(trace) | _view_of(widget), raw=True, display_id=self._display_id, update=update)
+    def _publish(self, trace: TraceData, *, update: bool) -> None:
+        forms = saved_forms(trace) | (_view_of(self._widget) if self._widget else {})
+        display(forms, raw=True, display_id=self._display_id, update=update)
 
 
 def rich_display(snapshot: Callable[[], TraceData], origin: Origin | None) -> dict[str, object]:
     """The MIME bundle of a trace that is displayed as a value."""
-    trace = snapshot()
-    verifying.offer(get_ipython(), trace, origin)
-    forms = saved_forms(trace)
-    return forms | _view_of(_new_widget(snapshot)) if _can_show_widgets(get_ipython()) else forms
+    trace, shell = snapshot(), get_ipython()
+    verifying.offer(shell, trace, origin)
+    is_live = _can_display(shell) and _has_audience(shell)
+    return saved_forms(trace) | (_view_of(_new_widget(snapshot)) if is_live else {})
 
 
-def _can_show_widgets(shell: InteractiveShell | None) -> bool:
+def _can_display(shell: InteractiveShell | None) -> bool:
     return getattr(shell, "kernel", None) is not None and bundles.are_built()
+
+
+def _has_audience(shell: InteractiveShell | None) -> bool:
+    """False under nbconvert and papermill, which tell the kernel that nobody can answer `input()`.
+
+    They would save a widget's megabyte of code, and an HTML export would need the network to draw it.
+    """
+    request = getattr(shell, "parent_header", None) or {}
+    return request.get("content", {}).get("allow_stdin") is not False
 
 
 def _new_widget(snapshot: Callable[[], TraceData]) -> "TraceWidget":

@@ -82,10 +82,10 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
 
-    def run(self, code, *, cell_id=None, silent=False, interrupt_when=None):
+    def run(self, code, *, cell_id=None, silent=False, interrupt_when=None, **fields):
         content = {"code": code, "silent": silent, "store_history": not silent, "stop_on_error": False}
         metadata = {"cellId": cell_id} if cell_id else {}
-        request = self.client.session.msg("execute_request", content, metadata=metadata)
+        request = self.client.session.msg("execute_request", content | fields, metadata=metadata)
         self.client.shell_channel.send(request)
         messages = []
         while not messages or messages[-1]["content"].get("execution_state") != "idle":

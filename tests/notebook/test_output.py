@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from gradviz.notebook.output import WIDGET_VIEW
 from gradviz.notebook.saved_output import TRACE_TYPE
 from tests.notebook.kernels import MODEL, OVERWRITE, streamed
@@ -87,6 +89,15 @@ def test_a_trace_displays_as_a_value(kernel):
     (result,) = run.contents("execute_result")
     assert set(result["data"]) == {"text/plain", "text/html", TRACE_TYPE, WIDGET_VIEW}
     assert "no problems found in 1 step" in result["data"]["text/plain"]
+
+
+@pytest.mark.parametrize("cell", ["%%gradtrace\ntrain_step()", "with gradviz.trace() as t: train_step()\nt"])
+def test_a_batch_run_gets_the_static_forms_and_no_widget(kernel, cell):
+    run = kernel.run_ok(cell, allow_stdin=False)
+    forms = run.contents("update_display_data", "execute_result")[-1]["data"]
+    assert set(forms) == {"text/plain", "text/html", TRACE_TYPE}
+    assert "no problems found in 1 step" in forms["text/html"]
+    assert not run.contents("comm_open")
 
 
 def test_text_is_printed_when_the_front_end_is_not_built(kernel):
