@@ -1,10 +1,12 @@
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 import { effect, signal } from '@preact/signals';
+import type { Cure } from '../model/cure';
 import type { View } from '../model/selection';
+import { slimmed } from '../model/slim';
+import { counted } from '../view/format';
 import { goToFrom } from '../view/goTo';
 import { mountWorkbench } from '../view/mount';
-import type { Cure } from '../model/cure';
 import { labHost } from './host';
 import { MIME_TYPE, traceFromOutput, type OpenTrace } from './traces';
 
@@ -47,7 +49,13 @@ class TraceOutput extends Widget implements IRenderMime.IRenderer {
 function keepWhenStalled({ feed }: OpenTrace, model: IRenderMime.IMimeModel): () => void {
   return effect(() => {
     const last = feed.stalled.value && feed.hasStreamed ? feed.trace.peek() : null;
-    if (last) model.setData({ data: { ...model.data, [MIME_TYPE]: last as never } });
+    if (!last) return;
+    // The other forms date from the start of the run, and would say that nothing was found.
+    const text = [
+      ...last.findings.map(({ severity, kind, title }) => `${severity}[${kind}]: ${title}`),
+      `gradviz: the run did not finish; last seen after ${counted(last.steps, 'step')}`,
+    ];
+    model.setData({ data: { 'text/plain': text.join('\n'), [MIME_TYPE]: slimmed(last) as never } });
   });
 }
 

@@ -90,7 +90,9 @@ test('findings outlive a kernel that dies or is restarted', async ({ lab }) => {
     await expect(workbench.getByRole('status')).toHaveText(/^Kernel (died|restarted)$/);
     await expect(workbench.getByRole('article', NONFINITE)).toBeVisible();
   }
-  expect(JSON.stringify(await lab.save())).toContain('"kind":"nonfinite"');
+  const saved = JSON.stringify(await lab.save());
+  expect(saved).toContain('"kind":"nonfinite"');
+  expect(saved).toContain('error[nonfinite]');
 
   await lab.runAll();
   await expect(lab.sidebar.getByRole('status')).toHaveText('Running');
