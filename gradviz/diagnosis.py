@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from gradviz.evidence import timelines
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.evidence.history import HistoryKeeper
-from gradviz.model.facts import BackwardPass, Fact, Update
+from gradviz.model.facts import BackwardPass, Fact
 from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
 from gradviz.rules import KINDS
@@ -33,8 +33,6 @@ class Diagnosis:
         self._drawn: tuple[BackwardPass, Graph, tuple[Timeline, ...]] | None = None
 
     def observe(self, fact: Fact) -> None:
-        if type(fact) is Update and fact.routine:
-            return
         for rule in self._listeners.get(type(fact), ()):
             rule.observe(fact)
         self.history.observe(fact)

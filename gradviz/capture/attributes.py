@@ -57,6 +57,8 @@ class AttributeWatch:
         tracer, ledger = self._tracer, self._ledger
         site = ledger.sites.current()[0]
         value = ledger.value_of(tensor, site)
+        if op is operators.SET_DATA:
+            tracer.writes.file()  # while the tensor still has the storage that was written
         if tracer.may_stop and op is operators.SET_DATA and value.leaf and isinstance(call.args[1], Tensor):
             tracer.foresee_damage(op, (ledger.value_of(call.args[1], site),), site)
         return Before(value, private.storage_id(tensor))

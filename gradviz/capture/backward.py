@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
 
 REMEMBERED_PASSES = 16
-MAX_LOSS_GROWTH = 2
 MAX_SURVEYS = 4
 
 
@@ -39,7 +38,6 @@ class BackwardWatch:
         self._mutated_at: set[Site] = set()
         self._suspicious = False
         self._saw_zero = False
-        self._last_read: BackwardPass | None = None
         self._measured_nodes = 0
         self._surveys = 0
         self.calls = 0
@@ -57,7 +55,18 @@ class BackwardWatch:
                 gc.enable()
         return running
 
+    def review(self, call: Call, error: Exception | None) -> None:
+        """Examines a pass that was let by as routine, and that failed or left unusual gradients."""
+        self.end(self._open(call, accumulates=True), None, error)
+
     def _begin(self, call: Call, accumulates: bool) -> Running:
+        running = self._open(call, accumulates)
+        self._running.append(running)
+        self._ledger.backward_depth += 1
+        self._inspect(running)
+        return running
+
+    def _open(self, call: Call, accumulates: bool) -> Running:
         tracer, ledger, kwargs = self._tracer, self._ledger, call.kwargs
         tracer.finite.settle()
         ledger.updating = False  # a step that raised has left it set
@@ -89,17 +98,13 @@ class BackwardWatch:
             fact.sampled = False
         if fact.sampled:
             self._choose_detail(fact, len(walk.numbers), is_first=not earlier_passes)
-        leaves = {ledger.leaf_of(tensor): tensor for tensor in walk.leaves.values()} if accumulates else {}
+        leaves = ledger.leaves_of(walk.leaves.values()) if accumulates else {}
         if accumulates and None in roots:
-            leaves |= {ledger.leaf_of(t): t for t in outputs if t.is_leaf and t.requires_grad}
+            leaves |= ledger.leaves_of(t for t in outputs if t.is_leaf and t.requires_grad)
         watch = GradientWatch(ledger, walk, tracer.finite.suspects, tracer.guarded)
-        running = Running(
+        return Running(
             fact, walk, watch, targets, private.next_node_number(), frozenset(walk.numbers.values()), leaves
         )
-        self._running.append(running)
-        ledger.backward_depth += 1
-        self._inspect(running)
-        return running
 
     def _read_loss(self, fact: BackwardPass, outputs: list[Tensor]) -> None:
         for root, tensor in zip(fact.roots, outputs, strict=True):
@@ -164,7 +169,7 @@ class BackwardWatch:
         tracer.finite.settle()
         running.watch.settle()
         if error is None and running.leaves and not self._read_gradients(running):
-            self._remember(running)
+            self.remember(running.memory)
             self._report(running, {}, {}, None, is_news=False)
             return
         self._name_new_leaves(fact, error)
@@ -174,6 +179,10 @@ class BackwardWatch:
         if arriving or spoiled:
             tracer.finite.seen_any = True
         self._suspicious = bool(arriving or spoiled) or total > measure.LARGE
+        if self._suspicious or self._saw_zero:
+            tracer.routine.give_up()
+        elif fact.gradients:
+            tracer.routine.follow(fact, has_hooks=bool(running.walk.wild) or tracer.recorder.saw_float16)
         if fact.gradients:
             tracer.steps.note_gradients(are_mild=not self._suspicious, reported=True)
         if running.described:
@@ -184,14 +193,11 @@ class BackwardWatch:
         else:
             if not fact.accumulates:
                 backflow.record_results(running, result, arriving, ledger)
-            self._remember(running)
+            self.remember(running.memory)
         self._report(running, spoiled, arriving, error)
 
-    def _remember(self, running: Running) -> None:
-        fact, clock, numbers = running.fact, running.clock, running.numbers
-        self._earlier.append(
-            EarlierPass(fact.site, fact.step, clock, fact.retained, fact.accumulates, numbers)
-        )
+    def remember(self, finished: EarlierPass) -> None:
+        self._earlier.append(finished)
         self._ledger.boundary = private.next_node_number()
 
     def _read_gradients(self, running: Running) -> bool:
@@ -209,22 +215,17 @@ class BackwardWatch:
             leaf: 1.0 if norm is None else norm for leaf, norm in zip(reached, norms, strict=True)
         }
         self._saw_zero = 0 in norms
-        self._last_read = fact
         return True
 
     def _is_like_the_last(self, running: Running, reached: dict[Leaf, Tensor]) -> bool:
         """Whether this pass is due no detail, and nothing sets it apart from the last that was read."""
-        fact, last = running.fact, self._last_read
-        if last is None or fact.sampled or fact.nested or sampling.is_charted_step(fact.step):
-            return False
-        if running.described or running.watch.saw_nonfinite or self._suspicious or self._saw_zero:
+        fact = running.fact
+        last = self._tracer.routine.model_for(fact.loss)
+        if last is None or fact.sampled or fact.nested or running.described or running.watch.saw_nonfinite:
             return False
         return (
-            self._tracer.steps.has_stepped
-            and fact.site is last.site
+            fact.site is last.site
             and fact.reach == last.reach
-            and fact.loss is not None
-            and abs(fact.loss) <= MAX_LOSS_GROWTH * abs(last.loss or 0.0)
             and running.spoiled_root is None
             and reached.keys() == last.gradients.keys()
         )

@@ -85,8 +85,8 @@ class GradientWatch:
         row: list[float | None] = []
         self.sent[node] = row
         for gradient in sent:
-            reading = None
-            if gradient is not None:
+            reading = None if gradient is None else measure.tiny_norm(gradient)
+            if gradient is not None and reading is None:
                 scalar = measure.lazy_norm(gradient) if self._with_norms else measure.lazy_total(gradient)
                 if not measure.reads_at_once(gradient) and type(node).__name__ not in self._suspects.open:
                     self._waiting.append((row, len(row), scalar))

@@ -121,6 +121,27 @@ class LeafWatch:
         state.fresh, state.used_at, state.version, state.lost_at = False, site, version, None
         return update
 
+    def use_if_fresh(self, leaves: dict[Leaf, Tensor], site: Site) -> bool:
+        """Like `use` on each, but only if all their gradients come straight from backward."""
+        used = []
+        for leaf, tensor in leaves.items():
+            state, gradient = self._gradients.get(leaf), tensor.grad
+            if state is None and gradient is None:  # frozen
+                continue
+            if (
+                state is None
+                or gradient is None
+                or not state.fresh
+                or state.by_hand
+                or state.used_in is not None
+            ):
+                return False
+            used.append((state, private.version(gradient)))
+        step = self._ledger.step
+        for state, version in used:
+            state.fresh, state.used_in, state.used_at, state.version = False, step, site, version
+        return bool(used)
+
     def owner_of(self, tensor: Tensor) -> Leaf | None:
         """The leaf whose memory this tensor writes to."""
         self._index()

@@ -123,6 +123,13 @@ class Ledger:
             leaf.module = module
         return leaf
 
+    def leaves_of(self, tensors: Iterable[Tensor]) -> dict[Leaf, Tensor]:
+        found, known = {}, self.leaves.get
+        for tensor in tensors:
+            leaf = known(id(tensor))
+            found[self.leaf_of(tensor) if leaf is None or leaf.alive() is not tensor else leaf] = tensor
+        return found
+
     def kept_values(self) -> Iterable[Value]:
         for values in (*self.rounds, self.recent):
             yield from values

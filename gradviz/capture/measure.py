@@ -76,6 +76,15 @@ def lazy_norm(tensor: Tensor) -> Tensor | None:
     return norm
 
 
+def tiny_norm(gradient: Tensor) -> float | None:
+    """The norm of a tiny gradient that backward has just made, if it is finite. It needs no torch call."""
+    if type(gradient) is Tensor and gradient.dtype is torch.float32 and reads_at_once(gradient):
+        elements = peek.elements(gradient)
+        if elements and math.isfinite(norm := math.hypot(*elements)):
+            return norm
+    return None
+
+
 def read(scalar: Tensor | None) -> float | None:
     try:
         return None if scalar is None else scalar.item()
@@ -101,9 +110,7 @@ def read_all(scalars: Sequence[Tensor | None]) -> list[float | None]:
 
 
 def total(tensor: Tensor) -> float | None:
-    if tensor.dim() == 0 and _is_simple(tensor):
-        return read(tensor)
-    return read(lazy_total(tensor))
+    return read(tensor if tensor.dim() == 0 and _is_simple(tensor) else lazy_total(tensor))
 
 
 def totals(tensors: Sequence[Tensor]) -> list[float | None]:
@@ -113,15 +120,19 @@ def totals(tensors: Sequence[Tensor]) -> list[float | None]:
     return norms(tensors)
 
 
-def are_mild(tensors: Sequence[Tensor]) -> bool:
+def are_mild(tensors: Sequence[Tensor | None]) -> bool:
     """A test cheaper than `norms` that none is all zeros, huge or non-finite. False means unknown."""
     for tensor in tensors:
-        if type(tensor) is not Tensor or tensor.dtype not in WIDE or not reads_at_once(tensor):
+        if type(tensor) is not Tensor or (dtype := tensor.dtype) not in WIDE or not reads_at_once(tensor):
             return False
-        if tensor.dtype is torch.float32 and peek.is_surely_mild(tensor):
+        if tensor.layout is not torch.strided or tensor.requires_grad or tensor.is_nested:
+            summed = total(tensor)
+        elif dtype is torch.float32 and tensor.nbytes <= peek.MAX_BYTES and peek.is_surely_mild(tensor):
             continue
+        else:
+            summed = tensor.sum().item()
         # The rows of a softmax's gradient cancel, so a sum of 0 says little.
-        if not 0 < abs(total(tensor) or norms([tensor])[0] or 0.0) < LARGE:
+        if not 0 < abs(summed or norms([tensor])[0] or 0.0) < LARGE:
             return False
     return True
 

@@ -20,6 +20,7 @@ from gradviz.capture.private import (
     in_jit_trace,
     next_node_number,
 )
+from gradviz.capture.routine import Repeat
 from gradviz.capture.writes import may_write
 from gradviz.model import operators
 from gradviz.model.errors import Stopped
@@ -58,7 +59,7 @@ class Mode(TorchFunctionMode):
         tracer = self.tracer
         if op is None or not tracer.active:
             return func(*args, **kwargs)
-        if handler is Mode._read_gradient and not tracer.ledger.sampled:
+        if handler is _READ_GRADIENT and not tracer.ledger.sampled:
             return func(*args)
         has_company = dispatch_depth()
         if (has_company or in_functorch() or in_jit_trace()) and tracer.must_step_aside():
@@ -97,6 +98,12 @@ class Mode(TorchFunctionMode):
 
     def _backward(self, op: Operator, call: Call) -> Any:
         tracer, watch = self.tracer, self.tracer.backward
+        if (
+            tracer.routine.is_simple
+            and call.func is Tensor.backward
+            and (repeat := tracer.guarded(tracer.routine.admit, call))
+        ):
+            return self._routine_backward(call, repeat)
         running = tracer.guarded(watch.begin, call, op is not operators.AUTOGRAD_GRAD)
         if running is None:
             return call.func(*call.args, **call.kwargs)
@@ -115,6 +122,18 @@ class Mode(TorchFunctionMode):
         finally:
             del running  # a traceback would keep the whole graph alive through it
         return result
+
+    def _routine_backward(self, call: Call, repeat: Repeat) -> None:
+        tracer = self.tracer
+        try:
+            call.func(*call.args, **call.kwargs)
+        except Stopped:
+            raise
+        except Exception as error:
+            tracer.guarded(tracer.backward.review, call, error, may_stop=False)
+            raise
+        if not tracer.guarded(tracer.routine.confirm, repeat):
+            tracer.guarded(tracer.backward.review, call, None)
 
     def _export(self, op: Operator, call: Call) -> Any:
         tracer = self.tracer
@@ -151,6 +170,7 @@ class Mode(TorchFunctionMode):
         return result
 
 
+_READ_GRADIENT = Mode._read_gradient
 private.never_compile(Mode.__torch_function__.__code__)
 
 

@@ -12,10 +12,9 @@ from gradviz.capture.damage import DamageWatch
 from gradviz.capture.leaves import LeafWatch
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.naming import Namer, parameters_of
-from gradviz.capture.writes import WriteLog
+from gradviz.capture.writes import StepWrites, WriteLog
 from gradviz.model.facts import LeafUpdate, Update
-from gradviz.model.operators import OPTIMIZER_STEP
-from gradviz.model.records import Leaf, OptimizerRecord, Site, Write
+from gradviz.model.records import Leaf, OptimizerRecord, Site
 
 SAMPLE_SIZE = 1024
 MIN_EPS = 1e-16
@@ -36,9 +35,11 @@ class _Step:
     versions: dict[Leaf, int | None]
     before: dict[Leaf, tuple[Tensor | None, float | None]]
     uses: dict[Leaf, LeafUpdate] = field(default_factory=dict)
+    has_used_gradients: bool = False
 
     def members(self) -> dict[Leaf, Tensor]:
-        return {leaf: cast(Tensor, tensor) for leaf in self.versions if (tensor := leaf.alive()) is not None}
+        alive = {leaf: tensor for leaf in self.versions if (tensor := leaf.alive()) is not None}
+        return cast("dict[Leaf, Tensor]", alive)
 
 
 class StepWatch:
@@ -68,14 +69,13 @@ class StepWatch:
         ledger, record = self._ledger, self._namer.record_of(optimizer)
         if record.steps == 0 and record.name is None:
             self._namer.survey()
-        tensors = parameters_of(optimizer)
-        versions = {ledger.leaf_of(tensor): private.version(tensor) for tensor in tensors}
+        members = ledger.leaves_of(parameters_of(optimizer))
         before = {}
         if sampling.is_sampled_update(record.steps, record.all_moved):
             self._namer.optimizer(optimizer)
-            totals = zip(tensors, measure.totals(tensors), strict=True)
-            before = {ledger.leaf_of(tensor): (_sample(tensor), total) for tensor, total in totals}
-        self._step = _Step(id(frame), ledger.sites.current()[0], record, versions, before)
+            totals = zip(members.items(), measure.totals(list(members.values())), strict=True)
+            before = {leaf: (_sample(tensor), total) for (leaf, tensor), total in totals}
+        self._step = _Step(id(frame), ledger.sites.current(3)[0], record, private.versions(members), before)
         return True
 
     def use_gradients(self, optimizer: torch.optim.Optimizer) -> None:
@@ -83,24 +83,28 @@ class StepWatch:
         step = self._step
         if step is None or _is_skipped_by_scaler(optimizer):
             return
-        self._ledger.updating = True
-        members, uses = step.members(), step.uses
+        self._ledger.updating = step.has_used_gradients = True
+        members = step.members()
+        if not self._routine or step.before or not self._leaves.use_if_fresh(members, step.site):
+            self._use_each(step, members)
+        if self._damage.before_update(members.values(), step.site, step.record):
+            self._mild_gradients = False
+
+    def _use_each(self, step: _Step, members: dict[Leaf, Tensor]) -> None:
         for leaf, tensor in members.items():
             use = self._leaves.use(leaf, tensor, step.site)
             leaf.optimizer = step.record
-            if leaf not in uses or use.reused_from is not None:
-                uses[leaf] = use
+            if leaf not in step.uses or use.reused_from is not None:
+                step.uses[leaf] = use
             if use.by_hand:
                 self._mild_gradients = False
             if use.by_hand or use.lost_at or use.reused_from is not None:
                 self._routine = False
-        if self._damage.before_update(members.values(), step.site, step.record):
-            self._mild_gradients = False
 
     def before_closure(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer such as LBFGS moves the parameters between the calls of its closure."""
         self._ledger.updating = False
-        if (step := self._step) is not None and step.uses:
+        if (step := self._step) is not None and step.has_used_gradients:
             tensors = list(step.members().values())
             self._damage.after_update(optimizer, tensors, measure.totals(tensors), step.site)
 
@@ -112,7 +116,7 @@ class StepWatch:
         self.forget()
         self.has_stepped = True
         step.record.steps += 1
-        if step.uses:
+        if step.has_used_gradients:
             members = step.members()
             tensors = list(members.values())
             totals = [] if self._cannot_spoil(step, optimizer) else measure.totals(tensors)
@@ -121,15 +125,8 @@ class StepWatch:
                 step.record.all_moved = all(use.changed for use in step.uses.values() if use.has_gradient)
                 step.record.is_sound = _is_sound(optimizer, tensors, totals)
             self._note_writes(step, members)
-            self._ledger.report(
-                Update(
-                    step.site,
-                    self._ledger.step,
-                    step.record,
-                    list(step.uses.values()),
-                    self._routine and not step.before,
-                )
-            )
+            if step.uses and (step.before or not self._routine):
+                self._ledger.report(Update(step.site, self._ledger.step, step.record, [*step.uses.values()]))
             self._damage.after_update(optimizer, tensors, totals, step.site)
         self._mild_gradients, self._routine = None, False
         return True
@@ -147,16 +144,16 @@ class StepWatch:
         return True
 
     def _note_writes(self, step: _Step, members: dict[Leaf, Tensor]) -> None:
-        ledger, site, clock = self._ledger, step.site, private.next_node_number()
-        for leaf, tensor in members.items():
-            version = private.version(tensor)
-            unversioned = version == step.versions[leaf]  # as after a fused step
-            if not unversioned or step.uses[leaf].has_gradient:
-                target = ledger.value_of(tensor, site)
-                write = Write(
-                    OPTIMIZER_STEP, site, ledger.step, clock, version, target, None, step.record, unversioned
-                )
-                self._writes.add(private.storage_id(tensor), write)
+        versions, unversioned = private.versions(members), set()
+        for leaf, _ in versions.items() & step.versions.items():
+            if members[leaf].grad is None:
+                del versions[leaf]
+            else:  # as after a fused step
+                unversioned.add(leaf)
+        clock = private.next_node_number()
+        self._writes.add_step(
+            StepWrites(step.site, self._ledger.step, clock, step.record, versions, unversioned)
+        )
 
     def abandon(self) -> None:
         """Forgets a step that raised. No hook runs then, so recording stayed off until now."""

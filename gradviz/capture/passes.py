@@ -10,7 +10,7 @@ from gradviz.capture.gradients import GradientWatch
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.mutations import Change
 from gradviz.capture.nodes import Node, Walk
-from gradviz.model.facts import BackwardNode, BackwardPass
+from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
 from gradviz.model.records import Leaf, Taint
 
 
@@ -28,6 +28,11 @@ class Running:
     described: dict[Node, BackwardNode] = field(default_factory=dict)
     freed: set[Node] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
+
+    @property
+    def memory(self) -> EarlierPass:
+        fact = self.fact
+        return EarlierPass(fact.site, fact.step, self.clock, fact.retained, fact.accumulates, self.numbers)
 
     @property
     def spoiled_root(self) -> Taint | None:

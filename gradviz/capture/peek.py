@@ -13,10 +13,13 @@ from gradviz.capture.private import data_address
 
 MAX_BYTES = 65_536
 """Beyond this, torch's vectorised sum is faster."""
+MAX_LISTED_BYTES = 1_024
 
 _SIGN_AND_EXPONENT = 3 if sys.byteorder == "little" else 0
-# A window on the address space copies nothing until sliced, and spares a foreign call per look.
-_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
+# Windows on the address space copy nothing until sliced, and spare a foreign call per look.
+_BYTES: Any = (ctypes.c_char * sys.maxsize).from_address(0)
+_FLOATS: Any = (ctypes.c_float * (sys.maxsize // 4)).from_address(0)
+_LAST_START = sys.maxsize - 2 * MAX_BYTES
 _TINY = bytes([0x00, 0x80])
 _BELOW_8192 = bytes([*range(0x46), *range(0x80, 0xC6)])
 
@@ -32,13 +35,25 @@ def is_surely_mild(tensor: Tensor) -> bool:
     return tops is not None and bool(tops.lstrip(_TINY)) and not tops.translate(None, _BELOW_8192)
 
 
+def elements(tensor: Tensor) -> list[float] | None:
+    """The elements of a tiny tensor."""
+    try:
+        size, start = tensor.nbytes, data_address(tensor)
+        if size <= MAX_LISTED_BYTES and 0 < start < _LAST_START and not start % 4 and tensor.is_contiguous():
+            found: list[float] = _FLOATS[start // 4 : (start + size) // 4]
+            return found
+    except RuntimeError:
+        pass
+    return None
+
+
 def _top_bytes(tensor: Tensor) -> bytes | None:
     """Each element's sign and upper seven exponent bits, if the elements lie in one short run."""
     try:
         size, start = tensor.nbytes, data_address(tensor)
-        if not 0 < size <= MAX_BYTES or not 0 < start < sys.maxsize - size or not tensor.is_contiguous():
-            return None
+        if size <= MAX_BYTES and 0 < start < _LAST_START and tensor.is_contiguous():
+            tops: bytes = _BYTES[start + _SIGN_AND_EXPONENT : start + size : 4]
+            return tops
     except RuntimeError:  # sparse and opaque layouts have no such bytes
-        return None
-    tops: bytes = _MEMORY[start + _SIGN_AND_EXPONENT : start + size : 4]
-    return tops
+        pass
+    return None

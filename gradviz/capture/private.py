@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
+K = TypeVar("K")
 _C: Any = torch._C
 missing: list[str] = []
 """What this torch lacks, as sentences for a trace's blind spots."""
@@ -33,8 +34,8 @@ def _optional(path: str, capability: str, fallback: Any) -> Any:
 in_functorch: Callable[[], bool] = _optional(
     "_C._are_functorch_transforms_active", "`torch.func` transforms are not recognised", lambda: False
 )
-in_jit_trace: Callable[[], object] = _optional(
-    "_C._get_tracing_state", "`torch.jit.trace` is not recognised", lambda: None
+in_jit_trace: Callable[[], bool] = _optional(
+    "_C._is_tracing", "`torch.jit.trace` is not recognised", lambda: False
 )
 dispatch_depth: Callable[[], int] = _optional(
     "_C._len_torch_dispatch_stack", "dispatch modes will see gradviz's own checks", lambda: 0
@@ -81,6 +82,7 @@ FUNCTION_APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code
 # `data_ptr` asks for writable memory, which would copy a copy-on-write tensor.
 data_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
+_version = attrgetter("_version")
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
 
@@ -136,6 +138,13 @@ def version(tensor: Tensor) -> int | None:
         return tensor._version
     except RuntimeError:
         return None
+
+
+def versions(tensors: dict[K, Tensor]) -> dict[K, int | None]:
+    try:
+        return dict(zip(tensors, map(_version, tensors.values()), strict=True))
+    except RuntimeError:
+        return {key: version(tensor) for key, tensor in tensors.items()}
 
 
 def base(tensor: Tensor) -> Tensor | None:

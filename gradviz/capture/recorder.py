@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from math import isfinite
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
 from gradviz.capture import measure, peek, private
 from gradviz.capture.finite import Call, keeps_statistics
 from gradviz.capture.ledger import MAX_CALLS, address_of, tensor_of
+from gradviz.capture.peek import is_surely_finite
+from gradviz.capture.private import next_node_number
 from gradviz.capture.writes import Target
 from gradviz.model import operators
-from gradviz.model.operators import Operator
+from gradviz.model.operators import LOSSES, Operator
 from gradviz.model.records import FINITE, NO_NODE, ModuleRecord, Site, Value
 
 if TYPE_CHECKING:
@@ -42,7 +45,7 @@ class Recorder:
         taken out and the rest inlined, since each function call here costs a model of small
         operations some percent of its time.
         """
-        ledger, last_node = self._ledger, private.next_node_number()
+        ledger, last_node = self._ledger, next_node_number()
         if last_node == first_node or not result.requires_grad or result.is_nested:
             return False
         values, boundary, sampled = ledger.values, ledger.boundary, ledger.sampled
@@ -76,23 +79,22 @@ class Recorder:
             ledger.retired.pop()
         if module is not None and not module.training:
             value.evaluated = True
-        at_once = measure.reads_at_once(result)
-        if not at_once:
-            value.device = str(result.device)
         if sampled:
             value.address = address_of(result)
             self._look_at_operands(value)
-        if dtype is torch.float16:
-            self.saw_float16 = True
+        if dtype is not float32 or not measure.reads_at_once(result):
+            value.device = str(result.device)
+            self.saw_float16 |= dtype is torch.float16
+        elif op.creates_nonfinite:
+            if shape and not sampled:
+                value.total = FINITE if is_surely_finite(result) else None
+            elif (elements := peek.elements(result)) and isfinite(total := sum(elements)):
+                value.total = total
         if op.creates_nonfinite:
-            may_peek = at_once and dtype is torch.float32 and shape and not sampled
-            if may_peek and op.family not in operators.LOSSES and peek.is_surely_finite(result):
-                value.total = FINITE
-            else:
-                call = Call(func, args, kwargs)
-                self._finite.check(value, result, call)
-                if op.family in operators.LOSSES:
-                    self._tracer.note_loss(value, call)
+            if value.total is None:
+                self._finite.check(value, result, Call(func, args, kwargs))
+            if op.family in LOSSES:
+                self._tracer.note_loss(value, Call(func, args, kwargs))
         if len(ledger.recent) > MAX_CALLS:
             self._tracer.overflow()
         return True
@@ -138,7 +140,7 @@ class Recorder:
                 continue
             value = self._add(op, call, site, module, inputs, tensor, first_node)
             value.index = index
-            if op.family in operators.LOSSES:
+            if op.family in LOSSES:
                 self._tracer.note_loss(value, call)
 
     def record_write(
@@ -194,7 +196,7 @@ class Recorder:
         overwritten: Value | None = None,
     ) -> Value:
         ledger = self._ledger
-        last_node = private.next_node_number()
+        last_node = next_node_number()
         tracked, dtype = tensor.requires_grad, tensor.dtype
         ledger.serial = serial = ledger.serial + 1
         shape = measure.shape_of(tensor)

@@ -57,14 +57,16 @@ class Sites:
         module = None
         frame: FrameType | None = sys._getframe(depth + 1)
         while frame is not None:
-            code = id(frame.f_code)
-            role = roles[code] if code in roles else self._learn(frame)
-            if role <= _OUTERMOST:
-                key.append(code)
-                key.append(frame.f_lasti)
-                if role == _OUTERMOST:
-                    break
-            elif role == _MODULE_CALL and module is None:
+            try:
+                role = roles[code := id(frame.f_code)]
+            except KeyError:
+                role = self._learn(frame)
+            if role is _KEEP:
+                key += code, frame.f_lasti
+            elif role is _OUTERMOST:
+                key += code, frame.f_lasti
+                break
+            elif module is None and role is _MODULE_CALL:
                 module = self.module(frame.f_locals["self"])
             frame = frame.f_back
         flat = tuple(key)

@@ -23,6 +23,7 @@ from gradviz.capture.mutations import MutationWatch
 from gradviz.capture.naming import Namer
 from gradviz.capture.private import dispatch_depth, without_functions
 from gradviz.capture.recorder import Recorder
+from gradviz.capture.routine import Routine
 from gradviz.capture.stepping import StepHooks
 from gradviz.capture.writes import Target, WriteLog
 from gradviz.model import operators
@@ -71,6 +72,7 @@ class Tracer:
         self.recorder = Recorder(self)
         self.attributes = AttributeWatch(self)
         self.backward = BackwardWatch(self)
+        self.routine = Routine(self)
         self.mode = Mode(self)
         self.rounds = 0
         self._hooks = StepHooks(self)
@@ -183,7 +185,7 @@ class Tracer:
         """A backward ends its round. Calls of `autograd.grad` do only if no backward follows for long."""
         self._passes_in_round += 1
         if backward.accumulates or self._passes_in_round >= MAX_PASSES_PER_ROUND:
-            self._end_round()
+            self.end_round()
         if (
             not self.steps.has_stepped
             and backward.gradients
@@ -194,7 +196,7 @@ class Tracer:
 
     def after_step(self) -> None:
         if self._passes_in_round and self.rounds == self._rounds_at_step:  # the gradients were set by hand
-            self._end_round()
+            self.end_round()
         self._rounds_at_step = self.rounds
         self._end_step()
 
@@ -213,7 +215,7 @@ class Tracer:
     def leave_node(self) -> None:
         private.remove_mode(self.mode)
 
-    def _end_round(self) -> None:
+    def end_round(self) -> None:
         ledger = self.ledger
         self.rounds += 1
         self._passes_in_round = 0

@@ -1,6 +1,7 @@
 """Records in-place writes, by storage, so that a broken saved tensor can be traced to its writer."""
 
 from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from gradviz.capture import measure, private
 from gradviz.capture.finite import Call, ForwardCheck
 from gradviz.capture.ledger import KEPT_ROUNDS, Ledger
-from gradviz.model.operators import Operator
-from gradviz.model.records import ModuleRecord, Site, Value, Write
+from gradviz.model.operators import OPTIMIZER_STEP, Operator
+from gradviz.model.records import Leaf, ModuleRecord, OptimizerRecord, Site, Value, Write
 
 MAX_WRITES = 4_000
 MAX_AGE = 20_000
@@ -27,13 +28,24 @@ class Target(NamedTuple):
     checksum: float | None
 
 
+class StepWrites(NamedTuple):
+    """All that an optimizer step wrote. It is taken apart only if a write has to be looked up."""
+
+    site: Site
+    step: int
+    clock: int
+    optimizer: OptimizerRecord
+    versions: dict[Leaf, int | None]
+    unversioned: set[Leaf]
+
+
 class WriteLog:
     def __init__(self, ledger: Ledger, finite: ForwardCheck) -> None:
         self._ledger = ledger
         self._finite = finite
         self._by_storage: dict[int, deque[Write]] = {}
         self._order: deque[tuple[int, Write]] = deque()
-        self._unfiled: deque[tuple[int, Write]] = deque(maxlen=MAX_WRITES)
+        self._unfiled: deque[tuple[int, Write | StepWrites]] = deque(maxlen=MAX_WRITES)
         self.last_clock = -1
         self.last_unversioned_clock = -1
 
@@ -70,6 +82,12 @@ class WriteLog:
             self.last_unversioned_clock = write.clock
         self._unfiled.append((storage, write))
 
+    def add_step(self, writes: StepWrites) -> None:
+        self.last_clock = writes.clock
+        if writes.unversioned:
+            self.last_unversioned_clock = writes.clock
+        self._unfiled.append((0, writes))
+
     def end_round(self) -> None:
         clocks = self._ledger.step_clocks
         oldest = clocks[-min(KEPT_ROUNDS, len(clocks))] - MAX_AGE
@@ -78,14 +96,23 @@ class WriteLog:
         while self._unfiled and self._unfiled[0][1].clock < oldest:
             self._unfiled.popleft()
 
-    def _file(self) -> None:
+    def file(self) -> None:
         """Sorts the latest writes by storage. Healthy steps never ask."""
         while self._unfiled:
-            storage, write = entry = self._unfiled.popleft()
-            self._by_storage.setdefault(storage, deque()).append(write)
-            self._order.append(entry)
-            if len(self._order) > MAX_WRITES:
-                self._forget_oldest()
+            written, entry = self._unfiled.popleft()
+            for storage, write in [(written, entry)] if isinstance(entry, Write) else self._apart(entry):
+                self._by_storage.setdefault(storage, deque()).append(write)
+                self._order.append((storage, write))
+                if len(self._order) > MAX_WRITES:
+                    self._forget_oldest()
+
+    def _apart(self, step: StepWrites) -> Iterator[tuple[int, Write]]:
+        for leaf, version in step.versions.items():
+            if isinstance(tensor := leaf.alive(), Tensor):
+                target = self._ledger.value_of(tensor, step.site)
+                write = Write(OPTIMIZER_STEP, step.site, step.step, step.clock, version, target)
+                write.optimizer, write.unversioned = step.optimizer, leaf in step.unversioned
+                yield private.storage_id(tensor), write
 
     def _forget_oldest(self) -> None:
         storage, _ = self._order.popleft()
@@ -95,13 +122,13 @@ class WriteLog:
 
     def to(self, storage: int, most: int = MAX_WRITES) -> tuple[Write, ...]:
         """The remembered writes, oldest first. Early ones may be to a dead storage at the same address."""
-        self._file()
+        self.file()
         writes = self._by_storage.get(storage)
         return tuple(islice(reversed(writes), most))[::-1] if writes and storage else ()
 
     def storage_of(self, value: Value) -> int:
         """The storage of a tensor that is gone, if it was ever written or written to."""
-        self._file()
+        self.file()
         return next((storage for storage, write in self._order if value in (write.target, write.result)), 0)
 
 

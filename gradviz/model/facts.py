@@ -122,14 +122,13 @@ class LeafUpdate(Struct):
 class Update(Struct, eq=False):
     """An optimizer step, or with no `optimizer` a hand-written update of one leaf.
 
-    A `routine` step only applied the gradients of passes that were too uneventful to report.
+    A step that only applied the gradients of passes too uneventful to report is not reported either.
     """
 
     site: Site
     step: int
     optimizer: OptimizerRecord | None
     leaves: list[LeafUpdate]
-    routine: bool = False
 
 
 @final
