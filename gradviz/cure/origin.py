@@ -17,7 +17,7 @@ def of_cells(history: Sequence[Execution], ignore: tuple[str, ...] = (), block: 
     history = tuple(history)
 
     def origin(finding: Finding, fix: Fix) -> Program:
-        from gradviz.cure.needed import needed_cells
+        from gradviz.cure.cells.needed import needed_cells
 
         places: list[Place | Edit] = [finding.culprit, *fix.edits]
         cells = needed_cells(history, {place.cell for place in places if place.cell is not None})

@@ -1,7 +1,7 @@
 """The life of a saved tensor, version by version."""
 
 from gradviz.evidence import naming
-from gradviz.evidence.graph import Drawing, saved_name, saved_value
+from gradviz.evidence.drawing import Drawing, saved_name, saved_value
 from gradviz.model import operators
 from gradviz.model.facts import BackwardNode, BackwardPass, Saved
 from gradviz.model.findings import Timeline, VersionEvent

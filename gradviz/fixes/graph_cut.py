@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from functools import partial
 
-from gradviz.evidence import cuts, lineage, words
+from gradviz.evidence import cuts, lineage, manners, words
 from gradviz.fixes.graph_reused import detach_for, not_reentrant
 from gradviz.fixes.locate import argument, call_at, operand, own_call, torch_name
 from gradviz.fixes.offer import fix, need, offers, require
@@ -19,7 +19,7 @@ from gradviz.source.syntax import Span
 
 _FLOWS_AGAIN = "The values stay the same, and gradients reach what came before this line."
 _MATH = ("exp", "log", "sqrt", "sin", "cos", "tan", "tanh", "log10", "log2", "log1p")
-_COPYING = operators.FROM_PYTHON | (cuts.UNSEEN_CONSTRUCTORS - {"Parameter"})
+_COPYING = operators.FROM_PYTHON | (manners.UNSEEN_CONSTRUCTORS - {"Parameter"})
 
 
 def for_cut(tag: str, cut: Value, backward: BackwardPass, revived: Value | None) -> tuple[Fix, ...]:
@@ -114,7 +114,7 @@ def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
 
 
 def _unwrap(cut: Value, backward: BackwardPass, patch: Patch) -> str:
-    call = cuts.blamed_span(cut) or own_call(cut)
+    call = manners.blamed_span(cut) or own_call(cut)
     require(called(call) in _COPYING)
     several = (
         len(cut.inputs) > 1
@@ -174,7 +174,7 @@ def _clone(cut: Value, backward: BackwardPass, patch: Patch) -> str:
 
 
 def _switch_on_again(cut: Value, backward: BackwardPass, patch: Patch) -> str:
-    off = need(cuts.left_switched_off(cut)).statement
+    off = need(manners.left_switched_off(cut)).statement
     last, on = off.block[-1], off.text.partition("(")[0] + "(True)"
     require(last != off and not calls_in(following(off), "backward"))
     (patch.insert_before if isinstance(last.node, ast.Return) else patch.insert_after)(last, on)
@@ -182,7 +182,7 @@ def _switch_on_again(cut: Value, backward: BackwardPass, patch: Patch) -> str:
 
 
 def _switch_on(cut: Value, backward: BackwardPass, patch: Patch) -> str:
-    switch, under = need(cuts.grad_switch(cut))
+    switch, under = need(manners.grad_switch(cut))
     holder = switch.statement
     if isinstance(holder.node, ast.With):
         require(len(holder.node.items) == 1)

@@ -24,9 +24,10 @@ _RESET = " Before you run this cell again, run the one that first sets the state
 def for_carriers(backward: BackwardPass, found: list[Carrier]) -> tuple[Fix, ...]:
     if not carriers.is_remade(found[0], backward):
         detach, again = (partial(attempt, backward, found) for attempt in (_detach_once, _recompute))
-        if _is_only_path(backward, found):
+        direct = _reached_directly(backward, found)
+        if _would_starve(backward, direct):
             return offers(again)
-        return offers(again, detach) if _goes_stale(found) else offers(detach, again)
+        return offers(again, detach) if _stands_for_parameters(found, direct) else offers(detach, again)
     if carriers.is_running_total(found[0]):
         return offers(partial(_reset, backward, found[0]))
     if any(isinstance(span.statement.node, ast.Expr) for each in found for span in each.spans[:1]):
@@ -186,8 +187,8 @@ def _reset(backward: BackwardPass, total: Carrier) -> Fix:
     return fix(f"Reset {words.code(name)} after each step{extras}", "changes-gradients", effect, patch)
 
 
-def _is_only_path(backward: BackwardPass, found: list[Carrier]) -> bool:
-    """Whether detaching would starve a parameter that this step's optimizer trains."""
+def _reached_directly(backward: BackwardPass, found: list[Carrier]) -> set[Leaf]:
+    """The leaves that would still get gradients if the carriers were detached."""
     old = {each.value.first_node for each in found} | {each.value.last_node - 1 for each in found}
     direct: set[Leaf] = set()
     pending, seen = backward.nodes[:1], set[BackwardNode]()
@@ -197,15 +198,21 @@ def _is_only_path(backward: BackwardPass, found: list[Carrier]) -> bool:
         elif node.number not in old and not node.freed:
             pending += [child for child in node.children if child and child not in seen]
             seen.update(filter(None, node.children))
+    return direct
+
+
+def _would_starve(backward: BackwardPass, direct: set[Leaf]) -> bool:
+    """Whether detaching would starve a parameter that this step's optimizer trains."""
     optimizers = {leaf.optimizer for leaf in direct if leaf.optimizer}
     behind = [node.leaf for node in backward.nodes if node.leaf and node.leaf not in direct]
     return any(leaf.optimizer and (leaf.optimizer in optimizers or not optimizers) for leaf in behind)
 
 
-def _goes_stale(found: list[Carrier]) -> bool:
-    """Whether an optimizer trains what made the tensors, so that a value computed once falls behind."""
-    sources = lineage.ancestors((each.value for each in found), lambda value: value.tracked)
-    return any(source.leaf and source.leaf.optimizer for source in sources)
+def _stands_for_parameters(found: list[Carrier], direct: set[Leaf]) -> bool:
+    """As `log_scale.exp()` does. Targets and anchors are made with data, or used beside their source."""
+    origins = lineage.ancestors((each.value for each in found), lambda value: value.leaf is None)
+    origins = [value for value in origins if value.leaf or not value.inputs]
+    return all(value.leaf and value.leaf.optimizer and value.leaf not in direct for value in origins)
 
 
 def _detach_once(backward: BackwardPass, found: list[Carrier]) -> Fix:

@@ -4,7 +4,7 @@ import ast
 from functools import partial
 
 from gradviz.evidence import lineage, naming, timelines, words
-from gradviz.evidence.graph import saved_value
+from gradviz.evidence.drawing import saved_value
 from gradviz.fixes import out_of_place
 from gradviz.fixes.locate import call_at, side_by_side
 from gradviz.fixes.offer import SAME_NUMBERS, fix, need, offers, require

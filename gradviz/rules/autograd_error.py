@@ -1,5 +1,5 @@
 from gradviz.evidence import naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.model.facts import BackwardPass, Fact, Refusal
 from gradviz.model.findings import Finding
 from gradviz.model.records import Site, Value

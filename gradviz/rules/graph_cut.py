@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from gradviz.evidence import cuts, dead_terms, lineage, naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence import cuts, dead_terms, lineage, manners, naming, words
+from gradviz.evidence.drawing import Drawing
 from gradviz.fixes.graph_cut import for_cut
 from gradviz.model.facts import BackwardPass, End, Fact, Update
 from gradviz.model.findings import Finding
@@ -112,7 +112,7 @@ class GraphCut(Rule):
             for cut in search(backward) if waiting else ():
                 leaves = [leaf for leaf in cuts.leaves_behind(cut) if leaf in waiting]
                 waiting.difference_update(leaves)
-                if leaves and not _is_set_up(cut, backward):
+                if leaves and not cuts.is_set_up(cut, backward):
                     starving = self._starving.setdefault(_cause(cut), _Starving(cut, backward))
                     starving.leaves.update(dict.fromkeys(leaves))
                 if not waiting:
@@ -137,9 +137,9 @@ class GraphCut(Rule):
             self.add(cause, build, count=max(starving.steps, 1))
 
     def _finding(self, cut: Value, harm: Harm, backward: BackwardPass) -> Finding:
-        manner, switch, span = cuts.manner(cut), cuts.grad_switch(cut), cuts.blamed_span(cut)
+        manner, switch, span = manners.of_cut(cut), manners.grad_switch(cut), manners.blamed_span(cut)
         source = next(source for source in cut.inputs if source.tracked)
-        revived, site = _revival(cut, backward), cuts.site_of(cut)
+        revived, site = cuts.revival(cut, backward), cuts.site_of(cut)
         written = names.abbreviate(span) if span else naming.call_text(site, cut.op.name)
         notes, cures = [], [manner.cure]
         if revived is not None:
@@ -225,7 +225,7 @@ class GraphCut(Rule):
 
 def _cause(cut: Value) -> Hashable:
     """Every layer under one `no_grad` is a cut of its own, but they have one cause."""
-    switch = cuts.grad_switch(cut)
+    switch = manners.grad_switch(cut)
     return switch[0] if switch else cuts.site_of(cut).frames[:1]
 
 
@@ -250,25 +250,6 @@ def _before_the_targets(backward: BackwardPass) -> tuple[Value, Harm] | None:
             named = [naming.text_of(target) for target in lost]
             return cut, Harm(f"so no gradient reaches {words.listed_code(named, 1)}", named)
     return None
-
-
-def _is_set_up(cut: Value, backward: BackwardPass) -> bool:
-    """Parameters that are made from others once, before training, are a new model and not a cut."""
-    if cut.step and cut in backward.recent:
-        return False
-    direct = lineage.ancestors(backward.roots, lambda value: not (value.leaf and value.leaf.is_parameter))
-    makes_parameter = cut.leaf is not None and cut.leaf.is_parameter
-    return makes_parameter or (cut not in direct and cut in lineage.ancestors(backward.roots))
-
-
-def _revival(cut: Value, backward: BackwardPass) -> Value | None:
-    """The call after a cut that made the result require grad again."""
-    values = (*backward.roots, *(node.value for node in backward.nodes))
-    leaves = (value for value in values if value and value.leaf and not value.leaf.is_parameter)
-    return next(
-        (value for value in leaves if value.serial >= cut.serial and cut in cuts.behind([value], backward)),
-        None,
-    )
 
 
 def _last_freeze(site: Site) -> Span | None:

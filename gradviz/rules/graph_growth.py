@@ -3,7 +3,7 @@ from collections import Counter
 from functools import partial
 
 from gradviz.evidence import lineage, naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.fixes.graph_growth import for_growth
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, Census, End, Fact, Holder

@@ -2,7 +2,7 @@ from enum import Enum, auto
 
 from gradviz.evidence import carriers, naming, words
 from gradviz.evidence.carriers import Carrier
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.fixes import graph_reused, old_graphs
 from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass, Fact
 from gradviz.model.findings import Finding

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from gradviz.evidence import naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.fixes.illegal_inplace import for_refusal
 from gradviz.model import operators
 from gradviz.model.facts import Fact, Refusal

@@ -1,6 +1,6 @@
 from gradviz.evidence import carriers, naming, timelines, words
 from gradviz.evidence.carriers import Carrier
-from gradviz.evidence.graph import Drawing, saved_name, saved_value
+from gradviz.evidence.drawing import Drawing, saved_name, saved_value
 from gradviz.fixes import old_graphs, overwritten
 from gradviz.model import operators
 from gradviz.model.facts import BackwardNode, BackwardPass, Fact, Saved

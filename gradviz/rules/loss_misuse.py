@@ -1,5 +1,5 @@
 from gradviz.evidence import misuses, naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.evidence.misuses import Misuse
 from gradviz.fixes.loss_misuse import for_misuse
 from gradviz.model import operators

@@ -7,9 +7,10 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from gradviz.evidence import arrivals, births, naming, paths, reasons, words
-from gradviz.evidence.births import Birth
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence import naming, words
+from gradviz.evidence.drawing import Drawing
+from gradviz.evidence.nonfinite import arrivals, births, paths, reasons
+from gradviz.evidence.nonfinite.births import Birth
 from gradviz.evidence.words import Reason
 from gradviz.fixes.nonfinite import for_divergence, for_reason
 from gradviz.fixes.stable_forms import Scene

@@ -2,7 +2,7 @@ from functools import partial
 
 from gradviz.evidence import naming, words
 from gradviz.evidence.constructions import optimizer_construction
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.evidence.lives import PASSES_AT_END, PASSES_WHILE_RUNNING, Cause, Group, Life, Lives
 from gradviz.fixes.not_updated import Neglect, for_neglect
 from gradviz.model.facts import BackwardPass, End, Fact, GradientDropped, LossCall, Update

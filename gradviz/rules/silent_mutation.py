@@ -1,5 +1,5 @@
 from gradviz.evidence import naming, timelines, words
-from gradviz.evidence.graph import Drawing, saved_name
+from gradviz.evidence.drawing import Drawing, saved_name
 from gradviz.fixes import overwritten
 from gradviz.model import operators
 from gradviz.model.facts import Fact, Mutation

@@ -1,7 +1,7 @@
 from collections import deque
 
 from gradviz.evidence import naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.fixes.stale_gradient import for_stale
 from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
 from gradviz.model.findings import Finding

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gradviz.evidence import blockers, naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.fixes.zero_gradient import for_blocker
 from gradviz.model.facts import BackwardPass, End, Fact
 from gradviz.model.findings import Finding

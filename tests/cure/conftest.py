@@ -1,6 +1,6 @@
 import pytest
 
-from gradviz.cure.observer import Observer
+from gradviz.cure.scratch.observer import Observer
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from gradviz.cure.needed import needed_cells
+from gradviz.cure.cells.needed import needed_cells
 from gradviz.cure.program import Execution
 from tests.cure.programs import LOOP, MODEL
 

@@ -175,3 +175,13 @@ def test_a_missing_call_goes_where_it_belongs(faulty, fixed, tmp_path):
     parts = "model(x).sum().backward()", "torch.optim.lr_scheduler.StepLR(optimizer, 9).step()"
     code = loops.train(faulty.format(*parts))
     assert apply(run(code, tmp_path).alarms[0].fixes[0], code) == loops.train(fixed.format(*parts))
+
+
+def test_a_target_computed_once_from_what_is_trained_is_first_of_all_detached(tmp_path):
+    code = loops.START + (
+        "anchor = model[0].weight.tanh()\n"
+        "for _ in range(3):\n"
+        "    (model(torch.ones(4)).sum() + (model[0].weight - anchor).square().sum()).backward()\n"
+        "    optimizer.step()\n"
+    )
+    assert run(code, tmp_path).alarms[0].fixes[0].title.startswith("Detach")

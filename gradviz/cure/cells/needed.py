@@ -6,8 +6,8 @@ Leaving out too much is caught later, since the finding must first appear again 
 import builtins
 from collections.abc import Collection, Sequence
 
-from gradviz.cure.effects import Effects, effects_of
-from gradviz.cure.magics import without_wrappers
+from gradviz.cure.cells.effects import Effects, effects_of
+from gradviz.cure.cells.magics import without_wrappers
 from gradviz.cure.program import Execution
 
 

@@ -17,10 +17,10 @@ from msgspec.structs import replace
 
 from gradviz import api
 from gradviz.capture.scratch import seed
-from gradviz.cure.observer import Observer
-from gradviz.cure.overlay import Overlay
 from gradviz.cure.program import name_of
 from gradviz.cure.protocol import Done, Failed, Message, Position, Request
+from gradviz.cure.scratch.observer import Observer
+from gradviz.cure.scratch.overlay import Overlay
 from gradviz.model.storage import encode
 
 _SECONDS_BETWEEN_POSITIONS = 0.2
@@ -84,7 +84,7 @@ class _Run:
         exec(code, vars(module))
 
     def _run_cells(self) -> BaseException | None:
-        from gradviz.cure.shell import ScratchShell
+        from gradviz.cure.scratch.shell import ScratchShell
 
         shell = ScratchShell.create(self._overlay)
         *earlier, last = self._program.cells

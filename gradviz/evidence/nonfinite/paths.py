@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradviz.evidence import naming, words
-from gradviz.evidence.graph import Drawing
+from gradviz.evidence.drawing import Drawing
 from gradviz.model.facts import Damage
 from gradviz.model.findings import Operand, PathStop, Phase
 from gradviz.model.records import Sample, Taint, Value

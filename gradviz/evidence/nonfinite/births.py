@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from gradviz.evidence import naming, paths, words
+from gradviz.evidence import naming, words
+from gradviz.evidence.nonfinite import paths
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, Damage, LossCall
 from gradviz.model.findings import Phase

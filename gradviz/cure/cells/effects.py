@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from gradviz.cure.magics import is_skipped, without_wrappers
+from gradviz.cure.cells.magics import is_skipped, without_wrappers
 
 # Calls that show or save their arguments and leave them as they are.
 _LOOKS = re.compile(

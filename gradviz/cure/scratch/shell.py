@@ -7,9 +7,9 @@ from typing import Any
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 from traitlets.config import Config
 
-from gradviz.cure.magics import is_skipped, without_wrappers
-from gradviz.cure.overlay import Overlay
+from gradviz.cure.cells.magics import is_skipped, without_wrappers
 from gradviz.cure.program import Execution
+from gradviz.cure.scratch.overlay import Overlay
 from gradviz.notebook import registry
 
 

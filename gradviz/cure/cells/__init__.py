@@ -1,0 +1,1 @@
+"""Which of a notebook's cells, and which parts of them, a verification runs again."""
