@@ -1,8 +1,10 @@
 """The computation graph in Graphviz's DOT language, and drawn as SVG."""
 
+from collections import defaultdict
 from itertools import groupby
 
 import graphviz
+from msgspec.structs import replace
 
 from gradviz.model.graph import Edge, Graph, Node, NodeKind, SavedTensor
 from gradviz.model.trace import TraceData
@@ -50,17 +52,46 @@ def _diagram(trace: TraceData) -> graphviz.Digraph:
         edge_attr={"fontname": _FONT, "fontsize": "10"},
     )
     culprit = finding.culprit_node if finding else None
-    by_step = sorted(graph.nodes, key=lambda node: (node.step is not None, node.step or 0))
+    bundles = _parameter_bundles(graph, culprit)
+    merged = {node.id for bundle in bundles.values() for node in bundle[1:]}
+    drawn = (node for node in graph.nodes if node.id not in merged)
+    by_step = sorted(drawn, key=lambda node: (node.step is not None, node.step or 0))
     for step, nodes in groupby(by_step, key=lambda node: node.step):
         region = graphviz.Digraph(None if step is None else f"cluster_step_{step}")
         if step is not None:
             region.attr(label=f"step {step}", labeljust="l", style="rounded", color=_GREY)
         for node in nodes:
-            region.node(f"n{node.id}", **_node_attributes(node, graph, node.id == culprit))
+            attributes = _node_attributes(node, graph, node.id == culprit)
+            if node.id in bundles:
+                attributes["label"] = _label(*map(_with_shape, bundles[node.id]), "parameters")
+            region.node(f"n{node.id}", **attributes)
         diagram.subgraph(region)
     for edge in graph.edges:
-        diagram.edge(f"n{edge.source}", f"n{edge.target}", **_edge_attributes(edge))
+        if edge.source not in merged:
+            shown = replace(edge, shape=None) if edge.source in bundles else edge
+            diagram.edge(f"n{edge.source}", f"n{edge.target}", **_edge_attributes(shown))
     return diagram
+
+
+def _parameter_bundles(graph: Graph, culprit: int | None) -> dict[int, list[Node]]:
+    """Sound parameters that feed the same calls, by the id of the first. In a row they are pages wide."""
+    uses = defaultdict(set)
+    for edge in graph.edges:
+        uses[edge.source].add((edge.target, edge.detached, edge.carrier))
+    targets = {edge.target for edge in graph.edges}
+    alike = defaultdict(list)
+    for node in graph.nodes:
+        if node.kind == "parameter" and node.id != culprit and node.id not in targets and not node.nonfinite:
+            alike[frozenset(uses[node.id])].append(node)
+    return {nodes[0].id: nodes for nodes in alike.values() if len(nodes) > 1}
+
+
+def _with_shape(node: Node) -> str:
+    return " ".join(filter(None, (node.name or node.op, _shape(node.shape))))
+
+
+def _shape(shape: tuple[int, ...] | None) -> str | None:
+    return None if shape is None else f"[{', '.join(map(str, shape))}]"
 
 
 def _node_attributes(node: Node, graph: Graph, culprit: bool) -> dict[str, str]:
@@ -90,8 +121,7 @@ def _conflict(saved: SavedTensor) -> str | None:
 
 
 def _edge_attributes(edge: Edge) -> dict[str, str]:
-    shape = None if edge.shape is None else f"[{', '.join(map(str, edge.shape))}]"
-    attributes = {"label": _label(edge.carrier, shape, "detached" if edge.detached else None)}
+    attributes = {"label": _label(edge.carrier, _shape(edge.shape), "detached" if edge.detached else None)}
     if edge.carrier:
         attributes |= {"color": _RED, "fontcolor": _RED, "penwidth": "2"}
     elif edge.detached:

@@ -26,6 +26,8 @@ _ACCENT = {
     "added": "#2a9147",
     "removed": "#e5484d",
 }
+# nbconvert's style sheet gives `pre` the page's font, which would put the underlines out of line.
+_LISTING = "font-family: monospace; font-size: 13px; white-space: pre; overflow: auto; margin: 8px 0"
 _CODE = re.compile(r"`([^`]+)`")
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'wasm-unsafe-eval' blob:; worker-src blob:; "
@@ -96,7 +98,7 @@ def _listing(rows: Iterable[Row], culprit: str = "error") -> str:
         "".join(_accented(culprit if style == "culprit" else style, text) for style, text in row)
         for row in rows
     )
-    return '<pre style="white-space: pre; overflow: auto; margin: 8px 0">' + "\n".join(lines) + "</pre>"
+    return f'<pre style="{_LISTING}">' + "\n".join(lines) + "</pre>"
 
 
 def _accented(style: str, text: str) -> str:

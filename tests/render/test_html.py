@@ -37,6 +37,11 @@ def test_html_says_exactly_what_the_text_says(data):
     assert letters(Parsed(render_html(data)).text) == letters(render_text(data))
 
 
+def test_listings_name_a_fixed_width_font():
+    markup = render_html(overwritten_weight())
+    assert markup.count('<pre style="font-family: monospace;') == markup.count("<pre") == 2
+
+
 def test_only_markup_that_survives_sanitising_is_used():
     parsed = Parsed(render_html(with_text_everywhere(MARKUP)))
     assert set(parsed.tags) == {"div", "p", "strong", "span", "code", "pre", "br"}
