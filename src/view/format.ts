@@ -33,7 +33,11 @@ export function formatSeconds(seconds: number): string {
 /** Cuts the start, because the end of a dotted name tells most. */
 export function shorten(text: string, limit: number): string {
   const points = Array.from(text);
-  return points.length <= limit ? text : `…${points.slice(1 - limit).join('')}`;
+  if (points.length <= limit) return text;
+  return `…${points
+    .slice(1 - limit)
+    .join('')
+    .replace(/^\w{0,6}\./, '')}`;
 }
 
 /** Cuts the end, because the start of an expression or an operation's name tells most. */

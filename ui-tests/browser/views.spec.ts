@@ -88,6 +88,32 @@ test('versions lead to the graph only where it is their own', async ({ page }) =
   await expect(workbench.getByRole('region', { name: 'Node details' })).toBeVisible();
 });
 
+test('a loop of harmless writes is one stop on the way to the conflict', async ({ page }) => {
+  const place = { cell: 1, line: 2, source: 'states[t] = x' };
+  const event = (action: string, version: number, conflict = false) => ({
+    action,
+    version,
+    conflict,
+    step: 0,
+    place,
+  });
+  const writes = [1, 2, 3].map((version) => event('written', version));
+  const events = [
+    ...writes,
+    event('saved', 3),
+    event('written', 4, true),
+    event('needed', 3, true),
+  ];
+  const timelines = [{ name: 'states', shape: null, events }];
+  const workbench = await openPage(page, { format: 1, id: 'a', status: 'failed', timelines });
+  await expect((await showView(workbench, 'Versions')).getByRole('listitem')).toContainText([
+    /^v3Written in place repeatedly/,
+    /^v3Saved/,
+    /^v4Overwritten/,
+    /needs v3 but finds v4/,
+  ]);
+});
+
 test('gradients are plotted for every layer of a real run', async ({ page }) => {
   const gradients = await showView(await openPage(page, traceOf('transformer')), 'Gradients');
   await expect(
@@ -102,6 +128,8 @@ test('gradients are plotted for every layer of a real run', async ({ page }) => 
   const norm = await value.innerText();
   await gradients.getByRole('button', { name: 'Update ÷ weight' }).click();
   await expect(value).not.toHaveText(norm);
+  // Updates are sampled, and a step that was skipped must not read as one without an update.
+  await expect(gradients.getByRole('img', { name: 'has none' })).toHaveCount(0);
   await expect(gradients).toContainText('stays within its own step');
 });
 

@@ -107,12 +107,15 @@ function Remarks({ word, texts }: { word: 'note' | 'help'; texts: readonly strin
   );
 }
 
+const ABOUT_LEARNING = ['zero-gradient', 'not-updated', 'stale-gradient'];
+
 function EvidenceLinks({ finding }: { finding: Finding }) {
   const { view } = useHost();
   const links: [View, string, boolean][] = [
     ['graph', 'See the graph', finding.graph !== null],
     ['versions', 'See the versions', finding.timelines.length > 0],
     ['nonfinite', 'See the NaN path', finding.path.length > 0],
+    ['gradients', 'See the gradients', ABOUT_LEARNING.includes(finding.kind)],
   ];
   return (
     <div class="gv-actions">

@@ -1,4 +1,4 @@
-import { diffArrays, diffWordsWithSpace } from 'diff';
+import { diffArrays } from 'diff';
 import type { ComponentChildren } from 'preact';
 import { joinAdjacent, linesIn, placeOf } from '../../model/edits';
 import type { Edit } from '../../model/trace';
@@ -7,6 +7,7 @@ import { PlaceLink } from '../parts/Source';
 
 // Edits come from saved outputs too, and a crafted one must not hang the page.
 const BOUNDED = { maxEditLength: 400 };
+const TOKEN = /\d[\d.]*(?:e[+-]?\d+)?|[\p{L}\d_]+|[-+*/]=|\s+|./gu;
 const HIDDEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 
 /** Spells out characters that could make code look like other code. */
@@ -67,10 +68,12 @@ function Hunk({ edit: { original, text } }: { edit: Edit }) {
 
 /** The line, with the words that its twin lacks marked. */
 function stressed(line: string, twin: string): ComponentChildren {
-  const words = diffWordsWithSpace(twin, line, BOUNDED)?.filter(({ removed }) => !removed);
-  return (
-    words?.map(({ value, added }) =>
-      added ? <mark>{breakable(value)}</mark> : breakable(value),
-    ) ?? breakable(line)
-  );
+  const tokens = (text: string) => text.match(TOKEN) ?? [];
+  const parts = diffArrays<string>(tokens(twin), tokens(line), BOUNDED) ?? [
+    { value: [line], added: false, removed: false },
+  ];
+  return parts.map(({ value, added, removed }) => {
+    const text = !removed && breakable(value.join(''));
+    return added ? <mark>{text}</mark> : text;
+  });
 }

@@ -22,7 +22,7 @@ interface Props {
   /** The index of the step whose values are written out. */
   at: number;
   onLayer: (name: string) => void;
-  onPoint: (index: number | null) => void;
+  onPoint: (step: number | null) => void;
 }
 
 export function HeatMap({ history, measure, layer, at, onLayer, onPoint }: Props) {
@@ -31,7 +31,7 @@ export function HeatMap({ history, measure, layer, at, onLayer, onPoint }: Props
   const [low, high] = range ?? [0, 1];
   const point = ({ currentTarget, clientX }: MouseEvent) => {
     const { left, width } = (currentTarget as HTMLElement).getBoundingClientRect();
-    onPoint(Math.max(0, Math.floor(((clientX - left) / width) * steps.length)));
+    onPoint(steps[Math.floor(((clientX - left) / width) * steps.length)] ?? null);
   };
   return (
     <div class="gv-heat">

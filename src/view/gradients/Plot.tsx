@@ -11,7 +11,7 @@ export function Plot(props: Chart & { label: string }) {
   latest.current = props;
   const { width } = useSize(holder);
   const theme = useThemeChanges();
-  const { steps, main, others, scale, marked, label } = props;
+  const { steps, main, others, scale, span, marked, label } = props;
 
   useLayoutEffect(() => {
     if (!holder.current || width === 0) return;
@@ -25,7 +25,7 @@ export function Plot(props: Chart & { label: string }) {
   }, [width, theme, scale, others?.length]);
   useLayoutEffect(
     () => plot.current?.setData(dataFor(latest.current)),
-    [steps, main, others, marked],
+    [steps, main, others, marked, span],
   );
 
   return (

@@ -11,16 +11,22 @@ const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7, 8].flatMap((power) =>
   [1, 2, 5].map((n) => n * 10 ** power),
 );
 
-export interface Chart {
+/** The step axis that all charts share. */
+export interface Axis {
+  /** Every step of the run, of which a chart may plot a part. */
+  span: readonly number[];
+  /** The step in which the chosen finding first appeared. */
+  marked?: number;
+  onPoint: (step: number | null) => void;
+}
+
+export interface Chart extends Axis {
   steps: number[];
   /** The line in front. */
   main: readonly Reading[];
   /** Faint lines for comparison. */
   others?: readonly (readonly Reading[])[];
   scale: 'linear' | 'log' | 'count';
-  /** The step in which the chosen finding first appeared. */
-  marked?: number;
-  onPoint: (index: number | null) => void;
 }
 
 export function optionsFor(element: HTMLElement, latest: { current: Chart }): uPlot.Options {
@@ -42,11 +48,19 @@ export function optionsFor(element: HTMLElement, latest: { current: Chart }): uP
       range: ({ data }, low, high) =>
         hasPoints(data) ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1],
     },
-    log: { range: exponentRange },
+    log: {
+      range: () => {
+        const [low, high] = exponentRange();
+        // Zeros get a row of their own below the scale.
+        return [latest.current.main.includes(0) ? low - (high - low) / 4 : low, high];
+      },
+    },
     count: { range: (_, __, most) => [0, Math.max(most, 1)] },
   };
-  const tick = (value: number) =>
-    scale === 'log' ? formatNumber(10 ** value) : formatNumber(value, 5);
+  const tick = (value: number) => {
+    if (scale !== 'log') return formatNumber(value, 5);
+    return value < exponentRange()[0] ? '' : formatNumber(10 ** value);
+  };
   return {
     width: element.clientWidth,
     height: HEIGHT,
@@ -54,7 +68,7 @@ export function optionsFor(element: HTMLElement, latest: { current: Chart }): uP
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, points: { show: false } },
     scales: {
-      x: { time: false, range: (_, low, high) => inset(low, Math.max(high, low + 1)) },
+      x: { time: false, range: () => stepRange(latest.current.span) },
       y: yScales[scale],
     },
     axes: [
@@ -91,7 +105,9 @@ export function optionsFor(element: HTMLElement, latest: { current: Chart }): uP
       },
     ],
     hooks: {
-      setCursor: [({ cursor }) => latest.current.onPoint(cursor.idx ?? null)],
+      setCursor: [
+        ({ cursor }) => latest.current.onPoint(latest.current.steps[cursor.idx ?? -1] ?? null),
+      ],
       drawAxes: [(plot) => markStep(plot, latest.current, colour('warning')())],
       draw: [(plot) => markUnplottable(plot, latest.current, colour('error')(), colour('text')())],
     },
@@ -99,7 +115,9 @@ export function optionsFor(element: HTMLElement, latest: { current: Chart }): uP
 }
 
 /** Keeps the first and last points clear of the axis's labels and the edge. */
-function inset(low: number, high: number): [number, number] {
+function stepRange(steps: readonly number[]): [number, number] {
+  const low = steps[0] ?? 0;
+  const high = Math.max(steps.at(-1) ?? 0, low + 1);
   const room = (high - low) * 0.03;
   return [low - room, high + room];
 }
@@ -151,7 +169,11 @@ function markUnplottable(plot: uPlot, { steps, main, scale }: Chart, alarm: stri
   ctx.fillStyle = alarm;
   mark('✕', bbox.top, (reading) => reading === 'nonfinite');
   ctx.fillStyle = plain;
-  if (scale === 'log') mark('○', bbox.top + bbox.height, (reading) => reading === 0);
+  if (scale === 'log' && main.includes(0)) {
+    const y = bbox.top + bbox.height - 4 * uPlot.pxRatio;
+    mark('○', y, (reading) => reading === 0);
+    ctx.fillText('0', bbox.left - 9 * uPlot.pxRatio, y);
+  }
   ctx.restore();
 }
 

@@ -28,6 +28,27 @@ export function isPositive(reading: Reading | undefined): reading is number {
   return typeof reading === 'number' && reading > 0;
 }
 
+/** Only the steps in which some layer was measured: a step that was skipped must not look dead. */
+export function measuredOnly(history: History, measure: Measure): History {
+  const { steps, layers } = history;
+  const measured = steps.map((_, index) => layers.some((each) => each[measure][index] != null));
+  if (!measured.includes(true) || !measured.includes(false)) return history;
+  const kept = <T>(values: T[]) => values.filter((_, index) => measured[index]);
+  return {
+    ...history,
+    steps: kept(steps),
+    layers: layers.map((each) => ({ ...each, [measure]: kept(each[measure]) })),
+  };
+}
+
+/** The index of the last step up to `step`; null asks for the last of all. */
+export function indexAt(steps: readonly number[], step: number | null): number {
+  return Math.max(
+    steps.findLastIndex((each) => step === null || each <= step),
+    0,
+  );
+}
+
 /** Unbroken stretches of one special kind among the first `length` readings. */
 export function specialRuns(readings: readonly Reading[], length: number) {
   const runs: { kind: Special; start: number; length: number }[] = [];

@@ -10,6 +10,13 @@ const ENTRIES: [className: string, sample: ComponentChildren, meaning: string][]
   ['gv-box gv-box-ran', [face(), <path class="gv-tick" d="M4 10l2 2 3-4.5" />], PROGRESS_WORDS.ran],
   ['gv-box gv-box-pending', face(), PROGRESS_WORDS.pending],
   ['gv-box gv-box-failed', face(), PROGRESS_WORDS.failed],
+  [
+    'gv-box',
+    <g class="gv-box" data-alarm>
+      {face()}
+    </g>,
+    'has the problem that it names',
+  ],
   ['gv-box gv-box-freed', face(), PROGRESS_WORDS.freed],
   ['gv-box gv-box-no-gradient', face(), PROGRESS_WORDS['no-gradient']],
   ['gv-box', [face(), <path class="gv-saves" d="M18 2h8v8z" />], 'saves tensors for backward'],

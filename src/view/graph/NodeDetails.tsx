@@ -14,13 +14,11 @@ export function NodeDetails({ node, graph }: { node: Node; graph: Graph }) {
   const norm =
     gradient && (gradient.norm === null ? 'NaN or Inf' : `norm ${formatNumber(gradient.norm)}`);
   const facts: [string, string | null][] = [
-    ['Operation', node.op],
+    ['Operation', node.step === null ? node.op : `${node.op}, in step ${node.step}`],
     ['Module', node.module],
     ['Tensor', [shape && formatShape(shape), dtype, device].filter(Boolean).join(' · ')],
-    ['Step', node.step?.toString() ?? null],
     ['State', PROGRESS_WORDS[node.progress]],
     ['Gradient', norm],
-    ['Backward', [...new Set(node.backward)].join(', ')],
   ];
   const sources = graph.edges
     .filter(({ target }) => target === node.id)
@@ -28,6 +26,8 @@ export function NodeDetails({ node, graph }: { node: Node; graph: Graph }) {
   const targets = graph.edges
     .filter(({ source }) => source === node.id)
     .map(({ target }) => target);
+  const saved = node.saved.length > 0 && <SavedTable saved={node.saved} />;
+  const conflicted = node.saved.some(isOverwritten);
   return (
     <section class="gv-details" aria-label="Node details">
       <header>
@@ -36,22 +36,30 @@ export function NodeDetails({ node, graph }: { node: Node; graph: Graph }) {
         <IconButton icon="close" label="Close details" onClick={() => selection.chooseNode(null)} />
       </header>
       {place && <SourceLine place={place} />}
+      {conflicted && saved}
       <dl>
-        {facts.map(
-          ([term, value]) =>
-            value && (
-              <>
-                <dt>{term}</dt>
-                <dd>{value}</dd>
-              </>
-            ),
-        )}
+        {facts.map(([term, value]) => (
+          <Fact term={term} value={value} />
+        ))}
+      </dl>
+      {!conflicted && saved}
+      <dl>
         <Neighbours term="From" ids={new Set(sources)} graph={graph} />
         <Neighbours term="To" ids={new Set(targets)} graph={graph} />
+        <Fact term="Backward" value={[...new Set(node.backward)].join(', ')} />
       </dl>
-      {node.saved.length > 0 && <SavedTable saved={node.saved} />}
       {place && <LibraryFrames place={place} />}
     </section>
+  );
+}
+
+function Fact({ term, value }: { term: string; value: string | null }) {
+  if (!value) return null;
+  return (
+    <>
+      <dt>{term}</dt>
+      <dd>{value}</dd>
+    </>
   );
 }
 

@@ -10,6 +10,14 @@ function versionAt(events: readonly VersionEvent[], index: number): number | nul
   return events.slice(0, index + 1).findLast(({ action }) => action !== 'needed')?.version ?? null;
 }
 
+/** Harmless writes from one line are one stop, or a loop would push the conflict out of sight. */
+function repeats(one: VersionEvent, other: VersionEvent | undefined): boolean {
+  const key = ({ place: { file, cell, line }, through }: VersionEvent) =>
+    [file, cell, line, through].join();
+  const harmless = ({ action, conflict }: VersionEvent) => action === 'written' && !conflict;
+  return other !== undefined && harmless(one) && harmless(other) && key(one) === key(other);
+}
+
 const versionText = (version: number | null) => (version === null ? 'v?' : `v${version}`);
 
 export function TimelineCard({ timeline, open }: { timeline: Timeline; open: boolean }) {
@@ -40,13 +48,18 @@ export function TimelineCard({ timeline, open }: { timeline: Timeline; open: boo
         </p>
       )}
       <ol class="gv-rail" aria-label={`Versions of ${name}`}>
-        {events.map((event, index) => (
-          <Moment
-            event={event}
-            found={versionAt(events, index)}
-            broken={firstBadWrite >= 0 && index >= firstBadWrite && index < clash}
-          />
-        ))}
+        {events.map((event, index) => {
+          if (repeats(event, events[index + 1])) return null;
+          const first = events.slice(0, index).findLastIndex((each) => !repeats(each, event)) + 1;
+          return (
+            <Moment
+              event={event}
+              since={first < index ? events[first] : undefined}
+              found={versionAt(events, index)}
+              broken={firstBadWrite >= 0 && index >= firstBadWrite && index < clash}
+            />
+          );
+        })}
       </ol>
     </details>
   );
@@ -67,8 +80,15 @@ function describe({ action, version, conflict }: VersionEvent, found: number | n
   }
 }
 
-function Moment(props: { event: VersionEvent; found: number | null; broken: boolean }) {
-  const { event, found, broken } = props;
+interface MomentProps {
+  event: VersionEvent;
+  /** The first of the like writes that `event` ends. */
+  since?: VersionEvent;
+  found: number | null;
+  broken: boolean;
+}
+
+function Moment({ event, since, found, broken }: MomentProps) {
   const { action, version, step, place, through, node } = event;
   const bad = event.conflict && (action === 'written' || action === 'needed');
   const { selection } = useHost();
@@ -83,14 +103,21 @@ function Moment(props: { event: VersionEvent; found: number | null; broken: bool
       <span class="gv-marker">{versionText(version)}</span>
       <div>
         <p>
-          <b>{describe(event, found)}</b>
+          <b>
+            {describe(event, found)}
+            {since && ' repeatedly'}
+          </b>
           {through && (
             <>
               {' '}
               through <code>{through}</code>
             </>
           )}{' '}
-          {step !== null && <span class="gv-muted gv-nowrap">in step {step}</span>}
+          {step !== null && (
+            <span class="gv-muted gv-nowrap">
+              {since && since.step !== step ? 'up to' : 'in'} step {step}
+            </span>
+          )}
         </p>
         <SourceLine place={place} culprit={bad && action === 'written'} />
         <div class="gv-links">

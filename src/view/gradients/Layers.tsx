@@ -1,0 +1,73 @@
+import { useMemo, useState } from 'preact/hooks';
+import type { Finding, History } from '../../model/trace';
+import { counted } from '../format';
+import { useHost } from '../host';
+import type { Axis } from './chart';
+import { Figure } from './Figure';
+import { HeatMap } from './HeatMap';
+import { Plot } from './Plot';
+import { indexAt, measuredOnly, readingText, type Measure } from './readings';
+
+const MEASURES: [Measure, string][] = [
+  ['gradient_norm', 'Gradient norm'],
+  ['update_ratio', 'Update ÷ weight'],
+];
+
+function layerNamedBy(finding: Finding | null, { layers }: History) {
+  return layers.find(({ name }) =>
+    finding?.names.some((each) => each === name || each.startsWith(`${name}.`)),
+  );
+}
+
+/** One measure of every layer, as lines and as a heat map. `pointed` is a step. */
+export function Layers(props: { history: History; axis: Axis; pointed: number | null }) {
+  const { axis, pointed } = props;
+  const finding = useHost().selection.finding.value;
+  const [measure, setMeasure] = useState<Measure>('gradient_norm');
+  const [chosen, setChosen] = useState<string | null>(null);
+  const history = useMemo(() => measuredOnly(props.history, measure), [props.history, measure]);
+  const { steps, layers } = history;
+  const lines = useMemo(() => layers.map((each) => each[measure]), [layers, measure]);
+  const layer =
+    layers.find(({ name }) => name === chosen) ?? layerNamedBy(finding, history) ?? layers[0];
+  if (!layer) return null;
+  const at = indexAt(steps, pointed);
+  return (
+    <section class="gv-figure" aria-label="Layers">
+      <div class="gv-segments" role="group" aria-label="Measure">
+        {MEASURES.map(([each, name]) => (
+          <button type="button" aria-pressed={each === measure} onClick={() => setMeasure(each)}>
+            {name}
+          </button>
+        ))}
+      </div>
+      <Figure
+        title={<code>{layer.name}</code>}
+        readout={`${readingText(layer[measure][at])} at step ${steps[at]}`}
+      >
+        <Plot
+          {...axis}
+          label={`${layer.name} by step`}
+          steps={steps}
+          main={layer[measure]}
+          others={lines}
+          scale="log"
+        />
+      </Figure>
+      <HeatMap
+        history={history}
+        measure={measure}
+        layer={layer.name}
+        at={at}
+        onLayer={setChosen}
+        onPoint={axis.onPoint}
+      />
+      {history !== props.history && (
+        <p class="gv-muted gv-small">
+          Measured in {steps.length} of {counted(props.history.steps.length, 'step')}; the others
+          are left out.
+        </p>
+      )}
+    </section>
+  );
+}
