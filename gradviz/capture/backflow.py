@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gradviz.capture import measure, private
+from gradviz.capture.finite import inherited_taint, is_mask
 from gradviz.capture.ledger import Ledger, grad_fn
 from gradviz.capture.nodes import Node
 from gradviz.capture.passes import Running
@@ -60,8 +61,27 @@ def _value_of(node: BackwardNode, fact: BackwardPass) -> Value:
 
 
 def _unchecked(running: Running, leaf_node: Node, ledger: Ledger) -> Taint:
-    """A gradient overflowed where no hook was looking; the leaf's own operation is all that is known."""
+    """A gradient went bad where no hook was looking: at a node with a bad operand, or else by overflow."""
     described, fact = running.describe(ledger), running.fact
     leaf = described[leaf_node]
+    above = {leaf}
+    for node in reversed(described.values()):
+        if not above.isdisjoint(node.children):
+            above.add(node)
+    for own, node in described.items():
+        value = node.value
+        if node in above and value and value.op.creates_nonfinite and own not in running.watch.sent:
+            operand = next((taint for each in value.inputs if (taint := inherited_taint(each))), None)
+            if operand is not None and not is_mask(operand):
+                return Taint(
+                    value,
+                    "backward",
+                    fact.step,
+                    operand,
+                    has_nan=True,
+                    node=node.name,
+                    depth=operand.depth + 1,
+                )
+    # For an overflow, the leaf's own operation is all that is known.
     user = next((node for node in described.values() if leaf in node.children), leaf)
     return Taint(_value_of(user, fact), "backward", fact.step, has_nan=True, exact=False, node=user.name)

@@ -7,6 +7,7 @@ import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -14,11 +15,12 @@ from torch import Tensor
 from gradviz.capture import backflow, measure, nodes, private, sampling
 from gradviz.capture.finite import Call
 from gradviz.capture.gradients import GradientWatch
-from gradviz.capture.ledger import grad_fn
+from gradviz.capture.ledger import grad_fn, tensor_of
 from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.passes import Running
+from gradviz.capture.readings import Numbers
 from gradviz.model.facts import BackwardPass, EarlierPass, Mutation, Saved
-from gradviz.model.records import Leaf, Site, Taint
+from gradviz.model.records import Leaf, Site, Taint, Value
 
 if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
@@ -68,7 +70,6 @@ class BackwardWatch:
 
     def _open(self, call: Call, accumulates: bool) -> Running:
         tracer, ledger, kwargs = self._tracer, self._ledger, call.kwargs
-        tracer.finite.settle()
         ledger.updating = False  # a step that raised has left it set
         site = ledger.sites.current()[0]
         earlier_passes = self._passes_at.get(site, 0)
@@ -91,6 +92,8 @@ class BackwardWatch:
             trace_clock=ledger.start_clock,
         )
         self._read_loss(fact, outputs)
+        if fact.sampled or self._suspicious:  # worth a wait of its own, to know which nodes to hook
+            ledger.readings.settle()
         roots = [grad_fn(tensor) for tensor in outputs]
         walk = Walk(roots, [grad_fn(tensor) or tensor for tensor in targets] if targets else None)
         if len(walk.numbers) >= nodes.MAX_NODES:
@@ -107,19 +110,30 @@ class BackwardWatch:
         )
 
     def _read_loss(self, fact: BackwardPass, outputs: list[Tensor]) -> None:
-        for root, tensor in zip(fact.roots, outputs, strict=True):
-            if root.total is None or root.shape or root.leaf or not root.inputs:
-                root.total = measure.total(tensor)
+        scalars = [
+            measure.lazy_total(tensor)
+            if root.total is None or root.shape or root.leaf or not root.inputs
+            else None
+            for root, tensor in zip(fact.roots, outputs, strict=True)
+        ]
+        is_single = len(outputs) == 1 and outputs[0].numel() == 1
+        scale = tensor_of(fact.roots[0].inputs[-1]) if is_single and _is_scaled(fact.roots[0]) else None
+        scalars.append(None if scale is None else measure.lazy_total(scale))
+        self._ledger.readings.ask(scalars, partial(self._note_loss, fact, is_single))
+
+    def _note_loss(self, fact: BackwardPass, is_single: bool, read: Numbers) -> None:
+        *totals, scale = read
+        for root, total in zip(fact.roots, totals, strict=True):
+            root.total = root.total if total is None else total
             if root.taint is not None or measure.is_bad(root.total):
                 self._tracer.finite.taint_of(root, root)
-        if len(outputs) == 1 and outputs[0].numel() == 1:
+        if is_single:
             root = fact.roots[0]
             fact.loss = root.total
-            if root.op.family == "mul" and root.site.passes_through("GradScaler.scale"):
+            if _is_scaled(root):
                 fact.loss = root.inputs[0].total
-                scale = root.inputs[-1].ref()
                 known = root.total / fact.loss if fact.loss and root.total else 0.0
-                fact.loss_scale = (isinstance(scale, Tensor) and measure.total(scale)) or known or 2.0
+                fact.loss_scale = scale or known or 2.0
 
     def _choose_detail(self, fact: BackwardPass, size: int, is_first: bool) -> None:
         self._measured_nodes += size
@@ -166,9 +180,9 @@ class BackwardWatch:
 
     def end(self, running: Running, result: Any, error: Exception | None) -> None:
         tracer, ledger, fact = self._tracer, self._ledger, running.fact
-        tracer.finite.settle()
-        running.watch.settle()
-        if error is None and running.leaves and not self._read_gradients(running):
+        if error is not None or not running.leaves:
+            ledger.readings.settle()
+        elif not self._read_gradients(running):
             self.remember(running.memory)
             self._report(running, {}, {}, None, is_news=False)
             return
@@ -205,10 +219,11 @@ class BackwardWatch:
         fact = running.fact
         reached = {leaf: grad for leaf, tensor in running.leaves.items() if (grad := tensor.grad) is not None}
         self._tracer.leaves.after_backward(reached)
-        if self._is_like_the_last(running, reached) and measure.are_mild(list(reached.values())):
+        gradients, readings = list(reached.values()), self._ledger.readings
+        if not readings.waiting and self._is_like_the_last(running, reached) and measure.are_mild(gradients):
             self._tracer.steps.note_gradients(are_mild=True, reported=False)
             return False
-        norms = measure.norms(list(reached.values()))
+        norms = measure.confirmed_norms(readings.settle(*measure.lazy_norms(gradients)), gradients)
         if None in norms:
             self._ledger.cannot_see("The gradients of some tensors could not be read, and count as healthy.")
         fact.gradients = {
@@ -287,6 +302,10 @@ class BackwardWatch:
         running.fact.error = f"{type(error).__name__}: {error}"
         running.fact.failed_node = autopsy.failed_node(running.described, str(error))
         autopsy.name_old_tensors(running.described)
+
+
+def _is_scaled(loss: Value) -> bool:
+    return loss.op.family == "mul" and loss.site.passes_through("GradScaler.scale")
 
 
 def _tensors(given: Any) -> list[Tensor]:

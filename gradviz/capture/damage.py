@@ -3,15 +3,17 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradviz.capture import measure
-from gradviz.capture.finite import ForwardCheck, is_mask
+from gradviz.capture.finite import ForwardCheck, inherited_taint, is_mask
 from gradviz.capture.ledger import Ledger, tensor_of
 from gradviz.capture.naming import Namer
+from gradviz.capture.readings import Numbers
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, Damage, LossCall
 from gradviz.model.records import Leaf, OptimizerRecord, Site, Taint, Value
@@ -54,7 +56,6 @@ class DamageWatch:
 
     def before_update(self, tensors: Iterable[Tensor], site: Site, optimizer: OptimizerRecord) -> bool:
         """Reports non-finite gradients, and returns whether there are any."""
-        self._finite.settle()
         if not self._finite.seen_any:
             return False
         bad = [(tensor, taint) for tensor in tensors if (taint := self._gradient_taint(tensor))]
@@ -72,6 +73,37 @@ class DamageWatch:
             self._report_parameters(optimizer, tensors, site)
         if self._finite.seen_any:
             self.audit_buffers(site)
+
+    def after_unread_update(self, tensors: list[Tensor], site: Site, optimizer: OptimizerRecord) -> None:
+        """Like `after_update`, but the parameters' norms are read along with the next step's numbers."""
+        ledger = self._ledger
+        values = [
+            (ledger.value_of(t, site), None if t.grad is None else ledger.known(t.grad)) for t in tensors
+        ]
+        late = partial(self._report_late, values, site, optimizer, ledger.step)
+        ledger.readings.ask(measure.lazy_norms(tensors), late)
+
+    def _report_late(
+        self,
+        values: list[tuple[Value, Value | None]],
+        site: Site,
+        optimizer: OptimizerRecord,
+        step: int,
+        norms: Numbers,
+    ) -> None:
+        bad = [
+            (value, gradient and inherited_taint(gradient))
+            for (value, gradient), norm in zip(values, norms, strict=True)
+            if measure.is_bad(norm) and value.taint is None and _is_spoiled(value)
+        ]
+        if bad:
+            known = next((taint for _, taint in bad if taint), None)
+            taint = known or Taint(self._step_of(bad[0][0], site, step), "update", step, has_nan=True)
+            for value, _ in bad:
+                value.taint = taint
+            self._finite.seen_any = True
+            names = self._names(value.leaf for value, _ in bad if value.leaf)
+            self.report(taint, "parameter", site, names, step, optimizer=optimizer)
 
     def _report_parameters(self, optimizer: torch.optim.Optimizer, tensors: list[Tensor], site: Site) -> None:
         ledger = self._ledger
@@ -145,7 +177,6 @@ class DamageWatch:
             self.report(taint, "error", site, error=f"{type(error).__name__}: {error}")
 
     def finish(self, site: Site) -> None:
-        self._finite.settle()
         self.audit_buffers(site)
         if self._unapplied and self._backward and not self._updates:
             birth = self._unapplied[0].trail()[0].bad
@@ -153,10 +184,19 @@ class DamageWatch:
             if self._backward.loss_scale == 1 or not overflowed:
                 self._report_unapplied()
 
-    def report(self, taint: Taint, to: Any, site: Site, names: tuple[str, ...] = (), **detail: Any) -> None:
+    def report(
+        self,
+        taint: Taint,
+        to: Any,
+        site: Site,
+        names: tuple[str, ...] = (),
+        step: int | None = None,
+        **detail: Any,
+    ) -> None:
         if not taint.reported:
             self._namer.survey()
-        step, backward, losses = self._ledger.step, self._backward, self._losses
+        step = self._ledger.step if step is None else step
+        backward, losses = self._backward, self._losses
         damage = Damage(
             taint=taint, to=to, site=site, step=step, names=names, backward=backward, losses=losses, **detail
         )
@@ -181,24 +221,11 @@ class DamageWatch:
     def _born_in_update(
         self, tensor: Tensor, before: Value, site: Site, optimizer: torch.optim.Optimizer
     ) -> Taint:
-        ledger = self._ledger
-        ledger.serial += 1
-        shape, dtype = before.shape, before.dtype
-        value = Value(
-            operators.OPTIMIZER_STEP,
-            site,
-            None,
-            ledger.step,
-            ledger.serial,
-            (),
-            shape,
-            dtype,
-            False,
-            before.ref,
-        )
-        value.leaf = before.leaf
+        step = self._ledger.step
         bad = measure.bad_elements(tensor)
-        taint = Taint(value, "update", ledger.step, None, bad, has_nan=bool(bad and bad.nan))
+        taint = Taint(
+            self._step_of(before, site, step), "update", step, None, bad, has_nan=bool(bad and bad.nan)
+        )
         if bad is not None and tensor.grad is not None:
             state = optimizer.state.get(tensor, {}).items()
             operands = {"gradient": tensor.grad}
@@ -207,6 +234,18 @@ class DamageWatch:
                 measure.sample(name, None, each, bad.index) for name, each in operands.items()
             )
         return taint
+
+    def _step_of(self, before: Value, site: Site, step: int) -> Value:
+        """A record of an optimizer step as the call that wrote one parameter."""
+        self._ledger.serial = serial = self._ledger.serial + 1
+        op, shape, dtype = operators.OPTIMIZER_STEP, before.shape, before.dtype
+        return Value(op, site, None, step, serial, (), shape, dtype, False, before.ref, leaf=before.leaf)
+
+
+def _is_spoiled(value: Value) -> bool:
+    """A norm can overflow though every element is finite."""
+    tensor = tensor_of(value)
+    return tensor is not None and measure.is_bad(measure.norms([tensor])[0])
 
 
 def _trains(backward: BackwardPass) -> bool:

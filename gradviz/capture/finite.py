@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -10,13 +11,14 @@ from torch import Tensor
 from gradviz.capture import composites, measure, private
 from gradviz.capture.ledger import Ledger, grad_fn, tensor_of
 from gradviz.capture.nodes import Walk
+from gradviz.capture.readings import Numbers
 from gradviz.model import operators
 from gradviz.model.findings import Phase
 from gradviz.model.records import NO_NODE, BadElements, Sample, Site, Taint, Value
 
 MAX_TRAIL = 200
 MAX_SAMPLES = 4
-MAX_WAITING = 4096
+MAX_WRITTEN = 4096
 
 
 class Call(Struct):
@@ -58,7 +60,6 @@ class Suspects:
 class ForwardCheck:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._waiting: list[tuple[Value, Tensor | None, bool, Phase]] = []
         self.suspects = Suspects()
         self._inner: dict[Site, str | None] = {}
         self.written: dict[int, Taint] = {}
@@ -69,14 +70,10 @@ class ForwardCheck:
     def check(self, value: Value, tensor: Tensor, call: Call) -> None:
         """Checks the result of a call that can make non-finite values, or that was given some."""
         if not measure.reads_at_once(tensor) and value.site not in self.suspects.open:
-            self._waiting.append(
-                (value, measure.lazy_total(tensor), call.spells_nonfinite(), self._phase(value))
-            )
-            if len(self._waiting) >= MAX_WAITING:
-                self.settle()
+            link = partial(self._link, value, call.spells_nonfinite(), self._phase(value))
+            self._ledger.readings.ask([measure.lazy_total(tensor)], link)
             return
-        if self._waiting:
-            self.settle()
+        self._ledger.readings.settle()
         value.total = measure.total(tensor)
         if measure.is_bad(value.total):
             self.suspects.close(value.site)
@@ -160,32 +157,29 @@ class ForwardCheck:
         values = map(self._ledger.known, Walk([grad_fn(tensor)]).leaves.values())
         return _worst(value and value.taint for value in values)
 
-    def settle(self) -> None:
-        """Reads the sums that were left on a device, and links up what they show."""
-        if not self._waiting:
-            return
-        waiting, self._waiting = self._waiting, []
-        totals = measure.read_all([total for _, total, _, _ in waiting])
-        for (value, _, spelled, phase), total in zip(waiting, totals, strict=True):
-            value.total = total
-            parent = _worst(source.taint or _unchecked_origin(source).taint for source in value.inputs)
-            if measure.is_bad(total):
-                if parent is not None and (parent.reported or parent.depth >= MAX_TRAIL):
-                    self._mark(value, parent)
-                    continue
-                if parent is None and not spelled:
-                    parent = _worst(
-                        [self.taint_of(source, value, tensor_of(value)) for source in value.inputs]
-                    )
-                self._mark(value, self._new_taint(value, parent, total != total, spelled, phase))
-                if parent is None and not spelled:
-                    self.suspects.add(value.site)
-            if parent is not None or value.taint is not None:
-                self.note_use(value)
+    def _link(self, value: Value, spelled: bool, phase: Phase, read: Numbers) -> None:
+        """Links up what a sum shows that was left on a device."""
+        value.total = total = read[0]
+        parent = _worst(map(inherited_taint, value.inputs))
+        if measure.is_bad(total):
+            if parent is not None and (parent.reported or parent.depth >= MAX_TRAIL):
+                self._mark(value, parent)
+                return
+            if parent is None and not spelled:
+                # A copy or view may be gone by now, while the data that it came from is still there.
+                sources = (
+                    each if tensor_of(each) is not None else _unchecked_origin(each) for each in value.inputs
+                )
+                parent = _worst([self.taint_of(source, value, tensor_of(value)) for source in sources])
+            self._mark(value, self._new_taint(value, parent, total != total, spelled, phase))
+            if parent is None and not spelled:
+                self.suspects.add(value.site)
+        if parent is not None or value.taint is not None:
+            self.note_use(value)
 
     def end_round(self) -> None:
         self.exposed_nodes.clear()
-        if len(self.written) > MAX_WAITING:
+        if len(self.written) > MAX_WRITTEN:
             self.written.clear()
 
     def _phase(self, value: Value) -> Phase:
@@ -232,6 +226,11 @@ def keeps_statistics(value: Value) -> bool:
 def is_mask(taint: Taint) -> bool:
     """Whether these are infinities that the user put there, and that have done nothing yet."""
     return taint.written_out and not taint.has_nan
+
+
+def inherited_taint(value: Value) -> Taint | None:
+    """On an accelerator, calls that only move values may have run before their operands' taints showed."""
+    return value.taint or _unchecked_origin(value).taint
 
 
 def _worst(taints: Any) -> Taint | None:

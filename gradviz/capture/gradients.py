@@ -12,6 +12,7 @@ from gradviz.capture import measure, private
 from gradviz.capture.finite import MAX_SAMPLES, MAX_TRAIL, Suspects
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.nodes import Node, Walk
+from gradviz.capture.readings import Numbers
 from gradviz.model import operators
 from gradviz.model.records import BadElements, Sample, Taint, Value
 
@@ -22,6 +23,10 @@ def _fits(operand: Tensor, gradient: Tensor) -> bool:
     """Whether an operand lines up with a gradient element by element."""
     sizes = zip(measure.shape_of(operand)[::-1], measure.shape_of(gradient)[::-1], strict=False)
     return operand.dim() <= gradient.dim() and all(own in (1, other) for own, other in sizes)
+
+
+def _fill_in(row: Numbers, position: int, read: Numbers) -> None:
+    row[position] = read[0]
 
 
 @dataclass(slots=True)
@@ -45,9 +50,8 @@ class GradientWatch:
         self._computed: dict[Node, list[Value]] = {}
         self._handles: list[Any] = []
         self._evidence: dict[Node, _Evidence] = {}
-        self._waiting: list[tuple[list[float | None], int, Tensor | None]] = []
         self._with_norms = False
-        self.sent: dict[Node, list[float | None]] = {}
+        self.sent: dict[Node, Numbers] = {}
 
     def attach(self, thorough: bool, with_norms: bool, exposed: set[int]) -> None:
         self._with_norms = with_norms
@@ -73,30 +77,20 @@ class GradientWatch:
         while self._handles:
             self._handles.pop().remove()
 
-    def settle(self) -> None:
-        if not self._waiting:
-            return
-        readings = measure.read_all([scalar for *_, scalar in self._waiting])
-        for (row, position, _), reading in zip(self._waiting, readings, strict=True):
-            row[position] = reading
-        self._waiting.clear()
-
     def _after(self, node: Node, sent: tuple[Tensor | None, ...], arrived: tuple[Tensor | None, ...]) -> None:
-        row: list[float | None] = []
-        self.sent[node] = row
-        for gradient in sent:
-            reading = None if gradient is None else measure.tiny_norm(gradient)
-            if gradient is not None and reading is None:
+        row = self.sent[node] = [None if each is None else measure.tiny_norm(each) for each in sent]
+        for position, gradient in enumerate(sent):
+            if gradient is not None and row[position] is None:
                 scalar = measure.lazy_norm(gradient) if self._with_norms else measure.lazy_total(gradient)
                 if not measure.reads_at_once(gradient) and type(node).__name__ not in self._suspects.open:
-                    self._waiting.append((row, len(row), scalar))
+                    self._ledger.readings.ask([scalar], partial(_fill_in, row, position))
                     if (known := self._ledger.known(gradient)) is not None:
                         self._computed.setdefault(node, []).append(known)
                 elif (reading := measure.read(scalar)) is not None:
-                    reading = measure.confirmed_norm(reading, gradient) if self._with_norms else reading
-                    if measure.is_bad(reading) and not self._examine(node, gradient, arrived):
-                        reading = None
-            row.append(reading)
+                    if self._with_norms:
+                        (reading,) = measure.confirmed_norms([reading], [gradient])
+                    if not measure.is_bad(reading) or self._examine(node, gradient, arrived):
+                        row[position] = reading
 
     def _examine(self, node: Node, gradient: Tensor, arrived: tuple[Tensor | None, ...]) -> bool:
         if node in self._evidence:

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from gradviz.capture import measure, private
 from gradviz.capture.ledger import Ledger, address_of
+from gradviz.capture.readings import Numbers
 from gradviz.model import operators
 from gradviz.model.facts import GradientDropped, LeafUpdate, Update
 from gradviz.model.records import Leaf, Site, Value
@@ -46,9 +48,7 @@ class LeafWatch:
                     doubtful.append(state)
                     gradients.append(tensor.grad)
         if doubtful:
-            for state, norm in zip(doubtful, measure.norms(gradients), strict=True):
-                if not norm:
-                    state.used_in = None
+            self._ledger.readings.ask(measure.lazy_norms(gradients), partial(_note_cleared, doubtful))
 
     def after_backward(self, reached: Collection[Leaf]) -> None:
         if len(self._gradients) > 2 * len(self._ledger.leaves) + 64:
@@ -166,6 +166,12 @@ class LeafWatch:
         update = self.use(leaf, tensor, result.site)
         update.changed, update.reused_from = True, update.reused_from if repeats else None
         self._ledger.report(Update(result.site, max(self._ledger.step - 1, 0), None, [update]))
+
+
+def _note_cleared(states: list[_Gradient], norms: Numbers) -> None:
+    for state, norm in zip(states, norms, strict=True):
+        if not norm:
+            state.used_in = None
 
 
 def _comes_from(result: Value, gradient: Tensor | None) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradviz.capture import measure, private
+from gradviz.capture.readings import Readings
 from gradviz.capture.sites import COMPILED, Sites
 from gradviz.model import operators
 from gradviz.model.facts import Fact
@@ -30,6 +31,7 @@ class Ledger:
     def __init__(self, report: Callable[[Fact], None]) -> None:
         self.report = report
         self.sites = Sites(self.cannot_see)
+        self.readings = Readings()
         self.values: dict[int, Value] = {}
         self.leaves: dict[int, Leaf] = {}
         self.recent: list[Value] = []

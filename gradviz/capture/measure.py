@@ -114,10 +114,12 @@ def total(tensor: Tensor) -> float | None:
 
 
 def totals(tensors: Sequence[Tensor]) -> list[float | None]:
+    return read_all(lazy_totals(tensors))
+
+
+def lazy_totals(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     """For each tensor, a number that depends on all its elements, by the cheapest means of the device."""
-    if tensors and reads_at_once(tensors[0]):
-        return read_all(list(map(lazy_total, tensors)))
-    return norms(tensors)
+    return list(map(lazy_total, tensors)) if tensors and reads_at_once(tensors[0]) else lazy_norms(tensors)
 
 
 def are_mild(tensors: Sequence[Tensor | None]) -> bool:
@@ -139,10 +141,17 @@ def are_mild(tensors: Sequence[Tensor | None]) -> bool:
 
 def norms(tensors: Sequence[Tensor]) -> list[float | None]:
     """Each tensor's norm: zero only if all its elements are, and finite if all of them are."""
+    return confirmed_norms(read_all(lazy_norms(tensors)), tensors)
+
+
+def lazy_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     if tensors and all(map(_is_simple, tensors)):
-        found = read_all(private.norms([each.detach() if each.requires_grad else each for each in tensors]))
-    else:
-        found = read_all([lazy_norm(tensor) for tensor in tensors])
+        return private.norms([each.detach() if each.requires_grad else each for each in tensors])
+    return [lazy_norm(tensor) for tensor in tensors]
+
+
+def confirmed_norms(found: list[float | None], tensors: Sequence[Tensor]) -> list[float | None]:
+    """Squares underflow and overflow long before the elements do, so take the largest instead."""
     if 0 in found or math.inf in found:
         doubtful = [index for index, norm in enumerate(found) if norm in (0, math.inf)]
         for index, largest in zip(doubtful, read_all([_largest(tensors[i]) for i in doubtful]), strict=True):
@@ -158,11 +167,6 @@ def _is_simple(tensor: Tensor) -> bool:
 def _largest(tensor: Tensor) -> Tensor | None:
     plain = dense(tensor)
     return plain.abs().max() if plain is not None and plain.numel() else None
-
-
-def confirmed_norm(norm: float | None, tensor: Tensor) -> float | None:
-    """Squares underflow and overflow long before the elements do, so take the largest instead."""
-    return read(_largest(tensor)) or 0.0 if norm in (0, math.inf) else norm
 
 
 def is_bad(number: float | None) -> bool:

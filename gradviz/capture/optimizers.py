@@ -12,6 +12,7 @@ from gradviz.capture.damage import DamageWatch
 from gradviz.capture.leaves import LeafWatch
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.naming import Namer, parameters_of
+from gradviz.capture.readings import Numbers
 from gradviz.capture.writes import StepWrites, WriteLog
 from gradviz.model.facts import LeafUpdate, Update
 from gradviz.model.records import Leaf, OptimizerRecord, Site
@@ -78,12 +79,14 @@ class StepWatch:
         self._step = _Step(id(frame), ledger.sites.current(3)[0], record, private.versions(members), before)
         return True
 
-    def use_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+    def use_gradients(self, optimizer: torch.optim.Optimizer, may_stop: bool) -> None:
         """Called when the gradients are final: before the step, or each time that its closure returns."""
         step = self._step
         if step is None or _is_skipped_by_scaler(optimizer):
             return
         self._ledger.updating = step.has_used_gradients = True
+        if may_stop or step.before or self._mild_gradients is False:
+            self._ledger.readings.settle()
         members = step.members()
         if not self._routine or step.before or not self._leaves.use_if_fresh(members, step.site):
             self._use_each(step, members)
@@ -105,6 +108,7 @@ class StepWatch:
         """An optimizer such as LBFGS moves the parameters between the calls of its closure."""
         self._ledger.updating = False
         if (step := self._step) is not None and step.has_used_gradients:
+            self._ledger.readings.settle()
             tensors = list(step.members().values())
             self._damage.after_update(optimizer, tensors, measure.totals(tensors), step.site)
 
@@ -119,7 +123,7 @@ class StepWatch:
         if step.has_used_gradients:
             members = step.members()
             tensors = list(members.values())
-            totals = [] if self._cannot_spoil(step, optimizer) else measure.totals(tensors)
+            totals = self._read_parameters(step, optimizer, tensors)
             if step.before:
                 _note_changes(step, members, totals)
                 step.record.all_moved = all(use.changed for use in step.uses.values() if use.has_gradient)
@@ -130,6 +134,17 @@ class StepWatch:
             self._damage.after_update(optimizer, tensors, totals, step.site)
         self._mild_gradients, self._routine = None, False
         return True
+
+    def _read_parameters(
+        self, step: _Step, optimizer: torch.optim.Optimizer, tensors: list[Tensor]
+    ) -> Numbers:
+        """Their totals, unless there is no need for them, or they are left on a device for later."""
+        if not tensors or (not self._ledger.readings.waiting and self._cannot_spoil(step, optimizer)):
+            return []
+        if step.before or measure.reads_at_once(tensors[0]):
+            return self._ledger.readings.settle(*measure.lazy_totals(tensors))
+        self._damage.after_unread_update(tensors, step.site, step.record)
+        return []
 
     def _cannot_spoil(self, step: _Step, optimizer: torch.optim.Optimizer) -> bool:
         """Whether this step had no way to make NaN or Inf, so that the parameters need not be read."""
@@ -179,7 +194,7 @@ def _callers(frame: FrameType) -> list[FrameType]:
     return found
 
 
-def _is_sound(optimizer: torch.optim.Optimizer, tensors: list[Tensor], totals: list[float | None]) -> bool:
+def _is_sound(optimizer: torch.optim.Optimizer, tensors: list[Tensor], totals: Numbers) -> bool:
     wide = all(tensor.dtype in measure.WIDE for tensor in tensors)
     small = all(total is not None and abs(total) < MAX_TOTAL for total in totals)
     return type(optimizer) in _WELL_KNOWN and wide and small
@@ -200,7 +215,7 @@ def _sample(tensor: Tensor) -> Tensor | None:
     return flat[::stride].to(flat.dtype if flat.dtype in measure.WIDE else torch.float32, copy=True)
 
 
-def _note_changes(step: _Step, members: dict[Leaf, Tensor], totals: list[float | None]) -> None:
+def _note_changes(step: _Step, members: dict[Leaf, Tensor], totals: Numbers) -> None:
     """Says of each parameter whether it moved, and how far for its size, judging by a sample of it."""
     compared = []
     samples: list[Tensor] = []

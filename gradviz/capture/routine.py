@@ -58,7 +58,9 @@ class Routine:
         if root is None or root.shape or root.taint or root.leaf or not root.inputs:
             return None
         model = self.model_for(root.total)
-        if model is None or ledger.backward_depth or tracer.finite.exposed_nodes or tracer.losses.waiting:
+        if model is None or ledger.backward_depth or ledger.readings.waiting:
+            return None
+        if tracer.finite.exposed_nodes or tracer.losses.waiting:
             return None
         for option in call.kwargs.values():
             if option is not None and option is not False:

@@ -86,7 +86,7 @@ class StepHooks:
 
     def _use_gradients(self, optimizer: Optimizer) -> None:
         try:
-            self._tracer.guarded(self._steps.use_gradients, optimizer)
+            self._tracer.guarded(self._steps.use_gradients, optimizer, self._tracer.may_stop)
         except Stopped:
             self._steps.forget()
             raise

@@ -153,7 +153,7 @@ class Tracer:
 
     def foresee_damage(self, op: Operator, inputs: tuple[Value, ...], site: Site) -> None:
         """Reports a write to a leaf that is about to spoil it, so that the trace can stop first."""
-        self.finite.settle()
+        self.ledger.readings.settle()
         for source in inputs:
             taint = source.taint
             if taint and not is_mask(taint) and (taint.has_nan or not _absorbs_infinity(op)):
@@ -249,12 +249,12 @@ class Tracer:
         if error is None:
             self.steps.abandon()
         self.namer.remember_frames(error.__traceback__ if error else None)
+        ledger.readings.settle()
         site = ledger.sites.of_error(error) if error else Site()
         if self.losses.waiting or not self.backward.calls:
             self.namer.survey()
         for loss in self.losses.take():
             ledger.report(loss)
-        self.finite.settle()
         if isinstance(error, Exception) and not isinstance(error, Stopped):
             self.damage.failed(error, site)
             if self._refusal is not None and self._refusal[0] in (id(error), id(error.__cause__)):

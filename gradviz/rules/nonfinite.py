@@ -85,7 +85,8 @@ class Nonfinite(Rule):
     def _note_damage(self, damage: Damage) -> None:
         arrivals.mend_trail(damage)
         birth = births.of_damage(damage)
-        cause: Hashable = birth.call.site.frames[:1], birth.phase
+        # A birth between backward and the step looks like one in forward once the next pass has run.
+        cause: Hashable = birth.call.site.frames[:1], "forward" if birth.phase == "update" else birth.phase
         if damage.error is not None:
             self.report.explained_errors.add(damage.error)
         if self._follows_misuse(birth):

@@ -1,7 +1,11 @@
 """The path for accelerators, on which numbers are read in batches. It is also forced on the CPU."""
 
+import math
+import sys
 import warnings
+from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -91,10 +95,11 @@ def test_a_mask_is_harmless_and_a_fully_masked_row_is_not(device):
     assert [each.kind for each in trace.findings] == ["nonfinite"]
 
 
-def waits_in_a_step(device, depth, step):
+def waits_in_a_step(device, depth, step, kind=torch.optim.SGD):
     """How often gradviz waits for the device in this step of a model that never waits itself."""
     layers = [nn.Linear(4, 4).to(device) for _ in range(depth)]
-    optimizer = torch.optim.SGD([each for layer in layers for each in layer.parameters()], lr=0.01)
+    weights = [each for layer in layers for each in layer.parameters()]
+    optimizer = kind(weights, lr=0.01)
     inputs, hidden = torch.randn(4, 4).to(device), torch.eye(4, dtype=torch.bool, device=device)
 
     def train():
@@ -104,37 +109,86 @@ def waits_in_a_step(device, depth, step):
             scores = layer(state).mul_(0.5).exp().masked_fill(hidden, -torch.inf)
             state = state + scores.softmax(1).square().div_(2)
         state.mean().backward()
+        nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
 
+    waits, counting = [], waits_on_cpu if device == "cpu" else waits_on_cuda
     with gradviz.trace() as trace:
-        for _ in range(step):
-            train()
-        count = (waits_on_cpu if device == "cpu" else waits_on_cuda)(train)
+        for each in range(step + 1):
+            with counting(waits) if each == step else nullcontext():
+                train()
     assert (trace.findings, trace.to_dict()["fault"]) == ([], None)
-    return count
+    return len(waits)
 
 
-def waits_on_cpu(run):
-    """Reading one number is `item`, and reading a batch begins with `stack`."""
+@contextmanager
+def waits_on_cpu(waits):
+    """Reading one number is `item`, which torch's profiler sees. A batch is `tolist`, which Python's sees."""
+
+    def note(frame, event, function):
+        if event == "c_call" and function.__name__ == "tolist":
+            waits.append(function)
+
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
-        run()
-    return sum(event.name in ("aten::item", "aten::stack") for event in profiler.events())
+        sys.setprofile(note)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+    waits += [event for event in profiler.events() if event.name == "aten::item"]
 
 
-def waits_on_cuda(run):
+@contextmanager
+def waits_on_cuda(waits):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            run()
+            yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(each.message) for each in caught)
+    waits += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
-@pytest.mark.parametrize(("step", "most"), [(0, 12), (8, 12), (12, 4)])
-def test_waits_do_not_grow_with_the_model(device, step, most):
-    assert 0 < waits_in_a_step(device, 6, step) == waits_in_a_step(device, 2, step) <= most
+@pytest.mark.parametrize("step", [0, 8])
+def test_the_waits_of_a_sampled_step_do_not_grow_with_the_model(device, step):
+    assert 0 < waits_in_a_step(device, 6, step) == waits_in_a_step(device, 2, step) <= 12
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.RMSprop])
+@pytest.mark.parametrize("step", [12, 44])
+def test_an_ordinary_step_waits_once(device, step, kind):
+    assert waits_in_a_step(device, 4, step, kind) == 1
+
+
+def fit_until(device, fault, steps):
+    """The fault is in step 12, in which nothing is sampled."""
+    model = nn.Linear(3, 2).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradviz.trace() as trace:
+        for step in range(steps):
+            now = fault if step == 12 else None
+            inputs = torch.from_numpy(np.full((4, 3), math.nan if now == "data" else 0.5, np.float32))
+            bound = torch.full((4, 2), 200.0 if now == "operand" else 0.0)
+            gate = 0 if now == "clipping" else 1
+            optimizer.zero_grad()
+            scores = model(inputs.to(device).flip(0))  # data
+            scaled = scores * bound.to(device).exp()  # operand
+            torch.where(scaled.isfinite(), scaled, scores).square().mean().backward()
+            model.bias.grad.mul_(gate).div_(gate).clamp_(min=-1)  # clipping
+            optimizer.param_groups[0]["lr"] = math.inf if now == "update" else 0.01
+            optimizer.step()  # update
+    assert trace.to_dict()["fault"] is None
+    return trace.findings
+
+
+@pytest.mark.parametrize("fault", ["data", "operand", "clipping", "update"])
+@pytest.mark.parametrize("steps", [13, 16])
+def test_a_nan_that_is_read_late_keeps_its_line_and_step(device, fault, steps):
+    torch.manual_seed(0)
+    (finding,) = fit_until(device, fault, steps)
+    assert (finding.kind, finding.step) == ("nonfinite", 12)
+    assert finding.culprit.source.endswith(f"# {fault}")
 
 
 def test_a_custom_backward_is_seen_on_the_devices_thread(device):

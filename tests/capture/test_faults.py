@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import gradviz
 from gradviz import capture
 from gradviz.capture.gradients import GradientWatch
+from gradviz.capture.leaves import LeafWatch
 from gradviz.diagnosis import Diagnosis
 from tests.capture.programs import bits, installed, outcome, state_of, train
 
@@ -138,9 +139,12 @@ def test_a_fault_in_any_function_is_contained(scene, reached, monkeypatch, capsy
         assert capsys.readouterr().err.count("gradviz stopped tracing") == 1, where
 
 
-@pytest.mark.parametrize("name", ["attach", "look_inside", "settle"])
-def test_an_interrupt_inside_gradviz_reaches_the_user_and_tracing_goes_on(name, monkeypatch):
-    monkeypatch.setattr(GradientWatch, name, failing_at(1, vars(GradientWatch)[name], [], KeyboardInterrupt))
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(GradientWatch, "attach"), (GradientWatch, "look_inside"), (LeafWatch, "after_backward")],
+)
+def test_an_interrupt_inside_gradviz_reaches_the_user_and_tracing_goes_on(owner, name, monkeypatch):
+    monkeypatch.setattr(owner, name, failing_at(1, vars(owner)[name], [], KeyboardInterrupt))
     with gradviz.trace() as trace:
         with pytest.raises(KeyboardInterrupt):
             training()
