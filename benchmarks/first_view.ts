@@ -1,6 +1,6 @@
 // How long the workbench takes from opening a page that holds a trace to painting its graph: `npm run bench`.
 // Each run is a fresh page, so it includes starting the worker and compiling Graphviz.
-import { cpus } from 'node:os';
+import { cpus, loadavg } from 'node:os';
 import { test } from '@playwright/test';
 import { chain, times } from '../ui-tests/support/graphs';
 import { traceOf } from '../ui-tests/support/programs';
@@ -53,7 +53,7 @@ for (const [name, makeTrace] of Object.entries(TRACES)) {
     console.log(
       `${name}: ${calls} calls and tensors in ${nodes.length} nodes, drawn as ${runs[0]?.boxes} boxes; ` +
         `median ${sorted[RUNS >> 1]} ms, slowest ${sorted.at(-1)} ms ` +
-        `(Chromium ${browser.version()}, ${cpus()[0]?.model})`,
+        `(Chromium ${browser.version()}, ${cpus()[0]?.model}, load average ${loadavg()[0]?.toFixed(1)})`,
     );
   });
 }

@@ -1,5 +1,5 @@
 import type { JupyterFrontEnd } from '@jupyterlab/application';
-import type { ICellModel } from '@jupyterlab/cells';
+import { isCodeCellModel, type ICellModel } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import { signal } from '@preact/signals';
 import type { Applying } from '../../model/cure';
@@ -129,8 +129,10 @@ export class FixApplier {
     if (refusal === undefined && !(await differs(before, edits[0]?.digest))) {
       return { place, cell, shared, before, after: text };
     }
+    // A cell that has run since the trace goes by a new number.
+    const count = cell && isCodeCellModel(cell) ? cell.executionCount : null;
     const reason = holdsEdits(before, edits)
-      ? `${holderName(place)} already has this change, but the trace ran its old code.`
+      ? `${holderName({ ...place, cell: count ?? place.cell })} already has this change, but the trace ran its old code.`
       : (refusal ??
         `${holderName(place)} has changed since the trace, outside the lines to be edited.`);
     return { place, cell, reason };

@@ -1,17 +1,16 @@
 import { interpolateViridis } from 'd3-scale-chromatic';
-import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
+import { useMemo } from 'preact/hooks';
 import type { History } from '../../model/trace';
 import { formatNumber } from '../format';
 import {
+  columnEdges,
   decades,
-  isPositive,
   readingText,
   SPECIAL_WORDS,
   specialOf,
-  specialRuns,
   type Measure,
-  type Reading,
 } from './readings';
+import { Strip } from './Strip';
 
 const RAMP = `linear-gradient(90deg, ${[0, 0.25, 0.5, 0.75, 1].map(interpolateViridis).join()})`;
 
@@ -29,9 +28,10 @@ export function HeatMap({ history, measure, layer, at, onLayer, onPoint }: Props
   const { steps, layers } = history;
   const range = useMemo(() => decades(layers.map((each) => each[measure])), [layers, measure]);
   const [low, high] = range ?? [0, 1];
+  const edges = useMemo(() => columnEdges(steps), [steps]);
   const point = ({ currentTarget, clientX }: MouseEvent) => {
     const { left, width } = (currentTarget as HTMLElement).getBoundingClientRect();
-    onPoint(steps[Math.floor(((clientX - left) / width) * steps.length)] ?? null);
+    onPoint(steps[edges.findLastIndex((edge) => edge <= (clientX - left) / width)] ?? null);
   };
   return (
     <div class="gv-heat">
@@ -57,7 +57,7 @@ export function HeatMap({ history, measure, layer, at, onLayer, onPoint }: Props
                 </button>
               </th>
               <td onPointerMove={point} onPointerLeave={() => onPoint(null)}>
-                <Strip readings={readings} length={steps.length} low={low} high={high} />
+                <Strip readings={readings} edges={edges} low={low} high={high} />
               </td>
               <td class={specialOf(readings[at]) === 'nonfinite' ? 'gv-bad' : undefined}>
                 {readingText(readings[at])}
@@ -81,41 +81,6 @@ export function HeatMap({ history, measure, layer, at, onLayer, onPoint }: Props
           </li>
         ))}
       </ul>
-    </div>
-  );
-}
-
-/** One pixel a step, stretched by CSS. Special readings are patterns laid over it. */
-function Strip(props: { readings: Reading[]; length: number; low: number; high: number }) {
-  const { readings, length, low, high } = props;
-  const canvas = useRef<HTMLCanvasElement>(null);
-  useLayoutEffect(() => {
-    const context = canvas.current?.getContext('2d');
-    if (!context) return;
-    context.clearRect(0, 0, length, 1);
-    readings.forEach((reading, index) => {
-      if (!isPositive(reading)) return;
-      context.fillStyle = interpolateViridis((Math.log10(reading) - low) / (high - low));
-      context.fillRect(index, 0, 1, 1);
-    });
-  }, [readings, length, low, high]);
-
-  const runs = useMemo(() => specialRuns(readings, length), [readings, length]);
-  const kinds = [...new Set(runs.map(({ kind }) => SPECIAL_WORDS[kind]))];
-  const percent = (steps: number) => `${(100 * steps) / length}%`;
-  return (
-    <div
-      class="gv-strip"
-      role="img"
-      aria-label={kinds.length ? `has ${kinds.join(', ')}` : 'all finite'}
-    >
-      <canvas ref={canvas} width={length} height={1} />
-      {runs.map((run) => (
-        <span
-          class={`gv-cell-${run.kind}`}
-          style={{ left: percent(run.start), width: percent(run.length) }}
-        />
-      ))}
     </div>
   );
 }

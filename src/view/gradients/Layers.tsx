@@ -64,8 +64,7 @@ export function Layers(props: { history: History; axis: Axis; pointed: number | 
       />
       {history !== props.history && (
         <p class="gv-muted gv-small">
-          Measured in {steps.length} of {counted(props.history.steps.length, 'step')}; the others
-          are left out.
+          Measured in {steps.length} of {counted(props.history.steps.length, 'step')}.
         </p>
       )}
     </section>

@@ -49,6 +49,13 @@ export function indexAt(steps: readonly number[], step: number | null): number {
   );
 }
 
+/** Readings thin out as a run grows, so each gets a column as wide as the steps until the next. */
+export function columnEdges(steps: readonly number[]): number[] {
+  const [first = 0, last = 0] = [steps[0], steps.at(-1)];
+  const end = last + Math.max((last - first) / Math.max(steps.length - 1, 1), 1);
+  return [...steps, end].map((step) => (step - first) / (end - first));
+}
+
 /** Unbroken stretches of one special kind among the first `length` readings. */
 export function specialRuns(readings: readonly Reading[], length: number) {
   const runs: { kind: Special; start: number; length: number }[] = [];

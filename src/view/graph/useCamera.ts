@@ -45,7 +45,8 @@ class Camera {
     const centreX = focus ? focus.x + focus.width / 2 : content.width / 2;
     const centreY = focus ? focus.y + Math.min(focus.height / 2, height / 3 / k) : 0;
     const x = offset(width, content.width * k, centreX * k);
-    const y = offset(height, content.height * k, centreY * k);
+    // In a tall output, a small graph in the middle would be below the fold.
+    const y = Math.min(offset(height, content.height * k, centreY * k), 2 * MARGIN);
     this.behaviour.transform(select(svg), zoomIdentity.translate(x, y).scale(k));
   }
 

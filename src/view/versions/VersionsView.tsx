@@ -14,7 +14,7 @@ export function VersionsView({ trace }: { trace: TraceData }) {
   if (timelines.length === 0) {
     return (
       <Empty title="No tensor versions to show">
-        A tensor appears here when backward saves it and something writes to it in place.
+        Tensors appear here when a finding or a completed step has saved them for backward.
       </Empty>
     );
   }

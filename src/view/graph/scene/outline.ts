@@ -19,7 +19,7 @@ export interface Group {
 export type Part = Group | Node;
 
 export const isGroup = (part: Part): part is Group => 'children' in part;
-export const nodesOf = (part: Part): Node[] => (isGroup(part) ? part.nodes : [part]);
+const nodesOf = (part: Part): Node[] => (isGroup(part) ? part.nodes : [part]);
 
 /** Parameters and inputs are outside the tree: they are drawn beside whatever uses them. */
 export const isLeaf = ({ kind }: Node) => kind === 'parameter' || kind === 'input';
