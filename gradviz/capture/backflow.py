@@ -71,7 +71,7 @@ def _unchecked(running: Running, leaf_node: Node, ledger: Ledger) -> Taint:
     for own, node in described.items():
         value = node.value
         if node in above and value and value.op.creates_nonfinite and own not in running.watch.sent:
-            operand = next((taint for each in value.inputs if (taint := inherited_taint(each))), None)
+            operand = next(filter(None, map(inherited_taint, value.inputs)), None)
             if operand is not None and not is_mask(operand):
                 return Taint(
                     value,

@@ -124,10 +124,13 @@ class DamageWatch:
 
     def written_to_leaf(self, leaf: Leaf, result: Value) -> None:
         self._updates += 1
-        tensor = leaf.alive()
-        if result.taint is not None and isinstance(tensor, Tensor) and not is_mask(result.taint):
-            self._ledger.value_of(tensor, result.site).taint = result.taint
-            self.report(result.taint, "parameter", result.site, self._names([leaf]), value=result)
+        self._ledger.readings.ask((), lambda _: self._check_write(leaf, result))
+
+    def _check_write(self, leaf: Leaf, result: Value) -> None:
+        tensor, taint = leaf.alive(), inherited_taint(result)
+        if taint is not None and isinstance(tensor, Tensor) and not is_mask(taint):
+            self._ledger.value_of(tensor, result.site).taint = taint
+            self.report(taint, "parameter", result.site, self._names([leaf]), result.step, value=result)
 
     def written_to_statistics(self, result: Value) -> None:
         """Batch norm updates its running statistics in a way that no version shows."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gradviz.capture import measure, private
-from gradviz.capture.finite import MAX_SAMPLES, MAX_TRAIL, Suspects
+from gradviz.capture.finite import MAX_SAMPLES, MAX_TRAIL, Suspects, inherited_taint
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.readings import Numbers
@@ -154,6 +154,6 @@ class GradientWatch:
             taint.exact = parent is not None or not evidence.arrived_bad
         if parent is None and value.op is not operators.OUTSIDE:
             # Zero times NaN is NaN, so an operand that was masked out later still spoils the derivative.
-            taint.parent = next((source.taint for source in value.inputs if source.taint), None)
+            taint.parent = next(filter(None, map(inherited_taint, value.inputs)), None)
         taint.depth = 0 if taint.parent is None else taint.parent.depth + 1
         return taint

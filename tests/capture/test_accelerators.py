@@ -95,6 +95,30 @@ def test_a_mask_is_harmless_and_a_fully_masked_row_is_not(device):
     assert [each.kind for each in trace.findings] == ["nonfinite"]
 
 
+def test_a_nan_that_forward_heals_is_followed_through_views(device):
+    def program():
+        weight = torch.ones(2, 2, device=device, requires_grad=True)
+        logs = (weight - torch.eye(2, device=device) * 2).log()  # culprit
+        logs.t().square().nan_to_num().sum().backward()
+
+    with gradviz.trace() as trace:
+        program()
+    assert [each.culprit.source.endswith("# culprit") for each in trace.findings] == [True]
+
+
+def test_a_nan_in_a_hand_written_update_has_its_line(device):
+    def program():
+        weight = torch.zeros(2, device=device, requires_grad=True)
+        for _ in range(3):
+            weight.grad = None
+            (weight - 1).square().sum().backward()
+            with torch.no_grad():
+                ratio = weight.norm() / weight.sum()  # culprit
+                weight -= ratio * weight.grad
+
+    assert blamed(program, "nonfinite")["phase"] == "update"
+
+
 def waits_in_a_step(device, depth, step, kind=torch.optim.SGD):
     """How often gradviz waits for the device in this step of a model that never waits itself."""
     layers = [nn.Linear(4, 4).to(device) for _ in range(depth)]
