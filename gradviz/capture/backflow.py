@@ -1,6 +1,6 @@
 """Follows NaN and Inf through a finished backward pass, to the gradients that it leaves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,18 +10,26 @@ from gradviz.capture.finite import inherited_taint, is_mask
 from gradviz.capture.ledger import Ledger, grad_fn
 from gradviz.capture.nodes import Node
 from gradviz.capture.passes import Running
+from gradviz.capture.transforms import TransformWatch
 from gradviz.model import operators
 from gradviz.model.facts import BackwardNode, BackwardPass
 from gradviz.model.records import Leaf, Taint, Value
 
 
-def arrivals(running: Running, ledger: Ledger) -> dict[Node, Taint]:
+def arrivals(running: Running, ledger: Ledger, transforms: TransformWatch) -> dict[Node, Taint]:
     """The taint of the gradient that arrived at each node. A reported one is not followed again."""
     start = running.spoiled_root
     if start.reported if start else not running.watch.saw_nonfinite:
         return {}
     described = running.describe(ledger)
-    return running.watch.trace(lambda node: _value_of(described[node], running.fact), start)
+    entries = _entries(described.values())
+
+    def value_of(node: Node) -> Value:
+        own = described[node]
+        unseen = own in entries and (transforms.call_behind(own.number) or entries[own])
+        return unseen or _value_of(own, running.fact)
+
+    return running.watch.trace(value_of, start)
 
 
 def taint_gradients(running: Running, arriving: dict[Node, Taint], ledger: Ledger) -> dict[Leaf, Taint]:
@@ -51,6 +59,18 @@ def record_results(running: Running, result: Any, arriving: dict[Node, Taint], l
             taint = start or arriving.get(leaf_nodes.get(id(target)) or grad_fn(target))
             if taint is not None and measure.bad_elements(gradient):
                 value.taint = taint
+
+
+def _entries(nodes: Iterable[BackwardNode]) -> dict[BackwardNode, Value]:
+    """For each node of code that was not traced, the tensor with which that code's result came in."""
+    found: dict[BackwardNode, Value] = {}
+    for node in nodes:
+        if node.value is not None and node.value.op is operators.OUTSIDE and node.leaf is None:
+            found[node] = node.value
+        for child in node.children if node in found else ():
+            if child is not None and child.value is None and child.leaf is None:
+                found.setdefault(child, found[node])
+    return found
 
 
 def _value_of(node: BackwardNode, fact: BackwardPass) -> Value:

@@ -7,20 +7,18 @@ import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from gradviz.capture import backflow, measure, nodes, private, sampling
+from gradviz.capture import backflow, measure, nodes, private, roots, sampling
 from gradviz.capture.finite import Call
 from gradviz.capture.gradients import GradientWatch
-from gradviz.capture.ledger import grad_fn, tensor_of
+from gradviz.capture.ledger import grad_fn
 from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.passes import Running
-from gradviz.capture.readings import Numbers
 from gradviz.model.facts import BackwardPass, EarlierPass, Mutation, Saved
-from gradviz.model.records import Leaf, Site, Taint, Value
+from gradviz.model.records import Leaf, Site, Taint
 
 if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
@@ -35,6 +33,7 @@ class BackwardWatch:
         self._ledger = tracer.ledger
         self._earlier: deque[EarlierPass] = deque(maxlen=REMEMBERED_PASSES)
         self._passes_at: dict[Site, int] = {}
+        self._too_large: dict[Site, list[Leaf]] = {}
         self._running: list[Running] = []
         self._reported_error: int | None = None
         self._mutated_at: set[Site] = set()
@@ -91,49 +90,36 @@ class BackwardWatch:
             earlier=tuple(self._earlier),
             trace_clock=ledger.start_clock,
         )
-        self._read_loss(fact, outputs)
+        roots.read(fact, outputs, ledger.readings, tracer.finite)
         if fact.sampled or self._suspicious:  # worth a wait of its own, to know which nodes to hook
             ledger.readings.settle()
-        roots = [grad_fn(tensor) for tensor in outputs]
-        walk = Walk(roots, [grad_fn(tensor) or tensor for tensor in targets] if targets else None)
-        if len(walk.numbers) >= nodes.MAX_NODES:
-            ledger.cannot_see(f"Of a larger backward graph, only {nodes.MAX_NODES:,} nodes were checked.")
-            fact.sampled = False
+        walk, leaves = self._walk(fact, outputs, targets)
         if fact.sampled:
             self._choose_detail(fact, len(walk.numbers), is_first=not earlier_passes)
-        leaves = ledger.leaves_of(walk.leaves.values()) if accumulates else {}
-        if accumulates and None in roots:
-            leaves |= ledger.leaves_of(t for t in outputs if t.is_leaf and t.requires_grad)
         watch = GradientWatch(ledger, walk, tracer.finite.suspects, tracer.guarded)
         return Running(
             fact, walk, watch, targets, private.next_node_number(), frozenset(walk.numbers.values()), leaves
         )
 
-    def _read_loss(self, fact: BackwardPass, outputs: list[Tensor]) -> None:
-        scalars = [
-            measure.lazy_total(tensor)
-            if root.total is None or root.shape or root.leaf or not root.inputs
-            else None
-            for root, tensor in zip(fact.roots, outputs, strict=True)
-        ]
-        is_single = len(outputs) == 1 and outputs[0].numel() == 1
-        scale = tensor_of(fact.roots[0].inputs[-1]) if is_single and _is_scaled(fact.roots[0]) else None
-        scalars.append(None if scale is None else measure.lazy_total(scale))
-        self._ledger.readings.ask(scalars, partial(self._note_loss, fact, is_single))
-
-    def _note_loss(self, fact: BackwardPass, is_single: bool, read: Numbers) -> None:
-        *totals, scale = read
-        for root, total in zip(fact.roots, totals, strict=True):
-            root.total = root.total if total is None else total
-            if root.taint is not None or measure.is_bad(root.total):
-                self._tracer.finite.taint_of(root, root)
-        if is_single:
-            root = fact.roots[0]
-            fact.loss = root.total
-            if _is_scaled(root):
-                fact.loss = root.inputs[0].total
-                known = root.total / fact.loss if fact.loss and root.total else 0.0
-                fact.loss_scale = scale or known or 2.0
+    def _walk(
+        self, fact: BackwardPass, outputs: list[Tensor], targets: list[Tensor]
+    ) -> tuple[Walk, dict[Leaf, Tensor]]:
+        """The nodes that the pass will run, and the leaves whose `.grad` it will add to."""
+        ledger = self._ledger
+        if fact.retained and (known := self._too_large.get(fact.site)) is not None:
+            # A chain that is kept and grows would in the end be seen whole, one stretch in each pass.
+            ledger.cannot_see("In later passes through a graph that large, only gradients were checked.")
+            fact.sampled = False
+            return Walk(()), ledger.leaves_of(t for leaf in known if isinstance(t := leaf.alive(), Tensor))
+        starts = [grad_fn(tensor) for tensor in outputs]
+        walk = Walk(starts, [grad_fn(tensor) or tensor for tensor in targets] if targets else None)
+        leaves = ledger.leaves_of(walk.leaves.values()) if fact.accumulates else {}
+        if fact.accumulates and None in starts:
+            leaves |= ledger.leaves_of(t for t in outputs if t.is_leaf and t.requires_grad)
+        if len(walk.numbers) >= nodes.MAX_NODES:
+            ledger.cannot_see(f"Of a larger backward graph, only {nodes.MAX_NODES:,} nodes were checked.")
+            fact.sampled, self._too_large[fact.site] = False, list(leaves)
+        return walk, leaves
 
     def _choose_detail(self, fact: BackwardPass, size: int, is_first: bool) -> None:
         self._measured_nodes += size
@@ -187,7 +173,7 @@ class BackwardWatch:
             self._report(running, {}, {}, None, is_news=False)
             return
         self._name_new_leaves(fact, error)
-        arriving = backflow.arrivals(running, ledger)
+        arriving = backflow.arrivals(running, ledger, tracer.transforms)
         total = sum(fact.gradients.values())
         spoiled = {} if math.isfinite(total) else backflow.taint_gradients(running, arriving, ledger)
         if arriving or spoiled:
@@ -302,10 +288,6 @@ class BackwardWatch:
         running.fact.error = f"{type(error).__name__}: {error}"
         running.fact.failed_node = autopsy.failed_node(running.described, str(error))
         autopsy.name_old_tensors(running.described)
-
-
-def _is_scaled(loss: Value) -> bool:
-    return loss.op.family == "mul" and loss.site.passes_through("GradScaler.scale")
 
 
 def _tensors(given: Any) -> list[Tensor]:

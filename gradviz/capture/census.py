@@ -59,7 +59,7 @@ class GraphCensus:
         if graphs < MIN_GRAPHS:
             return None
         # Torch frees nodes that Python has seen by recursion, so a long chain must be left unvisited.
-        if graphs <= MAX_WEIGHED or name not in self._weights:
+        if (complete and graphs <= MAX_WEIGHED) or name not in self._weights:
             nodes, size = self._weigh([found.item for found in group])
             self._weights[name] = nodes / graphs, size / graphs
         nodes, size = (round(each * graphs) for each in self._weights[name])

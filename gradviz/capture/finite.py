@@ -58,6 +58,8 @@ class Suspects:
 
 
 class ForwardCheck:
+    """`unseen` is the latest taint inside a `torch.func` transform, from which tensors come unrecorded."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.suspects = Suspects()
@@ -65,6 +67,7 @@ class ForwardCheck:
         self.written: dict[int, Taint] = {}
         self.exposed_nodes: set[int] = set()
         self.last_use: tuple[int, Taint] | None = None
+        self.unseen: Taint | None = None
         self.seen_any = False
 
     def check(self, value: Value, tensor: Tensor, call: Call) -> None:
@@ -144,6 +147,10 @@ class ForwardCheck:
             origin = _unchecked_origin(source)
             source.taint = origin.taint or self.written.get(private.storage_id(tensor))
             made_unseen = self._ledger.start_clock <= origin.first_node < NO_NODE and not origin.inputs
+            unseen = self.unseen
+            if source.taint is None and unseen and origin.op is operators.OUTSIDE:
+                is_later = origin.serial > unseen.value.serial
+                source.taint = unseen if is_later and unseen.has_nan >= (bad.nan > 0) else None
             if source.taint is None and made_unseen:
                 source.taint = self._taint_of_leaves(tensor)
             if source.taint is None:
@@ -179,6 +186,7 @@ class ForwardCheck:
 
     def end_round(self) -> None:
         self.exposed_nodes.clear()
+        self.unseen = None
         if len(self.written) > MAX_WRITTEN:
             self.written.clear()
 

@@ -62,8 +62,11 @@ class Mode(TorchFunctionMode):
         if handler is _READ_GRADIENT and not tracer.ledger.sampled:
             return func(*args)
         has_company = dispatch_depth()
-        if (has_company or in_functorch() or in_jit_trace()) and tracer.must_step_aside():
-            return func(*args, **kwargs)
+        if has_company or in_functorch() or in_jit_trace():
+            if tracer.must_step_aside():
+                return func(*args, **kwargs)
+            if in_functorch():
+                return self._transformed(op, Call(func, args, kwargs))
         if handler is not None:
             return handler(self, op, Call(func, args, kwargs))
         if op.in_place or (kwargs and may_write(op, kwargs)):
@@ -82,6 +85,12 @@ class Mode(TorchFunctionMode):
             except Exception as fault:
                 tracer.fail(fault)
         tracer.guarded(tracer.recorder.record, op, Call(func, args, kwargs), result, first_node)
+        return result
+
+    def _transformed(self, op: Operator, call: Call) -> Any:
+        first_node = next_node_number()
+        result = call.func(*call.args, **call.kwargs)
+        self.tracer.guarded(self.tracer.transforms.note, op, call, result, first_node)
         return result
 
     def _write(self, op: Operator, call: Call) -> Any:

@@ -34,6 +34,13 @@ def _optional(path: str, capability: str, fallback: Any) -> Any:
 in_functorch: Callable[[], bool] = _optional(
     "_C._are_functorch_transforms_active", "`torch.func` transforms are not recognised", lambda: False
 )
+_UNWRAPPING = "NaN inside `torch.func` transforms is not traced to its line"
+_is_wrapped = _optional("_C._functorch.is_functorch_wrapped_tensor", _UNWRAPPING, lambda _: False)
+_unwrap = _optional("_C._functorch.get_unwrapped", _UNWRAPPING, None)
+without_transforms: Callable[[], AbstractContextManager[None]] = _optional(
+    "_C._DisableFuncTorch", _UNWRAPPING, nullcontext
+)
+CAN_UNWRAP = not any(_UNWRAPPING in sentence for sentence in missing)
 in_jit_trace: Callable[[], bool] = _optional(
     "_C._is_tracing", "`torch.jit.trace` is not recognised", lambda: False
 )
@@ -130,6 +137,13 @@ def insert_mode(mode: TorchFunctionMode, below: int) -> None:
     push_mode(mode)
     while above:
         push_mode(above.pop())
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The ordinary tensor beneath the wrappers of `torch.func`, with the batch axes of `vmap`."""
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+    return tensor
 
 
 def version(tensor: Tensor) -> int | None:

@@ -25,6 +25,7 @@ from gradviz.capture.private import dispatch_depth, without_functions
 from gradviz.capture.recorder import Recorder
 from gradviz.capture.routine import Routine
 from gradviz.capture.stepping import StepHooks
+from gradviz.capture.transforms import TransformWatch
 from gradviz.capture.writes import Target, WriteLog
 from gradviz.model import operators
 from gradviz.model.errors import Stopped
@@ -61,6 +62,7 @@ class Tracer:
         self.ledger = Ledger(report)
         self.namer = Namer(self.ledger)
         self.finite = ForwardCheck(self.ledger)
+        self.transforms = TransformWatch(self.ledger, self.finite)
         self.writes = WriteLog(self.ledger, self.finite)
         self.leaves = LeafWatch(self.ledger)
         self.losses = LossWatch(self.ledger)
@@ -135,13 +137,10 @@ class Tracer:
         self._on_fault(fault)
 
     def must_step_aside(self) -> bool:
-        if private.in_functorch():
-            self.ledger.cannot_see("What runs inside `torch.func` transforms was not seen.")
-        elif private.in_jit_trace() or private.in_graph_capture():
+        if private.in_jit_trace() or private.in_graph_capture():
             self.ledger.cannot_see("What runs while torch itself traces or compiles a function was not seen.")
-        else:
-            return False
-        return True
+            return True
+        return private.in_functorch() and not private.CAN_UNWRAP
 
     def prepare_write(self, op: Operator, call: Call) -> tuple[list[Target], tuple[Value, ...]]:
         site, module = self.ledger.sites.current()

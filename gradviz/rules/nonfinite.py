@@ -206,6 +206,8 @@ def _reason(birth: Birth, damage: Damage) -> Reason:
         return arrivals.reason(birth.stop)
     if birth.phase == "update":
         return reasons.of_update(birth.stop, damage.optimizer.settings if damage.optimizer else {})
+    if birth.stop.value.op is operators.OUTSIDE:
+        return arrivals.UNTRACED
     if birth.stop.written_out:
         return Reason(
             "masked",
@@ -222,6 +224,9 @@ def _headline(birth: Birth, reason: Reason) -> tuple[str, str]:
         made = "made here, and written later" if reason is arrivals.WRITTEN_UNSEEN else "brought in here"
         label = "first used here" if birth.call is not stop.value else made
         return f"{words.code(naming.text_of(stop.value))} holds {what}: {reason.cause}", label
+    if reason is arrivals.UNTRACED:
+        node, result = words.code(stop.node or "a derivative"), words.code(naming.text_of(stop.value))
+        return f"{node} made {what}, in the code that gave {result}, which was not traced", "first used here"
     written = words.code(naming.call_text(stop.value.site, stop.value.op.name))
     if naming.in_library_module(stop.value):
         written = naming.operation(stop.value)

@@ -141,14 +141,16 @@ def test_a_huge_graph_is_summarised_and_its_nan_still_found(monkeypatch):
     assert trace.findings[0].culprit.source.endswith("# culprit")
 
 
-def test_a_chain_too_long_for_torch_to_free_by_recursion_does_not_crash():
-    program = """
+@pytest.mark.parametrize("passes", [1, 14])
+def test_a_chain_too_long_for_torch_to_free_by_recursion_does_not_crash(passes):
+    program = f"""
 import gradviz, torch
 with gradviz.trace() as trace:
     state = torch.ones(1, requires_grad=True)
-    for _ in range(60_000):
-        state = state.neg()
-    state.backward()
+    for _ in range({passes}):
+        for _ in range(70_000 // {passes}):
+            state = state.neg()
+        state.backward(retain_graph=True)
     del state
 assert trace.to_dict()["fault"] is None
 """

@@ -37,6 +37,7 @@ OPTIONAL = [
     "_C._autograd._get_creation_meta",
     "_C._autograd.SavedTensor",
     "_C._are_functorch_transforms_active",
+    "_C._functorch.get_unwrapped",
     "_C._is_tracing",
     "_C._len_torch_dispatch_stack",
     "_C._DisableTorchDispatch",

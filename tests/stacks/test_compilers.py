@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import gradviz
-from tests.capture.programs import bits, outcome, state_of
+from tests.capture.programs import bits, blamed, outcome, state_of
 from tests.stacks.harness import Trap, check
 
 BACKENDS = ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -114,6 +114,23 @@ def test_torchscript(convert, phase):
 
     result = check(program, phase)
     assert phase or "TorchScript" in " ".join(result["blind_spots"])
+
+
+def undefined_root(inputs):
+    return (inputs - inputs - 1).sqrt() * 2
+
+
+def steep_root(inputs):
+    return (inputs - inputs).sqrt() * 2
+
+
+@pytest.mark.parametrize("function", [undefined_root, steep_root])
+def test_a_nan_inside_torchscript_is_blamed_where_its_result_is_used(function):
+    def program():
+        roots = torch.jit.script(function)(torch.ones(2, requires_grad=True))
+        roots.sum().backward()  # culprit
+
+    assert "not traced" in blamed(program, "nonfinite")["title"]
 
 
 def test_export():

@@ -9,7 +9,7 @@ import math
 from gradviz.evidence.words import Reason
 from gradviz.model import operators
 from gradviz.model.facts import Damage
-from gradviz.model.records import Taint, Value
+from gradviz.model.records import NO_NODE, Taint, Value
 
 _ENTRIES = (operators.OUTSIDE, operators.GRADIENT, operators.REWRAPPED)
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py")
@@ -20,6 +20,11 @@ WRITTEN_UNSEEN = Reason(
     "unseen",
     "it was written out of sight, as by a collective call or through NumPy",
     "check what is sent or copied into it; after a collective call, look at the other ranks",
+)
+UNTRACED = Reason(
+    "untraced",
+    "it was made by code that was not traced, such as TorchScript or an extension",
+    "run that code once as plain Python inside the trace, to see the line",
 )
 
 
@@ -36,6 +41,8 @@ def reason(arrival: Taint) -> Reason:
             "and trace from the start to see the birth"
         )
         return Reason("weights", since, cure)
+    if value.op is operators.OUTSIDE and value.first_node != NO_NODE:
+        return UNTRACED
     if _is_data(value):
         cure = "drop or fill in those entries before any computation uses them"
         return Reason("data", "it came in with the data", cure)
