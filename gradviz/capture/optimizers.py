@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from gradviz.capture import measure, private, sampling
-from gradviz.capture.damage import DamageWatch
 from gradviz.capture.leaves import LeafWatch
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.naming import Namer, parameters_of
+from gradviz.capture.parameters import ParameterCheck
 from gradviz.capture.readings import Numbers
 from gradviz.capture.writes import StepWrites, WriteLog
 from gradviz.model.facts import LeafUpdate, Update
@@ -45,13 +45,13 @@ class _Step:
 
 class StepWatch:
     def __init__(
-        self, ledger: Ledger, namer: Namer, writes: WriteLog, leaves: LeafWatch, damage: DamageWatch
+        self, ledger: Ledger, namer: Namer, writes: WriteLog, leaves: LeafWatch, check: ParameterCheck
     ) -> None:
         self._ledger = ledger
         self._namer = namer
         self._writes = writes
         self._leaves = leaves
-        self._damage = damage
+        self._check = check
         self._step: _Step | None = None
         self._mild_gradients: bool | None = None
         self._routine = False
@@ -90,7 +90,7 @@ class StepWatch:
         members = step.members()
         if not self._routine or step.before or not self._leaves.use_if_fresh(members, step.site):
             self._use_each(step, members)
-        if self._damage.before_update(members.values(), step.site, step.record):
+        if self._check.before_update(members.values(), step.site, step.record):
             self._mild_gradients = False
 
     def _use_each(self, step: _Step, members: dict[Leaf, Tensor]) -> None:
@@ -110,7 +110,7 @@ class StepWatch:
         if (step := self._step) is not None and step.has_used_gradients:
             self._ledger.readings.settle()
             tensors = list(step.members().values())
-            self._damage.after_update(optimizer, tensors, measure.totals(tensors), step.site)
+            self._check.after_update(optimizer, tensors, measure.totals(tensors), step.site)
 
     def end(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
         """Returns whether the outermost step has ended."""
@@ -131,7 +131,7 @@ class StepWatch:
             self._note_writes(step, members)
             if step.uses and (step.before or not self._routine):
                 self._ledger.report(Update(step.site, self._ledger.step, step.record, [*step.uses.values()]))
-            self._damage.after_update(optimizer, tensors, totals, step.site)
+            self._check.after_update(optimizer, tensors, totals, step.site)
         self._mild_gradients, self._routine = None, False
         return True
 
@@ -143,7 +143,7 @@ class StepWatch:
             return []
         if step.before or measure.reads_at_once(tensors[0]):
             return self._ledger.readings.settle(*measure.lazy_totals(tensors))
-        self._damage.after_unread_update(tensors, step.site, step.record)
+        self._check.after_unread_update(tensors, step.site, step.record)
         return []
 
     def _cannot_spoil(self, step: _Step, optimizer: torch.optim.Optimizer) -> bool:

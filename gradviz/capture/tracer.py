@@ -21,6 +21,7 @@ from gradviz.capture.losses import LossWatch
 from gradviz.capture.mode import Mode
 from gradviz.capture.mutations import MutationWatch
 from gradviz.capture.naming import Namer
+from gradviz.capture.parameters import ParameterCheck
 from gradviz.capture.private import dispatch_depth, without_functions
 from gradviz.capture.recorder import Recorder
 from gradviz.capture.routine import Routine
@@ -70,7 +71,8 @@ class Tracer:
         self.damage = DamageWatch(self.ledger, self.finite, self.namer)
         self.autopsy = Autopsy(self.ledger, self.namer, self.writes)
         self.census = GraphCensus(self.ledger, self.namer)
-        self.steps = optimizers.StepWatch(self.ledger, self.namer, self.writes, self.leaves, self.damage)
+        parameters = ParameterCheck(self.ledger, self.finite, self.namer, self.damage)
+        self.steps = optimizers.StepWatch(self.ledger, self.namer, self.writes, self.leaves, parameters)
         self.recorder = Recorder(self)
         self.attributes = AttributeWatch(self)
         self.backward = BackwardWatch(self)
