@@ -76,7 +76,7 @@ class StepWatch:
             self._namer.optimizer(optimizer)
             totals = zip(members.items(), measure.totals(list(members.values())), strict=True)
             before = {leaf: (_sample(tensor), total) for (leaf, tensor), total in totals}
-        self._step = _Step(id(frame), ledger.sites.current(3)[0], record, private.versions(members), before)
+        self._step = _Step(id(frame), ledger.sites.current(4)[0], record, private.versions(members), before)
         return True
 
     def use_gradients(self, optimizer: torch.optim.Optimizer, may_stop: bool) -> None:

@@ -49,7 +49,7 @@ class StepHooks:
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or not self._is_watching():
             return None
-        if not self._tracer.guarded(self._steps.begin, optimizer, sys._getframe(1), may_stop=False):
+        if not self._tracer.guarded(self._tracer.begin_step, optimizer, sys._getframe(1), may_stop=False):
             return None
         replaced = None
         if callable(kwargs.get("closure")):

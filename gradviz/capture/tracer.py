@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -82,6 +83,7 @@ class Tracer:
         self._hooks = StepHooks(self)
         self._passes_in_round = 0
         self._rounds_at_step = 0
+        self._is_step_counted = False
         self._refusal: tuple[int, Refusal] | None = None
 
     def start(self) -> None:
@@ -187,13 +189,22 @@ class Tracer:
         self._passes_in_round += 1
         if backward.accumulates or self._passes_in_round >= MAX_PASSES_PER_ROUND:
             self.end_round()
-        if (
+        self._is_step_counted = (
             not self.steps.has_stepped
-            and backward.gradients
+            and bool(backward.gradients)
             and not self.steps.in_progress
             and not any(leaf.optimizer for leaf in backward.gradients)
-        ):
+        )
+        if self._is_step_counted:
             self._end_step()
+
+    def begin_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
+        """With no optimizer in sight, the last backward was counted as a whole step. This reopens it."""
+        if self._is_step_counted:
+            self._is_step_counted = False
+            self.ledger.step -= 1
+            self.ledger.step_clocks.pop()
+        return self.steps.begin(optimizer, frame)
 
     def after_step(self) -> None:
         if self._passes_in_round and self.rounds == self._rounds_at_step:  # the gradients were set by hand

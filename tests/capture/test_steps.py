@@ -44,6 +44,18 @@ def test_a_step_under_a_live_graph_is_blamed(name, healthy_steps):
     assert "model[1].weight" in finding["names"]
 
 
+def test_a_step_counts_once_though_its_optimizer_is_made_after_backward():
+    def program():
+        layer = nn.Linear(2, 1)
+        for _ in range(3):
+            layer.zero_grad()
+            layer(torch.ones(2)).backward()
+            torch.optim.SGD(layer.parameters(), lr=0.1).step()
+
+    data = healthy(program)
+    assert (data["steps"], data["history"]["steps"]) == (3, [0, 1, 2])
+
+
 def with_optimizer(name):
     def update(model, loss):
         optimizer = OPTIMIZERS[name](model.parameters(), lr=0.01)
