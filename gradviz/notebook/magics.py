@@ -40,7 +40,7 @@ class GradtraceMagics(Magics):
         """
         __tracebackhide__ = True
         if syntax.asks_for_help(line):
-            print((inspect.getdoc(self.gradtrace) or syntax.USAGE).replace("::", ":"))
+            print((inspect.getdoc(GradtraceMagics.gradtrace) or syntax.USAGE).replace("::", ":"))
             return None
         if cell is not None:
             return self.tracer.run_nested(cell, syntax.parse_cell_arguments(line))
