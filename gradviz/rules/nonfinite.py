@@ -222,7 +222,7 @@ def _headline(birth: Birth, reason: Reason) -> tuple[str, str]:
     what = "NaN" if stop.has_nan else words.number(stop.bad.first) if stop.bad else "Inf"
     if birth.phase == "input":
         made = "made here, and written later" if reason is arrivals.WRITTEN_UNSEEN else "brought in here"
-        label = "first used here" if birth.call is not stop.value else made
+        label = "first used here" if birth.call is not stop.value or reason is arrivals.UNTRACED else made
         return f"{words.code(naming.text_of(stop.value))} holds {what}: {reason.cause}", label
     if reason is arrivals.UNTRACED:
         node, result = words.code(stop.node or "a derivative"), words.code(naming.text_of(stop.value))

@@ -91,7 +91,7 @@ def test_compiled_optimizer_step():
     check(program, None)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_nan_from_compiled_code_is_blamed_on_the_call(backend):
     weight = torch.ones(3, requires_grad=True)
     with gradviz.trace() as trace:
@@ -99,6 +99,18 @@ def test_a_nan_from_compiled_code_is_blamed_on_the_call(backend):
         scores.sum().backward()
     (finding,) = trace.findings
     assert (finding.kind, finding.phase) == ("nonfinite", "forward"), finding.title
+    assert finding.culprit.source.endswith("# culprit")
+    assert "torch.compile" in " ".join(trace.to_dict()["blind_spots"])
+
+
+@pytest.mark.slow
+def test_a_nan_from_a_generated_kernel_is_blamed_where_it_is_first_used():
+    """Inductor's kernels make no torch call, so nothing of them is seen."""
+    with gradviz.trace() as trace:
+        scores = torch.compile(lambda inputs: (-inputs).log())(torch.ones(3, requires_grad=True))
+        scores.sum().backward()  # culprit
+    (finding,) = trace.findings
+    assert finding.title.startswith("`scores` holds NaN: it was made by code that was not traced")
     assert finding.culprit.source.endswith("# culprit")
     assert "torch.compile" in " ".join(trace.to_dict()["blind_spots"])
 

@@ -23,7 +23,7 @@ WRITTEN_UNSEEN = Reason(
 )
 UNTRACED = Reason(
     "untraced",
-    "it was made by code that was not traced, such as TorchScript or an extension",
+    "it was made by code that was not traced, such as compiled or scripted code",
     "run that code once as plain Python inside the trace, to see the line",
 )
 
@@ -41,7 +41,8 @@ def reason(arrival: Taint) -> Reason:
             "and trace from the start to see the birth"
         )
         return Reason("weights", since, cure)
-    if value.op is operators.OUTSIDE and value.first_node != NO_NODE:
+    is_opaque = value.op is operators.OUTSIDE or (value.op.family == "custom function" and not value.inputs)
+    if is_opaque and value.first_node != NO_NODE:
         return UNTRACED
     if _is_data(value):
         cure = "drop or fill in those entries before any computation uses them"
