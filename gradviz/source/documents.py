@@ -37,6 +37,19 @@ def read(filename: str) -> Document:
     return Document(path, None, None, text, text)
 
 
+def shown_line(document: Document, line: int) -> int:
+    """The editor's number for a line of the code. IPython joins a magic that a backslash continues."""
+    shown = line + document.line_offset
+    if document.file is not None or "\\" not in document.text:
+        return shown
+    text = [each.rstrip("\r") for each in document.text.split("\n")]
+    for index, code in enumerate(document.code.split("\n")[: line - 1]):
+        if "get_ipython()" in code and not code.endswith("\\"):
+            while (at := index + shown - line) < len(text) and text[at].endswith("\\"):
+                shown += 1
+    return shown
+
+
 @cache
 def of_cell(cell: cells.Cell) -> Document:
     return Document(None, cell.count, cell.cell_id, cell.text, cell.code, cell.line_offset)

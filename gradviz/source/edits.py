@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gradviz.model.places import Edit
 from gradviz.model.records import Document
+from gradviz.source.documents import shown_line
 from gradviz.source.syntax import Span, parse
 
 _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
@@ -196,14 +197,14 @@ def _edits(document: Document, changes: list[_Change]) -> list[Edit]:
     if not parse(changed).root.body:
         raise NoEdit  # it no longer parses
     old, new = (text.removesuffix("\n").split("\n") for text in (code, changed))
-    shown = document.text.split("\n")
-    as_shown = [line.rstrip("\r") for line in shown[document.line_offset :]]
+    shown = dict(enumerate((line.rstrip("\r") for line in document.text.split("\n")), 1))
+    # By IPython.
     rewritten = {
-        index for index, line in enumerate(old) if as_shown[index : index + 1] != [line]
-    }  # by IPython
+        index for index, line in enumerate(old) if shown.get(shown_line(document, index + 1)) != line
+    }
     edits = []
     for start, stop, lines in _hunks(old, new, rewritten):
-        first = start + document.line_offset
+        first = shown_line(document, start + 1) - 1
         if not rewritten.isdisjoint(range(start, stop)):
             raise NoEdit
         text, original = ("".join(line + "\n" for line in part) for part in (lines, old[start:stop]))

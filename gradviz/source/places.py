@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from gradviz.model.places import LibraryFrame, Place, Related
 from gradviz.model.records import Document, Frame, Site
+from gradviz.source.documents import shown_line
 from gradviz.source.syntax import Function, Span, position, span_of
 
 MAX_LIBRARY_FRAMES = 4
@@ -26,7 +27,7 @@ def of_document(document: Document, line: int | None = None) -> Place:
     place = Place(file=document.file, cell=document.cell, cell_id=document.cell_id)
     if line is None:
         return place
-    shown = line + document.line_offset
+    shown = shown_line(document, line)
     lines = document.text.split("\n")
     return replace(place, line=shown, source=lines[shown - 1].rstrip("\r") if 0 < shown <= len(lines) else "")
 

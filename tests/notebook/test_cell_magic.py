@@ -26,6 +26,7 @@ def frames(run):
         "\n\n%%gradtrace  # why?\n\n",
         "%%gradtrace\r\n",
         "%%gradtrace\n%env A=1\n",
+        "%%gradtrace\n%env A=\\\n1\nwho = !echo \\\n  a \\\n  b\nsize = 1 + \\\n    2\n",
         "%%gradtrace\nimport asyncio\nawait asyncio.sleep(0)\n",
         "%%gradtrace\n%%time\n",
         "%%time\n%%gradtrace\n\n",
@@ -35,9 +36,16 @@ def test_lines_are_those_of_the_editor(kernel, top):
     run = kernel.run(top + OVERWRITE, cell_id="mine")
     assert culprit(run) == (run.reply["execution_count"], "mine", top.count("\n") + 2, "hidden += 1")
     assert (run.reply["status"], run.reply["ename"]) == ("error", "RuntimeError")
-    if "\n\n%%" not in top:  # IPython's own tracebacks do not count blank lines above the code
+    # IPython's own tracebacks count neither blank lines above the code nor a magic's continuation.
+    if "\n\n%%" not in top and "\\" not in top:
         assert re.search(rf"-> {top.count(chr(10)) + 3} +hidden\.sum", run.traceback)
     assert len(run.contents("error")) == 1
+
+
+def test_a_fix_below_a_continued_magic_edits_the_editor_s_lines(kernel):
+    run = kernel.run(f"%%gradtrace\n!echo \\\n  a\n{OVERWRITE}")
+    (edit,) = run.trace["findings"][0]["fixes"][0]["edits"]
+    assert (edit["start"], edit["stop"], edit["original"]) == (5, 6, "hidden += 1\n")
 
 
 def test_a_finding_points_into_an_earlier_cell(kernel):
