@@ -44,7 +44,7 @@ class Autopsy:
                 if each.expected is not None:
                     self.identify(each)
         elif "second time" in message:
-            failed = next((node for node in waiting if node.freed), None)
+            failed = next((node for node in waiting if node.freed), None) or self._hidden_free(nodes)
         else:
             return None
         if failed is not None:
@@ -79,6 +79,19 @@ class Autopsy:
                         node.saved = (Saved("self", False, source.shape, None, storage, *versions),)
                         return node
         return None
+
+    def _hidden_free(self, nodes: dict[Node, BackwardNode]) -> BackwardNode | None:
+        """Where saved tensors cannot be seen, the newest node of an earlier step that saves any."""
+        if private.SHOWS_SAVED:
+            return None
+        old = (
+            each
+            for node, each in nodes.items()
+            if each.number < self._ledger.boundary and private.saves(node)
+        )
+        if (found := next(old, None)) is not None:
+            found.freed = True
+        return found
 
     def refusal(self, call: Value, error: BaseException, targets: list[Target]) -> Refusal:
         self._namer.survey()

@@ -1,6 +1,7 @@
 """Every private torch API that gradviz uses, so that a new release has one file to break."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -51,11 +52,12 @@ _creation_meta = _optional("_C._autograd._get_creation_meta", "forbidden views a
 SHOWS_SAVED = (
     _optional(
         "_C._autograd.SavedTensor.data",
-        "saved tensors are not seen, and a silent change to one goes unnoticed",
+        "tensors saved before the trace, or once saved-tensor hooks are in use, are not seen",
         None,
     )
     is not None
 )
+_saved_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
 _foreach_norm = _optional("_foreach_norm", "gradient statistics cost more", None)
 
 _hide_dispatch = _optional(
@@ -209,9 +211,37 @@ def _slots(node_type: type) -> tuple[str, ...]:
     )
 
 
+def saves(node: Node) -> bool:
+    return bool(_slots(type(node)))
+
+
+class Unpacking:
+    """Where torch does not show saved tensors, they can be unpacked instead, as long as that runs no hook.
+
+    A node is known to be safe only if a running trace saw it made, and has seen no hooks in use.
+    """
+
+    first_safe = sys.maxsize
+
+    @classmethod
+    def allow_from_now(cls) -> None:
+        cls.first_safe = next_node_number()
+
+    @classmethod
+    def forbid(cls) -> None:
+        cls.first_safe = sys.maxsize
+
+    @classmethod
+    def forbid_under_hooks(cls) -> bool:
+        if found := not SHOWS_SAVED and bool(_saved_hooks(True)):
+            cls.forbid()
+        return found
+
+
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor | None]]:
     """Each saved tensor by slot, or None where there is none now. It never runs an unpack hook."""
     if not SHOWS_SAVED:
+        yield from _unpacked(node) if node_number(node) >= Unpacking.first_safe else ()
         return
     for slot in _slots(type(node)):
         try:
@@ -224,11 +254,22 @@ def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor | None]]:
                 yield slot, each.data
 
 
+def _unpacked(node: Node) -> Iterator[tuple[str, Tensor | None]]:
+    for slot in _slots(type(node)):
+        try:
+            found = getattr(node, ("saved_" if isinstance(node, CustomNode) else "_saved_") + slot)
+        except RuntimeError:  # freed, or changed since it was saved
+            found = None
+        for each in found if isinstance(found, tuple) else (found,):
+            yield slot, each
+
+
 def unpack_problem(node: Node, slot: str) -> tuple[int, int] | str | None:
     """Why backward cannot use a slot: its (current, expected) versions, or "freed"."""
     try:
         if isinstance(node, CustomNode):
-            if all(each is None or each.unpack_hook is None for each in getattr(node, "_raw_saved_" + slot)):
+            raw = getattr(node, "_raw_saved_" + slot) if SHOWS_SAVED else ()
+            if all(each is None or each.unpack_hook is None for each in raw):
                 getattr(node, "saved_" + slot)
         else:
             getattr(node, "_saved_" + slot)

@@ -33,6 +33,7 @@ class Sites:
         self._codes: dict[int, tuple[CodeType, Document | None]] = {}
         self._sites: dict[tuple[int, ...], Site] = {}
         self._order = count()
+        self._saw_saved_hooks = False
         self._frames: dict[tuple[int, object], Frame] = {}
         self._documents: dict[str, Document] = {}
         self._modules: dict[int, tuple[weakref.ref[torch.nn.Module], ModuleRecord]] = {}
@@ -45,6 +46,8 @@ class Sites:
 
     def begin(self) -> None:
         """Marks the user's function that starts the trace, so that no stack is walked beyond it."""
+        if not self._saw_saved_hooks:
+            private.Unpacking.allow_from_now()
         self._documents.clear()  # a cell or file may have changed since an earlier run
         for frame in self.user_frames():
             self._roles[id(frame.f_code)] = _OUTERMOST
@@ -145,6 +148,7 @@ class Sites:
         return self._frames.setdefault((code_id, position(frame)), frame) if document else frame
 
     def _make(self, key: tuple[int, ...]) -> Site:
+        self._saw_saved_hooks |= private.Unpacking.forbid_under_hooks()
         if len(self._sites) >= MAX_SITES:
             self._sites.clear()
         stack = [self._frame(code, offset) for code, offset in zip(key[::2], key[1::2], strict=True)]

@@ -107,6 +107,7 @@ class Tracer:
         finally:
             self.active = False
             self._hooks.remove()
+            private.Unpacking.forbid()
             fastpath.uninstall(self._run_unseen)
             self.backward.release_all()
             self.steps.forget()

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradviz
-from gradviz.capture import private
 from gradviz.capture.routine import Routine
 from tests.capture.programs import healthy
 
@@ -95,8 +94,6 @@ def explanation(fault):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_late_fault_gets_the_same_explanation(fault, admitted, monkeypatch):
-    if fault == "overwritten through data" and not private.SHOWS_SAVED:
-        pytest.skip("this torch does not show saved tensors")
     found = explanation(fault)
     assert BAD_STEP - 1 in admitted
     assert FAULTS[fault] in [kind for kind, *_ in found]

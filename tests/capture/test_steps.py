@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import gradviz
-from gradviz.capture import private
 from tests.capture.programs import blamed, healthy, installed, train
 
 OPTIMIZERS = {
@@ -26,9 +25,6 @@ def test_steps_are_counted_and_unchanged(name):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("healthy_steps", [0, 45])
 def test_a_step_under_a_live_graph_is_blamed(name, healthy_steps):
-    if "fused" in name and not private.SHOWS_SAVED:
-        pytest.skip("this torch does not show saved tensors")
-
     def program():
         model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
         optimizer = OPTIMIZERS[name](model.parameters(), lr=0.01)
