@@ -50,6 +50,8 @@ def remarks(trace: TraceData) -> list[tuple[str, str]]:
         said.append(("raised", _first_sentence(trace.error) if trace.findings else _first_line(trace.error)))
     if trace.status == "interrupted" and (trace.findings or trace.fault):
         said.append(("interrupted", "the run did not finish"))
+    if trace.status == "running" and trace.findings:
+        said.append(("unfinished", "the run had not ended when this was written"))
     if trace.fault:
         said.append(("gradviz fault", f"{trace.fault} (nothing after this was checked)"))
     return said + [("not observed", spot) for spot in trace.blind_spots]

@@ -41,6 +41,10 @@ def test_a_killed_job_leaves_its_findings(tmp_path):
     assert "train.py:4: error[nonfinite]" in done.stderr
     saved = load(tmp_path / "run.gradtrace").to_dict()
     assert (saved["status"], saved["findings"][0]["kind"]) == ("running", "nonfinite")
+    assert (
+        "the run had not ended when this was written"
+        in gradviz("report", "run.gradtrace", cwd=tmp_path).stdout
+    )
 
 
 def test_a_disk_that_fills_up_neither_ends_the_training_nor_spoils_the_last_trace(tmp_path):
