@@ -32,6 +32,14 @@ def arrivals(running: Running, ledger: Ledger, transforms: TransformWatch) -> di
     return running.watch.trace(value_of, start)
 
 
+def note_carried(running: Running, ledger: Ledger) -> None:
+    """A pass may replace the `.grad` that it adds to, as DDP does with a view of its bucket."""
+    for leaf, tensor in running.leaves.items():
+        value = None if tensor.grad is None else ledger.known(tensor.grad)
+        if value is not None and value.taint is not None:
+            running.carried[leaf] = value.taint
+
+
 def taint_gradients(running: Running, arriving: dict[Node, Taint], ledger: Ledger) -> dict[Leaf, Taint]:
     """Marks each non-finite `.grad`, so that what is computed from it can be traced back."""
     fact, start = running.fact, running.spoiled_root
@@ -40,7 +48,8 @@ def taint_gradients(running: Running, arriving: dict[Node, Taint], ledger: Ledge
         leaf = ledger.leaf_of(tensor)
         if measure.is_bad(fact.gradients.get(leaf)) and tensor.grad is not None:
             value = ledger.value_of(tensor.grad, fact.site)
-            known = start or arriving.get(node) or value.taint or next(iter(spoiled.values()), None)
+            earlier = value.taint or running.carried.get(leaf)
+            known = start or arriving.get(node) or earlier or next(iter(spoiled.values()), None)
             value.taint = spoiled[leaf] = known or _unchecked(running, node, ledger)
     return spoiled
 

@@ -130,6 +130,8 @@ class BackwardWatch:
         """Looks at all that the pass is about to destroy, and hooks the nodes."""
         tracer, ledger, fact, walk = self._tracer, self._ledger, running.fact, running.walk
         tracer.leaves.before_backward(running.leaves)
+        if tracer.finite.seen_any:
+            backflow.note_carried(running, ledger)
         oldest = walk.oldest
         if oldest < ledger.boundary:
             old = (node for node, number in walk.numbers.items() if number < ledger.boundary)
@@ -173,8 +175,12 @@ class BackwardWatch:
             self._report(running, {}, {}, None, is_news=False)
             return
         self._name_new_leaves(fact, error)
-        arriving = backflow.arrivals(running, ledger, tracer.transforms)
         total = sum(fact.gradients.values())
+        if self._running and not math.isfinite(total):  # as under reentrant checkpointing
+            outer = self._running[-1]
+            handed_in = backflow.arrivals(outer, ledger, tracer.transforms).values()
+            running.inflow = outer.spoiled_root or next(reversed(handed_in), None)
+        arriving = backflow.arrivals(running, ledger, tracer.transforms)
         spoiled = {} if math.isfinite(total) else backflow.taint_gradients(running, arriving, ledger)
         if arriving or spoiled:
             tracer.finite.seen_any = True

@@ -145,19 +145,29 @@ class ForwardCheck:
             source.taint = None
         elif source.taint is None and (bad := measure.bad_elements(tensor)) is not None:
             origin = _unchecked_origin(source)
-            source.taint = origin.taint or self.written.get(private.storage_id(tensor))
-            made_unseen = self._ledger.start_clock <= origin.first_node < NO_NODE and not origin.inputs
-            unseen = self.unseen
-            if source.taint is None and unseen and origin.op is operators.OUTSIDE:
-                is_later = origin.serial > unseen.value.serial
-                source.taint = unseen if is_later and unseen.has_nan >= (bad.nan > 0) else None
-            if source.taint is None and made_unseen:
-                source.taint = self._taint_of_leaves(tensor)
-            if source.taint is None:
-                source.taint = Taint(
-                    origin, "input", self._ledger.step, None, bad, bad.nan > 0, first_use=user
-                )
+            if origin.taint is None and not _may_be_bad(origin):  # the copy was spoiled, and not its source
+                origin = source
+            source.taint = (
+                origin.taint
+                or self.written.get(private.storage_id(tensor))
+                or self._unseen_cause(origin, tensor, bad)
+                or Taint(origin, "input", self._ledger.step, None, bad, bad.nan > 0, first_use=user)
+            )
         return source.taint
+
+    def _unseen_cause(self, origin: Value, tensor: Tensor, bad: BadElements) -> Taint | None:
+        """What may have spoiled a tensor that no recorded call did: a transform, compiled code or a step."""
+        unseen, has_nan = self.unseen, bad.nan > 0
+        is_later = unseen and origin.op is operators.OUTSIDE and origin.serial > unseen.value.serial
+        if unseen and is_later and unseen.has_nan >= has_nan:
+            return unseen
+        if self._ledger.start_clock <= origin.first_node < NO_NODE and not origin.inputs:
+            return self._taint_of_leaves(tensor)
+        leaf = origin.leaf
+        if leaf and not leaf.rewritten and leaf.optimizer and (unread := leaf.optimizer.unread_step):
+            site, step = unread
+            return Taint(self._ledger.step_record(origin, site, step), "update", step, None, bad, has_nan)
+        return None
 
     def _taint_of_leaves(self, tensor: Tensor) -> Taint | None:
         """Compiled and scripted code hides its operands, but its graph still leads to the parameters."""

@@ -115,6 +115,12 @@ class Ledger:
             self.recent.append(value)
         return value
 
+    def step_record(self, before: Value, site: Site, step: int) -> Value:
+        """A record of an optimizer step as the call that wrote one parameter."""
+        self.serial = serial = self.serial + 1
+        op, shape, dtype = operators.OPTIMIZER_STEP, before.shape, before.dtype
+        return Value(op, site, None, step, serial, (), shape, dtype, False, before.ref, leaf=before.leaf)
+
     def leaf_of(self, tensor: Tensor, module: ModuleRecord | None = None) -> Leaf:
         leaf = self.leaves.get(id(tensor))
         if leaf is None or leaf.alive() is not tensor:

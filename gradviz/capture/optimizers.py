@@ -140,7 +140,9 @@ class StepWatch:
     ) -> Numbers:
         """Their totals, unless there is no need for them, or they are left on a device for later."""
         if not tensors or (not self._ledger.readings.waiting and self._cannot_spoil(step, optimizer)):
+            step.record.unread_step = step.site, self._ledger.step
             return []
+        step.record.unread_step = None
         if step.before or measure.reads_at_once(tensors[0]):
             return self._ledger.readings.settle(*measure.lazy_totals(tensors))
         self._check.after_unread_update(tensors, step.site, step.record)

@@ -13,7 +13,6 @@ from gradviz.capture.finite import ForwardCheck, inherited_taint
 from gradviz.capture.ledger import Ledger, tensor_of
 from gradviz.capture.naming import Namer
 from gradviz.capture.readings import Numbers
-from gradviz.model import operators
 from gradviz.model.records import Leaf, OptimizerRecord, Site, Taint, Value
 
 
@@ -66,7 +65,9 @@ class ParameterCheck:
         ]
         if bad:
             known = next((taint for _, taint in bad if taint), None)
-            taint = known or Taint(self._step_of(bad[0][0], site, step), "update", step, has_nan=True)
+            taint = known or Taint(
+                self._ledger.step_record(bad[0][0], site, step), "update", step, has_nan=True
+            )
             for value, _ in bad:
                 value.taint = taint
             self._finite.seen_any = True
@@ -103,7 +104,12 @@ class ParameterCheck:
         step = self._ledger.step
         bad = measure.bad_elements(tensor)
         taint = Taint(
-            self._step_of(before, site, step), "update", step, None, bad, has_nan=bool(bad and bad.nan)
+            self._ledger.step_record(before, site, step),
+            "update",
+            step,
+            None,
+            bad,
+            has_nan=bool(bad and bad.nan),
         )
         if bad is not None and tensor.grad is not None:
             state = optimizer.state.get(tensor, {}).items()
@@ -113,12 +119,6 @@ class ParameterCheck:
                 measure.sample(name, None, each, bad.index) for name, each in operands.items()
             )
         return taint
-
-    def _step_of(self, before: Value, site: Site, step: int) -> Value:
-        """A record of an optimizer step as the call that wrote one parameter."""
-        self._ledger.serial = serial = self._ledger.serial + 1
-        op, shape, dtype = operators.OPTIMIZER_STEP, before.shape, before.dtype
-        return Value(op, site, None, step, serial, (), shape, dtype, False, before.ref, leaf=before.leaf)
 
 
 def _is_spoiled(value: Value) -> bool:

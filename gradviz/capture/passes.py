@@ -16,7 +16,11 @@ from gradviz.model.records import Leaf, Taint
 
 @dataclass(slots=True, eq=False)
 class Running:
-    """It holds nodes and tensors, and so must not outlive the pass."""
+    """It holds nodes and tensors, and so must not outlive the pass.
+
+    `inflow` is the taint of a gradient that an outer pass handed in, and `carried` are those of the
+    gradients that this one adds to.
+    """
 
     fact: BackwardPass
     walk: Walk
@@ -28,6 +32,8 @@ class Running:
     described: dict[Node, BackwardNode] = field(default_factory=dict)
     freed: set[Node] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
+    inflow: Taint | None = None
+    carried: dict[Leaf, Taint] = field(default_factory=dict)
 
     @property
     def memory(self) -> EarlierPass:
@@ -39,7 +45,7 @@ class Running:
         for root in self.fact.roots:
             if root.taint is not None:
                 return root.taint
-        return None
+        return self.inflow
 
     def describe(self, ledger: Ledger) -> dict[Node, BackwardNode]:
         """The graph as facts. Most passes never need it."""

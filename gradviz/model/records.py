@@ -80,6 +80,7 @@ class OptimizerRecord:
 
     It `is_sound` if, when last sampled, it was of a kind that mild gradients cannot make overflow.
     `all_moved` is whether that step changed every parameter that had a gradient.
+    `unread_step` is the place and number of its last step, if the parameters were not read after it.
     """
 
     kind: str
@@ -89,6 +90,7 @@ class OptimizerRecord:
     documents: tuple[Document, ...] = ()
     is_sound: bool = False
     all_moved: bool = False
+    unread_step: tuple[Site, int] | None = None
 
 
 @final

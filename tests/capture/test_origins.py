@@ -1,0 +1,62 @@
+"""A NaN that reaches its damage by an indirect way is still one finding, with the right origin."""
+
+import math
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.capture.programs import blamed
+
+
+def test_a_gradient_that_is_handed_to_a_reentrant_checkpoint():
+    def program():
+        stem, block = nn.Linear(2, 2), nn.Linear(2, 2)
+        optimizer = torch.optim.SGD([*stem.parameters(), *block.parameters()], lr=0.1)
+        scores = checkpoint(block, stem(torch.ones(2)), use_reentrant=True)
+        (scores * 0).square().sum().sqrt().backward()  # culprit
+        optimizer.step()
+
+    assert blamed(program, "nonfinite")["phase"] == "backward"
+
+
+def test_a_gradient_that_a_later_pass_moves_to_other_memory():
+    """DDP does this to accumulated gradients, with `gradient_as_bucket_view`."""
+
+    def move(weight):
+        weight.grad = weight.grad.clone()
+
+    def program():
+        layer = nn.Linear(2, 1, bias=False)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        (layer(torch.ones(2)) * 0).square().sqrt().backward()  # culprit
+        layer.weight.register_post_accumulate_grad_hook(move)
+        layer(torch.ones(2)).backward()
+        optimizer.step()
+
+    assert blamed(program, "nonfinite")["phase"] == "backward"
+
+
+def test_a_batch_that_was_spoiled_after_it_was_cut_from_finite_data():
+    def program():
+        data = torch.ones(6, 2)
+        batch = torch.stack([data[0], data[1]])  # culprit
+        batch.numpy()[1, 0] = math.nan
+        nn.Linear(2, 1)(batch).sum().backward()
+
+    assert blamed(program, "nonfinite")["title"].startswith("`batch` holds NaN")
+
+
+def test_an_update_after_which_the_parameters_were_not_read():
+    def program():
+        layer = nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(layer.parameters())
+        for step in range(14):
+            optimizer.zero_grad()
+            layer(torch.ones(2)).square().backward()
+            if step == 11:
+                optimizer.state[layer.weight]["exp_avg_sq"].fill_(-1)
+            optimizer.step()  # culprit
+
+    finding = blamed(program, "nonfinite")
+    assert (finding["phase"], finding["step"]) == ("update", 11)
