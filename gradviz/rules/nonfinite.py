@@ -204,8 +204,6 @@ def _growth_note(what: str, series: list[float]) -> str:
 def _reason(birth: Birth, damage: Damage) -> Reason:
     if birth.phase == "input":
         return arrivals.reason(birth.stop)
-    if birth.phase == "update":
-        return reasons.of_update(birth.stop, damage.optimizer.settings if damage.optimizer else {})
     if birth.stop.value.op is operators.OUTSIDE:
         return arrivals.UNTRACED
     if birth.stop.written_out:
@@ -214,6 +212,8 @@ def _reason(birth: Birth, damage: Damage) -> Reason:
             "it writes them as a constant, and nothing masks them later",
             "use a finite value, or keep those entries out of the loss",
         )
+    if birth.phase == "update":
+        return reasons.of_update(birth.stop, damage.optimizer.settings if damage.optimizer else {})
     return reasons.of_backward(birth.stop) if birth.phase == "backward" else reasons.of_forward(birth.stop)
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -60,3 +61,16 @@ def test_an_update_after_which_the_parameters_were_not_read():
 
     finding = blamed(program, "nonfinite")
     assert (finding["phase"], finding["step"]) == ("update", 11)
+
+
+@pytest.mark.parametrize(("divisor", "cause"), [(0, "division by 0"), (math.nan, "as a constant")])
+def test_a_write_to_a_parameter_after_backward_is_an_update(divisor, cause):
+    def program():
+        layer = nn.Linear(2, 1)
+        layer(torch.ones(2)).backward()
+        with torch.no_grad():
+            layer.weight.div_(divisor)  # culprit
+
+    finding = blamed(program, "nonfinite")
+    assert finding["phase"] == "update"
+    assert cause in finding["title"]

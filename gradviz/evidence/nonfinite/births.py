@@ -7,7 +7,7 @@ from gradviz.evidence.nonfinite import paths
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, Damage, LossCall
 from gradviz.model.findings import Phase
-from gradviz.model.records import Sample, Taint, Value
+from gradviz.model.records import NO_NODE, Sample, Taint, Value
 
 _SELECTIONS = ("where", "masked_fill", "getitem", "masked_select", "nan_to_num")
 
@@ -39,8 +39,8 @@ def of_damage(damage: Damage) -> Birth:
         if derivative is not None and naming.place_of(derivative.value).line == line:
             return Birth(derivative, "backward", trail)
         roots = damage.backward.roots if damage.backward else ()
-        after_backward = any(root.serial < origin.value.serial for root in roots) and not origin.value.tracked
-        if damage.to in ("parameter", "gradient") and after_backward:
+        after_backward = any(root.serial < origin.value.serial for root in roots)
+        if damage.to in ("parameter", "gradient") and after_backward and origin.value.first_node == NO_NODE:
             return Birth(origin, "update", trail)
     return Birth(origin, origin.phase, trail)
 
