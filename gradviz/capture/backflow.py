@@ -102,15 +102,8 @@ def _unchecked(running: Running, leaf_node: Node, ledger: Ledger) -> Taint:
         if node in above and value and value.op.creates_nonfinite and own not in running.watch.sent:
             operand = next(filter(None, map(inherited_taint, value.inputs)), None)
             if operand is not None and not is_mask(operand):
-                return Taint(
-                    value,
-                    "backward",
-                    fact.step,
-                    operand,
-                    has_nan=True,
-                    node=node.name,
-                    depth=operand.depth + 1,
-                )
+                depth = operand.depth + 1
+                return Taint(value, "backward", fact.step, operand, has_nan=True, node=node.name, depth=depth)
     # For an overflow, the leaf's own operation is all that is known.
     user = next((node for node in described.values() if leaf in node.children), leaf)
     return Taint(_value_of(user, fact), "backward", fact.step, has_nan=True, exact=False, node=user.name)

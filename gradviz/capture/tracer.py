@@ -235,6 +235,7 @@ class Tracer:
         ledger.sampled = sampling.is_sampled_round(self.rounds) or self._wants_sample()
         self.escapes.clear()
         self.finite.end_round()
+        self.transforms.end_round()
         self.mutations.end_round()
         self.writes.end_round()
         ledger.end_round()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradviz.capture import measure, private
 from gradviz.capture.finite import Call, ForwardCheck
-from gradviz.capture.ledger import KEPT_CALLS, Ledger
+from gradviz.capture.ledger import MAX_CALLS, Ledger
 from gradviz.model import operators
 from gradviz.model.operators import Operator
 from gradviz.model.records import Taint, Value
@@ -23,7 +23,7 @@ class TransformWatch:
     def __init__(self, ledger: Ledger, finite: ForwardCheck) -> None:
         self._ledger = ledger
         self._finite = finite
-        self._calls: deque[Value] = deque(maxlen=KEPT_CALLS)
+        self._calls: deque[Value] = deque(maxlen=MAX_CALLS)
 
     def note(self, op: Operator, call: Call, result: Any, first_node: int) -> None:
         ledger = self._ledger
@@ -46,6 +46,9 @@ class TransformWatch:
                     pairs = zip(wrapped, operands, strict=True)
                     if value.taint and any(a.dim() != b.dim() and b.shape != tensor.shape for a, b in pairs):
                         value.taint.samples = ()  # the batch axes of `vmap` do not line up
+
+    def end_round(self) -> None:
+        self._calls.clear()
 
     def call_behind(self, node_number: int) -> Value | None:
         return next((call for call in self._calls if call.first_node <= node_number < call.last_node), None)

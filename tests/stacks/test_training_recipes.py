@@ -91,6 +91,33 @@ def test_a_nan_in_per_sample_gradients_is_blamed_inside_the_transform(phase):
     assert finding["culprit"]["source"].endswith("# culprit" if phase == "forward" else "# transform")
 
 
+TRANSFORMS = {
+    "jacrev": torch.func.jacrev,
+    "jacfwd": torch.func.jacfwd,
+    "hessian": torch.func.hessian,
+    "functionalize": torch.func.functionalize,
+    "vmap": lambda function: torch.func.vmap(function, in_dims=1, randomness="different"),
+    "linearize": lambda function: lambda inputs: torch.func.linearize(function, inputs)[1](inputs),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_with_masks_and_healed_values_is_silent_and_unchanged(name):
+    def function(inputs):
+        scores = (inputs * 2).add_(1).masked_fill(inputs == inputs.min(), -torch.inf)
+        healed = (inputs.detach() - 99).log().nan_to_num()
+        return scores.softmax(0).sort(0).values + healed
+
+    def program():
+        inputs = torch.randn(3, 2, requires_grad=name != "linearize")
+        result = TRANSFORMS[name](function)(inputs)
+        if result.requires_grad:
+            result.square().sum().backward()
+        return result, inputs.grad
+
+    healthy(program)
+
+
 def test_what_is_not_seen_is_listed():
     spots = {
         torch_func: "torch.func",
