@@ -88,6 +88,9 @@ def _failed_pass(
         described[node].freed = True
     autopsy = Autopsy(ledger, namer, WriteLog(ledger, ForwardCheck(ledger)))
     backward.failed_node = autopsy.failed_node(described, message)
+    for tensor, value in zip(roots, values, strict=True):
+        if (start := described.get(grad_fn(tensor))) is not None:
+            start.value = start.value or value
     return backward
 
 

@@ -34,6 +34,13 @@ def test_the_kind_is_told_and_nothing_changes(case, tmp_path):
     assert result.outcome == before
 
 
+def test_a_loss_without_a_name_is_joined_to_its_graph(tmp_path):
+    code = "import torch\nh = torch.ones(3, requires_grad=True).exp()\nh.add_(1)\n(h * 2).sum().backward()\n"
+    graph = explained(run(code, tmp_path, traced=False)).findings[0].graph
+    assert graph.nodes[graph.root].op == "SumBackward0"
+    assert graph.root in [edge.target for edge in graph.edges]
+
+
 @pytest.mark.parametrize(
     "case", [case for case in RAISING if case.name in FOUNDING], ids=lambda case: case.name
 )
