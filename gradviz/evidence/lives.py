@@ -34,6 +34,7 @@ class Life:
     replaced: bool = False
     passed_over: int = 0
     passed_over_by: OptimizerRecord | None = None
+    passed_over_at: Site | None = None
     dropped: int = 0
     dropped_at: Site | None = None
     rebound_at: Site | None = None
@@ -91,6 +92,7 @@ class Lives:
         while update.optimizer is not None and self._unowned:
             if (life := self._lives.get(self._unowned.pop())) is not None:
                 life.passed_over, life.passed_over_by = life.passed_over + 1, update.optimizer
+                life.passed_over_at = update.site
         for use in update.leaves:
             if (life := self._lives.get(use.leaf)) is not None and use.has_gradient and use.lost_at is None:
                 life.used, life.stepped_at = life.used + 1, update.site

@@ -1,12 +1,15 @@
 """Fixes for two backward passes through one graph."""
 
+import ast
 from functools import partial
 
-from gradviz.evidence import lineage, words
+from msgspec.structs import replace
+
+from gradviz.evidence import lineage, naming, words
 from gradviz.evidence.carriers import Carrier
 from gradviz.evidence.constructions import constructions
 from gradviz.fixes.locate import call_at, side_by_side
-from gradviz.fixes.offer import SAME_NUMBERS, fix, offers, require
+from gradviz.fixes.offer import SAME_NUMBERS, fix, need, offers, require
 from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, EarlierPass
 from gradviz.model.places import Fix
@@ -14,7 +17,7 @@ from gradviz.model.records import Site
 from gradviz.source import flow
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, calls_in, following, keyword, reads, receiver
-from gradviz.source.syntax import Span
+from gradviz.source.syntax import Span, innermost
 
 
 def for_shared(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier]) -> tuple[Fix, ...]:
@@ -22,11 +25,60 @@ def for_shared(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier
         return offers(partial(not_reentrant, backward.site))
     if not earlier.accumulates:
         return offers(partial(_keep_for_grad, backward, earlier))
+    if is_repeat(backward, earlier, found):
+        return offers(partial(_drop_repeat, backward, earlier), partial(_count_twice, backward, earlier))
     if earlier.step == backward.step:
         return offers(partial(_add_up, backward, earlier), partial(_retain, backward, earlier))
     return offers(
         partial(_detach_for_first, backward, earlier, found), partial(_retain, backward, earlier), most=1
     )
+
+
+def is_repeat(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier]) -> bool:
+    """Whether the second pass asks for the very gradients that the first gave, with no step between."""
+    if not earlier.accumulates or backward.targets or len(backward.roots) != 1 or not found:
+        return False
+    if earlier.step != backward.step and _has_optimizer(backward):
+        return False
+    first, second, root = innermost(earlier.site), innermost(backward.site), backward.roots[0]
+    if (
+        first is None
+        or second is None
+        or root.shape
+        or keyword(first, "inputs")
+        or keyword(first, "gradient")
+    ):
+        return False
+    if found[0].value is root:  # unless the first loss was built on this one
+        return not any(number in earlier.numbers for number in range(root.last_node, earlier.clock))
+    is_scaled = root.op.family in ("mul", "div") and found[0].value in root.inputs
+    in_call = any(map(second.contains, naming.spans_of(root.site)))
+    return is_scaled and in_call and first != second and first.text == second.text
+
+
+def _drop_repeat(backward: BackwardPass, earlier: EarlierPass) -> Fix:
+    """Keeps the call that runs in every step."""
+    first, second = side_by_side(earlier.site, backward.site)
+    calls = [call_at(earlier.site), call_at(backward.site)]
+    # Anything between them might clear the gradients, or use them.
+    require(not _between(first, second) and not any(call.arguments for call in calls))
+    inner = [each for each in calls[1].statement.enclosing if each != second and second.contains(each)]
+    require(all(each.block[0] == each for each in inner))
+    if isinstance(first.node, ast.Expr | ast.Assign | ast.With):
+        repeat, within = calls[1].statement, second
+    else:
+        repeat, within = calls[0].statement, first
+        require(calls[1].statement == second and not following(repeat))
+    require(within.contains(repeat) and isinstance(repeat.node, ast.Expr))
+    require(repeat.part("value") in calls and called(need(repeat.part("value"))) == "backward")
+    patch = Patch()
+    patch.delete(repeat)
+    return fix("Remove the repeated call", "safe", "The loss's gradient is counted once.", patch)
+
+
+def _count_twice(backward: BackwardPass, earlier: EarlierPass) -> Fix:
+    effect = "Unless it is cleared between the passes, the gradient is added again, which doubles it."
+    return replace(_retain(backward, earlier), safety="changes-gradients", effect=effect)
 
 
 def not_reentrant(site: Site) -> Fix:

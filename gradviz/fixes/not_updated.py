@@ -11,7 +11,7 @@ from gradviz.fixes.locate import argument, call_at, step_after, torch_name
 from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.places import Fix
 from gradviz.model.records import Leaf, OptimizerRecord, Site
-from gradviz.source import edits, names
+from gradviz.source import edits, names, order
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, calls_in, following, parts, reads, receiver, uncalled
 from gradviz.source.syntax import Span, statements
@@ -79,6 +79,7 @@ def _build_later(neglect: Neglect) -> Fix:
     training = need(
         next((s for s in outer if s.scope is built.scope or (at_top and s.scope is s.tree.root)), None)
     )
+    require(order.has_run(built, training if training.scope is built.scope else None))
     name, apart = names.targets(built)[0].text, built.document is not training.document
     before = [each for each in following(built) if apart or each.node.lineno < training.node.lineno]
     moved = [built, *(each for each in before if isinstance(each.node, ast.Assign) and reads(each, name))]

@@ -29,7 +29,7 @@ class GraphReused(Rule):
 
     PyTorch suggests `retain_graph=True`. That is right only for two losses with no step between them.
     Across steps it keeps every old graph alive, and fails with `inplace-modified` once the optimizer
-    has changed the weights that the old graph saved.
+    has changed the weights that the old graph saved. On one loss that is run twice, it doubles the gradient.
 
     The culprit is the line that made or stored the tensor through which the old graph is reached.
     """
@@ -213,6 +213,12 @@ def _help(
             "pass `create_graph=True` to `autograd.grad` if its result is part of the loss, "
             "or else `retain_graph=True`"
         ]
+    if (
+        earlier
+        and not earlier.site.is_like(backward.site)
+        and graph_reused.is_repeat(backward, earlier, found)
+    ):
+        return [f"call backward once on {named}, or compute it again if a second pass is meant"]
     if reuse is Reuse.SAME_LOSS:
         return [f"compute {named} again before each backward"]
     if earlier is not None and earlier.step < backward.step:

@@ -1,9 +1,10 @@
 from functools import partial
 
 from gradviz.evidence import naming, words
-from gradviz.evidence.constructions import optimizer_construction
+from gradviz.evidence.constructions import optimizer_candidates
 from gradviz.evidence.drawing import Drawing
 from gradviz.evidence.lives import PASSES_AT_END, PASSES_WHILE_RUNNING, Cause, Group, Life, Lives
+from gradviz.evidence.stalls import Stall, Stalls
 from gradviz.fixes.not_updated import Neglect, for_neglect
 from gradviz.model.facts import BackwardPass, End, Fact, GradientDropped, LossCall, Update
 from gradviz.model.findings import Finding
@@ -24,8 +25,13 @@ class NotUpdated(Rule):
     cleared between backward and the step, or never used, because the step is not called. Modules in
     eval mode, and models whose input is what is being optimised, count as fixed on purpose.
 
+    Training that stops in mid-run is reported when the trace ends, if the training loop's gradients were
+    cleared unused at least 24 times since any parameter was last updated. A layer that is cut off in
+    mid-run while others go on learning is not reported, since a deliberate freeze looks the same.
+
     The culprit is the line that lost the parameter or its gradient, or the optimizer's construction
-    where the parameter is missing from it.
+    where the parameter is missing from it. If several lines could have made the optimizer, they are
+    listed, and the finding is placed at backward.
     """
 
     kind = "not-updated"
@@ -34,6 +40,7 @@ class NotUpdated(Rule):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._lives = Lives()
+        self._stalls = Stalls()
         self._reported: set[Cause] = set()
         self._idle_steps = 0
         self._idle_step: Update | None = None
@@ -44,20 +51,28 @@ class NotUpdated(Rule):
         if isinstance(fact, BackwardPass):
             before = lives.passes
             lives.note_pass(fact)
+            self._stalls.note_pass(fact)
             if lives.passes > before and lives.passes % PASSES_BETWEEN_REVIEWS == 0:
                 self._review(PASSES_WHILE_RUNNING)
         elif isinstance(fact, GradientDropped):
             lives.note_dropped(fact)
+            self._stalls.note_dropped(fact)
         elif isinstance(fact, Update):
             if not lives.passes and not any(use.has_gradient for use in fact.leaves):
                 self._idle_steps, self._idle_step = self._idle_steps + 1, fact
             lives.note_update(fact)
+            self._stalls.note_update(fact)
         elif isinstance(fact, End):
             self._review(PASSES_AT_END)
+            if stall := self._stalls.lasting():
+                self.add("stall", partial(self._stalled, stall), stall.length)
             if self._idle_steps >= PASSES_AT_END and self._idle_step and self._loss and not lives.passes:
                 self.add(self._idle_step.site, partial(self._no_backward, self._idle_step, self._loss))
         elif isinstance(fact, LossCall) and fact.value.tracked and fact.used_by is None:
             self._loss = fact.value
+
+    def wants_sample(self) -> bool:
+        return self._stalls.wants_sample()
 
     def _review(self, needed: int) -> None:
         groups = self._lives.neglected(needed)
@@ -82,6 +97,35 @@ class NotUpdated(Rule):
             help=[f"call {words.code(name + '.backward()')} before the step, with its brackets"],
         )
 
+    def _stalled(self, stall: Stall) -> Finding:
+        step = stall.idle_step or self._stalls.last_update(stall)
+        optimizer = step.optimizer and (step.optimizer.name or step.optimizer.kind)
+        named = words.code(optimizer or "the optimizer")
+        lost = naming.leaf_names(sorted(stall.lost, key=lambda leaf: leaf.order))
+        if stall.idle_step:
+            title, label, cure = _words(Cause("cleared"), naming.parameters(lost), named, len(lost) == 1)
+            title = f"from step {stall.first_step} on, {title}"
+            culprit = next(use.lost_at for use in step.leaves if use.lost_at)
+            other = naming.mention_site(step.site, "step", "finds no gradients")
+        else:
+            title = f"from step {stall.first_step} on, backward still runs but {named} takes no more steps"
+            label, cure = "no longer runs", "check the condition under which the step is taken"
+            culprit = step.site
+            other = naming.mention_site(stall.cleared_at, "cleared", "throws the gradients away")
+        return self.finding(
+            "warning",
+            title,
+            places.of_site(culprit),
+            label=label,
+            step=stall.first_step,
+            names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
+            related=[naming.mention_site(stall.backward.site, "backward", "computes the gradients"), other],
+            notes=[
+                f"gradients were cleared unused {stall.length:,} times, and none was applied up to the end"
+            ],
+            help=[cure],
+        )
+
     def _finding(self, cause: Cause, group: Group) -> Finding:
         leaves = sorted(group, key=lambda leaf: leaf.order)
         life = group[leaves[0]]
@@ -89,10 +133,15 @@ class NotUpdated(Rule):
         if cause.tag == "recreated" and cause.site:
             lost = [span.text for span in names.receivers(cause.site)] + lost
         optimizer = cause.optimizer and (cause.optimizer.name or cause.optimizer.kind)
-        built = optimizer_construction(cause.optimizer, life.backward_site) if cause.optimizer else None
+        in_use = life.passed_over_at or life.backward_site
+        makers = optimizer_candidates(cause.optimizer, in_use) if cause.optimizer else []
+        built = makers[0] if len(makers) == 1 else None
         title, label, cure = _words(
             cause, naming.parameters(lost), words.code(optimizer or "the optimizer"), len(lost) == 1
         )
+        is_unplaced = cause.tag == "missing" and built is None
+        if is_unplaced:
+            label = "computes gradients that no step applies"
         wrapping = _wrapping(cause, leaves[0])
         if wrapping is not None:
             label = "a new parameter each time, which the optimizer does not hold"
@@ -129,7 +178,12 @@ class NotUpdated(Rule):
             related=[
                 binding
                 and naming.mention_span(binding, "created", "not registered as a parameter or submodule"),
-                computed if cause.site is not life.backward_site else None,
+                computed if cause.site is not life.backward_site and not is_unplaced else None,
+                *(
+                    naming.mention_span(each, "created", "the optimizer may have been made here")
+                    for each in makers
+                    if is_unplaced
+                ),
             ],
             notes=notes,
             help=cures,

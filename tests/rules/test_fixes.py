@@ -18,6 +18,8 @@ ADVICE_ONLY = {
     "second_fold_old_optimizer": "the model is replaced inside the loop",
     "lazy_head_built_in_forward": "the layer's size is known only at the first batch",
     "prototypes_wrapped_again": "the new values may or may not be meant to replace the old",
+    "cleared_after_warmup": "what the condition was meant to do cannot be known",
+    "step_only_in_warmup": "what the condition was meant to do cannot be known",
     "unreduced_loss": "no rule knows its cause",
     "layer_norm_of_one_feature": "the intended place of the norm cannot be known",
     "centred_over_singleton_axis": "the intended axis cannot be known",
@@ -185,3 +187,34 @@ def test_a_target_computed_once_from_what_is_trained_is_first_of_all_detached(tm
         "    optimizer.step()\n"
     )
     assert run(code, tmp_path).alarms[0].fixes[0].title.startswith("Detach")
+
+
+REMOVE, DOUBLE = (
+    ("Remove the repeated call", "safe"),
+    ("Keep the graph for the second backward", "changes-gradients"),
+)
+
+
+@pytest.mark.parametrize(
+    ("passes", "expected"),
+    [
+        ("loss.backward()\nloss.backward()", [REMOVE, DOUBLE]),
+        ("if step == 3:\n    loss.backward()\nloss.backward()", [REMOVE, DOUBLE]),
+        ("(loss / 2).backward()\n(loss / 2).backward()", [REMOVE, DOUBLE]),
+        ("loss.backward()\noptimizer.zero_grad()\nloss.backward()", [DOUBLE]),
+        ("for _ in range(2):\n    loss.backward()", [DOUBLE]),
+    ],
+)
+def test_a_repeated_backward_is_not_safely_kept(passes, expected, tmp_path):
+    code = loops.train(f"loss = model(x).square().mean()\noptimizer.zero_grad()\n{passes}\noptimizer.step()")
+    (finding,) = run(code, tmp_path).alarms
+    assert [(fix.title, fix.safety) for fix in finding.fixes] == expected
+    if REMOVE in expected:
+        result, moved = train(apply(finding.fixes[0], code), tmp_path)
+        assert (result.error, result.alarms, moved) == (None, [], True)
+
+
+def test_a_loss_that_is_part_of_the_first_is_no_repeat(tmp_path):
+    body = "loss = model(x).square().mean()\n(loss + model(x).sum()).backward()\nloss.backward()"
+    (finding,) = run(loops.train(body), tmp_path).alarms
+    assert REMOVE[0] not in [fix.title for fix in finding.fixes]

@@ -1,0 +1,18 @@
+# expect: {"kind": "not-updated", "raises": null, "names": ["weight"]}
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+USE_ADAM = True
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+if USE_ADAM:
+    opt = torch.optim.Adam(model[2].parameters(), 1e-2)  # @culprit
+else:
+    opt = torch.optim.SGD(model[2].parameters(), 1e-2)
+for step in range(10):
+    x = torch.randn(8, 4)
+    loss = F.mse_loss(model(x), x[:, :1])
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
