@@ -1,6 +1,7 @@
 import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { signal } from '@preact/signals';
 import { NotebookTraces } from './NotebookTraces';
+import type { OpenTrace } from './traces';
 
 /** The traces of every open notebook, and which notebook is active. */
 export class Notebooks {
@@ -23,6 +24,12 @@ export class Notebooks {
   /** The notebook that shows `element`, or else the active one. */
   around(element: Element): NotebookPanel | null {
     return this.tracker.find(({ node }) => node.contains(element)) ?? this.tracker.currentWidget;
+  }
+
+  /** Brings the panels to a trace that `output` shows. */
+  choose(trace: OpenTrace, output: Element): void {
+    const panel = this.tracker.find(({ node }) => node.contains(output));
+    if (panel) this.of(panel).choose(trace);
   }
 
   private of(panel: NotebookPanel): NotebookTraces {

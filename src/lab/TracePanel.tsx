@@ -71,10 +71,13 @@ function Body(props: Options & { view: Signal<View> }) {
     <div class="gv-root gv-sidebar" role="region" aria-label={label}>
       <header class="gv-sidebar-head">
         <h2>gradviz</h2>
-        {notebook && trace && <TraceList notebook={notebook} current={trace} />}
+        <span class="gv-notebook" title={notebook?.name.value}>
+          {notebook?.name.value}
+        </span>
         {openInMainArea && (
           <IconButton icon="expand" label="Open in the main area" onClick={openInMainArea} />
         )}
+        {notebook && trace && <TraceList notebook={notebook} current={trace} />}
       </header>
       {host ? (
         <Workbench key={host.feed} host={host} />
@@ -93,8 +96,12 @@ function summaryOf({ feed }: OpenTrace): string {
   const trace = feed.trace.value;
   if (!trace) return 'Unreadable trace';
   const time = new Date(trace.started * 1000).toLocaleTimeString([], CLOCK);
-  const findings = counted(trace.findings.length, 'finding');
-  return [trace.cell === null ? 'Trace' : `Cell ${trace.cell}`, findings, time].join(' · ');
+  const { status, findings } = trace;
+  // "0 findings" would pass a run that did not finish for a healthy one.
+  const outcome =
+    findings.length > 0 || status === 'finished' ? [counted(findings.length, 'finding')] : [];
+  if (status !== 'finished') outcome.push(feed.stalled.value?.toLowerCase() ?? status);
+  return [trace.cell === null ? 'Trace' : `Cell ${trace.cell}`, ...outcome, time].join(' · ');
 }
 
 function TraceList({ notebook, current }: { notebook: NotebookTraces; current: OpenTrace }) {
@@ -102,7 +109,7 @@ function TraceList({ notebook, current }: { notebook: NotebookTraces; current: O
   return (
     <select
       aria-label="Trace"
-      title={`Traces of ${notebook.panel.title.label}`}
+      title={`Traces of ${notebook.name.value}`}
       value={traces.indexOf(current)}
       onChange={(event) =>
         (notebook.chosen.value = traces[Number(event.currentTarget.value)] ?? null)

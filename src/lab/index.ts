@@ -9,6 +9,7 @@ import { INotebookTracker } from '@jupyterlab/notebook';
 import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { LabIcon } from '@jupyterlab/ui-components';
+import { effect } from '@preact/signals';
 import iconMarkup from '../../style/icon.svg';
 import { serveGoTo } from '../view/goTo';
 import { adoptStyles } from '../view/mount';
@@ -28,6 +29,14 @@ const SHOW_SIDEBAR = 'gradviz:show-sidebar';
 const OPEN_IN_MAIN_AREA = 'gradviz:open-in-main-area';
 
 const icon = new LabIcon({ name: 'gradviz:icon', svgstr: iconMarkup });
+
+function nameAfterNotebook(panel: TracePanel, { active }: Notebooks): void {
+  const stop = effect(() => {
+    const name = active.value?.name.value.replace(/\.ipynb$/, '');
+    panel.title.label = name ? `gradviz: ${name}` : 'gradviz';
+  });
+  panel.disposed.connect(() => stop());
+}
 
 function addPanels(
   app: JupyterFrontEnd,
@@ -71,7 +80,7 @@ function addPanels(
       let panel = opened.currentWidget;
       if (!panel) {
         panel = makePanel('gradviz-workbench', 'gradviz workbench');
-        panel.title.label = 'gradviz';
+        nameAfterNotebook(panel, notebooks);
         panel.title.closable = true;
         await opened.add(panel);
       }
@@ -103,7 +112,10 @@ const plugin: JupyterFrontEndPlugin<void> = {
     serveGoTo((place, origin) => void goTo(app, notebooks.around(origin), place));
     const cures = createCures(app);
     renderers.addFactory(
-      rendererFactory((trace, output) => cures(trace, () => notebooks.around(output))),
+      rendererFactory({
+        cureAt: (trace, output) => cures(trace, () => notebooks.around(output)),
+        onUse: (trace, output) => notebooks.choose(trace, output),
+      }),
     );
     addPanels(app, notebooks, cures, restorer);
     registerTraceFiles(app, icon, restorer);

@@ -7,6 +7,7 @@ import { markExtension, setMarks, type Mark } from './markExtension';
 import type { NotebookTraces } from './NotebookTraces';
 import { cellHolding } from './places';
 import { settings } from './settings';
+import type { OpenTrace } from './traces';
 
 // Keyed by cell model, because an off-screen cell's editor is made later.
 const byCell = new WeakMap<object, Signal<readonly Mark[]>>();
@@ -32,10 +33,8 @@ export function registerMarks(registry: IEditorExtensionRegistry): void {
   });
 }
 
-/** Every culprit of the current trace, and the related places of the chosen finding. */
-function wantedMarks({ current }: NotebookTraces): Mark[] {
-  const open = current.value;
-  if (!open || !settings.markEditor.value) return [];
+/** Every culprit of a trace, and the related places of its chosen finding. */
+function wantedMarks(open: OpenTrace): Mark[] {
   return (open.feed.trace.value?.findings ?? []).flatMap((finding) => {
     const chosen = finding === open.selection.finding.value;
     return annotationsOf(finding)
@@ -44,15 +43,21 @@ function wantedMarks({ current }: NotebookTraces): Mark[] {
   });
 }
 
+const keyOf = ({ place, label, title }: Mark) =>
+  JSON.stringify([place.cell_id ?? place.cell, place.line, place.column, label, title]);
+
 export function markNotebook(traces: NotebookTraces): void {
   const { panel } = traces;
   let shown = '[]';
   const stop = effect(() => {
-    const marks = wantedMarks(traces);
+    const marked = settings.markEditor.value ? traces.marked.value : [];
+    // Cells that share a model may blame the same place in the same words.
+    const marks = [
+      ...new Map(marked.flatMap(wantedMarks).map((mark) => [keyOf(mark), mark])).values(),
+    ];
     // A live trace changes ten times a second; its marks seldom do.
-    const wanted = JSON.stringify(
-      marks.length ? [traces.current.value?.feed.trace.value?.id, marks] : [],
-    );
+    const ids = marked.map(({ feed }) => feed.trace.value?.id);
+    const wanted = JSON.stringify(marks.length ? [ids, marks] : []);
     if (wanted === shown) return;
     shown = wanted;
     const holders = marks.map(({ place }) => cellHolding(panel, place));

@@ -10,15 +10,22 @@ import { mountWorkbench } from '../view/mount';
 import { labHost } from './host';
 import { MIME_TYPE, traceFromOutput, type OpenTrace } from './traces';
 
-type CureAt = (trace: OpenTrace, output: Element) => Cure;
+interface Options {
+  cureAt: (trace: OpenTrace, output: Element) => Cure;
+  /** The user has turned to this output. */
+  onUse: (trace: OpenTrace, output: Element) => void;
+}
 
 /** A cell's output. It needs no kernel, and follows the stream where there is one. */
 class TraceOutput extends Widget implements IRenderMime.IRenderer {
   private trace: OpenTrace | null = null;
   private cleanups: (() => void)[] = [];
 
-  constructor(private readonly cureAt: CureAt) {
+  constructor(private readonly options: Options) {
     super();
+    for (const type of ['click', 'focusin']) {
+      this.node.addEventListener(type, () => this.trace && options.onUse(this.trace, this.node));
+    }
   }
 
   renderModel(model: IRenderMime.IMimeModel): Promise<void> {
@@ -28,7 +35,7 @@ class TraceOutput extends Widget implements IRenderMime.IRenderer {
       this.clear();
       this.trace = trace;
       const view = signal<View>('findings');
-      const cure = this.cureAt(trace, this.node);
+      const cure = this.options.cureAt(trace, this.node);
       const host = labHost(trace, { view, fit: 'inline', goTo: goToFrom(this.node), cure });
       this.cleanups = [mountWorkbench(this.node, host), keepWhenStalled(trace, model)];
     }
@@ -59,11 +66,11 @@ function keepWhenStalled({ feed }: OpenTrace, model: IRenderMime.IMimeModel): ()
   });
 }
 
-export const rendererFactory = (cureAt: CureAt): IRenderMime.IRendererFactory => ({
+export const rendererFactory = (options: Options): IRenderMime.IRendererFactory => ({
   // The views validate their data and never treat it as markup.
   safe: true,
   mimeTypes: [MIME_TYPE],
   // Ahead of the widget's -10, which cannot draw without a kernel.
   defaultRank: -20,
-  createRenderer: () => new TraceOutput(cureAt),
+  createRenderer: () => new TraceOutput(options),
 });

@@ -1,3 +1,4 @@
+import type { ComponentChildren } from 'preact';
 import { useState } from 'preact/hooks';
 import type { TraceData } from '../model/trace';
 import { doubtAbout, wasTraced } from '../model/verdict';
@@ -14,18 +15,19 @@ const STATUS: Record<TraceData['status'], [string, IconName]> = {
   interrupted: ['Interrupted', 'stopped'],
 };
 
-function progressOf(trace: TraceData, live: boolean): string {
+function progressOf(trace: TraceData, live: boolean): ComponentChildren {
   const { steps, seconds, operations, ignored } = trace;
   if (!wasTraced(trace) && !live) return 'not traced';
   const work = steps > 0 ? counted(steps, 'step') : counted(operations, 'operation');
   const showsRate = steps > 0 && seconds > 0 && (live || (steps >= 10 && seconds >= 1));
-  const rate = showsRate ? [`${formatNumber(steps / seconds)} steps/s`] : [];
-  return [
-    work,
-    ...rate,
-    formatSeconds(seconds),
-    ...(ignored > 0 ? [`${ignored} ignored`] : []),
-  ].join(' · ');
+  return (
+    <>
+      {work}
+      {showsRate && <span class="gv-rate"> · {formatNumber(steps / seconds)} steps/s</span>}
+      {` · ${formatSeconds(seconds)}`}
+      {ignored > 0 && ` · ${ignored} ignored`}
+    </>
+  );
 }
 
 export function StatusBar({ trace }: { trace: TraceData }) {

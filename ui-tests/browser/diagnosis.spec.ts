@@ -26,6 +26,16 @@ test('a failing cell is explained, leads to its line, and is clean once correcte
     await expect(graph.getByRole('button', { name: /cause$/ })).toBeVisible();
   });
 
+  await test.step('a node’s details are whole in the output, with nothing to scroll', async () => {
+    await (await graphIn(lab.output)).getByRole('button', { name: /backward failed/ }).click();
+    const details = lab.output.getByRole('region', { name: 'Node details' });
+    await expect(details).toContainText('Saved for backward');
+    for (const area of [details, lab.output.getByRole('tabpanel', { name: 'Graph' })]) {
+      expect(await area.evaluate((each) => each.scrollHeight - each.clientHeight)).toBe(0);
+    }
+    await details.getByRole('button', { name: 'Close details' }).click();
+  });
+
   await test.step('the versions show the conflict', async () => {
     const versions = await showView(lab.sidebar, 'Versions');
     await expect(versions.getByText(/^saved v\d+ ≠ now v\d+$/).first()).toBeVisible();

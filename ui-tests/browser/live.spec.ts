@@ -6,7 +6,7 @@ import { graphIn, showView } from '../support/workbench';
 const NONFINITE = { name: 'error: nonfinite' };
 
 async function stepsIn(workbench: Locator): Promise<number> {
-  const text = await workbench.getByText(/steps\/s/).innerText();
+  const text = await workbench.locator('.gv-progress', { hasText: 'steps/s' }).innerText();
   return parseInt(text.replaceAll(',', ''));
 }
 

@@ -1,10 +1,10 @@
 import { chain, times } from '../support/graphs';
 import { expect, MIME_TYPE, SETTINGS, test } from '../support/lab';
 import { cellsOf, traceOf } from '../support/programs';
-import { downloadFrom, graphIn } from '../support/workbench';
+import { downloadFrom, graphIn, showView } from '../support/workbench';
 
-const savedCell = (trace: unknown) => ({
-  source: 'train()',
+const savedCell = (trace: unknown, source = 'train()') => ({
+  source,
   outputs: [{ output_type: 'display_data', metadata: {}, data: { [MIME_TYPE]: trace } }],
 });
 
@@ -62,6 +62,8 @@ test('the sidebar follows the active notebook, and opens in the main area', asyn
 
   await lab.sidebar.getByRole('button', { name: 'Open in the main area' }).click();
   const main = page.getByRole('region', { name: 'gradviz workbench' });
+  await expect(page.getByRole('tab', { name: 'gradviz: lstm' })).toBeVisible();
+  await expect(lab.sidebar.getByText('lstm.ipynb')).toBeVisible();
   await (await graphIn(main)).getByRole('button', { name: /cause$/ }).click();
   await lab.sidebar.getByRole('tab', { name: 'Graph' }).click();
   await expect(lab.sidebar.getByRole('region', { name: 'Node details' })).toBeVisible();
@@ -71,6 +73,31 @@ test('the sidebar follows the active notebook, and opens in the main area', asyn
   await offline.goto(`file://${exported}`);
   await expect(offline.getByRole('article', { name: 'error: inplace-modified' })).toBeVisible();
   await graphIn(offline.getByRole('region', { name: 'Gradient trace' }));
+  await offline.close();
+
+  await test.step('every cell keeps its marks, and the sidebar follows the output in use', async () => {
+    const blaming = (source: string, index: number) => {
+      const culprit = { cell_id: `cell-${index}`, line: 1, source };
+      const findings = [{ id: 'f', kind: 'k', severity: 'error', title: `In ${source}`, culprit }];
+      return savedCell(
+        { format: 1, id: source, status: 'failed', started: index, findings },
+        source,
+      );
+    };
+    const stopped = savedCell({ format: 1, id: 'c', status: 'interrupted', started: 2 });
+    await lab.open([...['first()', 'second()'].map(blaming), stopped], {
+      name: 'marks.ipynb',
+      kernel: false,
+    });
+    await expect(lab.notebook.locator('.gv-mark-culprit')).toHaveText(['first()', 'second()']);
+    await expect(lab.sidebar.getByRole('option').first()).toHaveText(/^Trace · interrupted · /);
+    const findings = await showView(lab.sidebar, 'Findings');
+    await expect(findings).toContainText('No findings before it stopped');
+
+    await lab.notebook.getByText('In first()').click();
+    await expect(lab.sidebar.getByRole('article')).toContainText('In first()');
+    await expect(lab.notebook.locator('.gv-mark-culprit')).toHaveCount(2);
+  });
 });
 
 test('malformed and newer traces get a message in the output and the sidebar', async ({ lab }) => {

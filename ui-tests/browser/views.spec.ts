@@ -158,6 +158,19 @@ test('zero, missing and non-finite gradients differ, and reach is stated', async
   await expect(gradients).toContainText('up to 3 earlier steps');
 });
 
+test('sampled readings are counted against the steps of the run', async ({ page }) => {
+  const layers = [{ name: 'net', gradient_norm: [1, 1, 1], update_ratio: [1, null, null] }];
+  const history = { steps: [0, 113, 120], loss: [2, 1, 'nonfinite'], layers };
+  const findings = [{ id: 'f', kind: 'k', severity: 'error', title: 'T', culprit: {}, step: 120 }];
+  const trace = { format: 1, id: 'a', status: 'finished', steps: 374, history, findings };
+  const gradients = await showView(await openPage(page, trace), 'Gradients');
+  await gradients.getByRole('button', { name: 'Update ÷ weight' }).click();
+  await expect(gradients.getByRole('note')).toHaveText([
+    'Sampled: 3 of 374 steps shown. The sample skips steps 114–119, just before the finding.',
+    'Sampled: 1 of 374 steps shown.',
+  ]);
+});
+
 test('a plot keeps its axis when no reading is finite', async ({ page }) => {
   const leftOfPlot = async (loss: unknown[]) => {
     const history = { steps: [0, 1], loss };

@@ -38,6 +38,14 @@ test('like blocks collapse with a count', () => {
   ]);
 });
 
+test('a module’s buffers are drawn only with the parameters', () => {
+  const input = (id: number, name: string) => node(id, { kind: 'input', name });
+  const nodes = [input(0, 'batch.x'), input(1, 'norm.running_var'), node(2, { module: 'norm' })];
+  const graph = { ...chain([]), nodes, edges: [edge(0, 2), edge(1, 2)] };
+  expect(titles(graph, sceneOf(graph))).toEqual(['batch.x', 'norm']);
+  expect(titles(graph, sceneOf(graph, { parameters: true }))).toContain('norm.running_var');
+});
+
 test('a block that differs stays out of the repeat', () => {
   const nodes = blocks.nodes.map((each) => (each.id === 23 ? { ...each, op: 'conv1d' } : each));
   const graph = { ...blocks, nodes };

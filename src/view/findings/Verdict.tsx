@@ -1,6 +1,7 @@
 import type { TraceData } from '../../model/trace';
 import { doubtAbout, wasTraced, type Doubt } from '../../model/verdict';
 import { counted } from '../format';
+import { useHost } from '../host';
 
 const TITLES: Record<Doubt, string> = {
   fault: 'No verdict',
@@ -10,6 +11,12 @@ const TITLES: Record<Doubt, string> = {
   'no-backward': 'No gradient was checked',
   ignored: 'No other findings',
 };
+
+function titleOf({ status }: TraceData, doubt: Doubt | null, stalled: boolean): string {
+  if (doubt === 'unfinished' && status === 'interrupted') return 'No findings before it stopped';
+  if (doubt === 'unfinished' && stalled) return 'No findings at the last update';
+  return doubt ? TITLES[doubt] : 'No findings';
+}
 
 function explanation(trace: TraceData, doubt: Doubt | null): string {
   if (!wasTraced(trace) && trace.status !== 'running') return 'Nothing was traced.';
@@ -24,9 +31,10 @@ function explanation(trace: TraceData, doubt: Doubt | null): string {
 /** Stands in for the findings where there are none. */
 export function Verdict({ trace }: { trace: TraceData }) {
   const doubt = doubtAbout(trace);
+  const stalled = useHost().feed.stalled.value !== null;
   return (
     <div class="gv-verdict">
-      <h3>{doubt ? TITLES[doubt] : 'No findings'}</h3>
+      <h3>{titleOf(trace, doubt, stalled)}</h3>
       <p class="gv-muted">{explanation(trace, doubt)}</p>
     </div>
   );

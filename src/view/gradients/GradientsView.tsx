@@ -7,10 +7,10 @@ import type { Axis } from './chart';
 import { Figure } from './Figure';
 import { Layers } from './Layers';
 import { Plot } from './Plot';
-import { indexAt, lossScale, reachSentence, readingText } from './readings';
+import { coverage, gapBefore, indexAt, lossScale, reachSentence, readingText } from './readings';
 
 export function GradientsView({ trace }: { trace: TraceData }) {
-  if (trace.history.steps.length > 0) return <Charts history={trace.history} />;
+  if (trace.history.steps.length > 0) return <Charts history={trace.history} total={trace.steps} />;
   return (
     <Empty title="No step has finished">
       Loss and gradients are plotted from the first optimizer step or backward call that completes.
@@ -18,19 +18,25 @@ export function GradientsView({ trace }: { trace: TraceData }) {
   );
 }
 
-function Charts({ history }: { history: History }) {
-  const { steps, loss, reach, stride, omitted_layers: omitted } = history;
+function Charts({ history, total }: { history: History; total: number }) {
+  const { steps, loss, reach, omitted_layers: omitted } = history;
   const finding = useHost().selection.finding.value;
   const [pointed, setPointed] = useState<number | null>(null);
   const at = indexAt(steps, pointed);
+  const sampled = coverage(steps, total);
   const axis: Axis = { span: steps, marked: finding?.step, onPoint: setPointed };
   return (
     <div class="gv-page">
       <Figure title="Loss" readout={`${readingText(loss[at])} at step ${steps[at]}`}>
         <Plot {...axis} label="Loss by step" steps={steps} main={loss} scale={lossScale(loss)} />
         <LossKey loss={loss} step={finding?.step} />
+        {sampled && (
+          <p class="gv-muted gv-small" role="note">
+            {sampled} {gapBefore(steps, finding?.step)}
+          </p>
+        )}
       </Figure>
-      <Layers history={history} axis={axis} pointed={pointed} />
+      <Layers history={history} total={total} axis={axis} pointed={pointed} />
       {reach.length > 0 && (
         <Figure title="How far back gradients reach" readout={counted(reach[at] ?? 0, 'step')}>
           {reach.some((back) => back > 0) && (
@@ -39,11 +45,8 @@ function Charts({ history }: { history: History }) {
           <p class="gv-muted">{reachSentence(reach)}</p>
         </Figure>
       )}
-      {(stride > 1 || omitted > 0) && (
-        <p class="gv-muted">
-          {stride > 1 && `One step in ${stride} is shown. `}
-          {omitted > 0 && `${counted(omitted, 'more layer')} did not fit in the trace.`}
-        </p>
+      {omitted > 0 && (
+        <p class="gv-muted">{counted(omitted, 'more layer')} did not fit in the trace.</p>
       )}
     </div>
   );

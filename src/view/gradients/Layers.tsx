@@ -1,12 +1,11 @@
 import { useMemo, useState } from 'preact/hooks';
 import type { Finding, History } from '../../model/trace';
-import { counted } from '../format';
 import { useHost } from '../host';
 import type { Axis } from './chart';
 import { Figure } from './Figure';
 import { HeatMap } from './HeatMap';
 import { Plot } from './Plot';
-import { indexAt, measuredOnly, readingText, type Measure } from './readings';
+import { coverage, indexAt, measuredOnly, readingText, type Measure } from './readings';
 
 const MEASURES: [Measure, string][] = [
   ['gradient_norm', 'Gradient norm'],
@@ -20,7 +19,12 @@ function layerNamedBy(finding: Finding | null, { layers }: History) {
 }
 
 /** One measure of every layer, as lines and as a heat map. `pointed` is a step. */
-export function Layers(props: { history: History; axis: Axis; pointed: number | null }) {
+export function Layers(props: {
+  history: History;
+  total: number;
+  axis: Axis;
+  pointed: number | null;
+}) {
   const { axis, pointed } = props;
   const finding = useHost().selection.finding.value;
   const [measure, setMeasure] = useState<Measure>('gradient_norm');
@@ -63,8 +67,8 @@ export function Layers(props: { history: History; axis: Axis; pointed: number | 
         onPoint={axis.onPoint}
       />
       {history !== props.history && (
-        <p class="gv-muted gv-small">
-          Measured in {steps.length} of {counted(props.history.steps.length, 'step')}.
+        <p class="gv-muted gv-small" role="note">
+          {coverage(steps, props.total)}
         </p>
       )}
     </section>

@@ -41,6 +41,21 @@ export function measuredOnly(history: History, measure: Measure): History {
   };
 }
 
+/** How many of a run's `total` steps have a reading in `steps`; null if all do. */
+export function coverage(steps: readonly number[], total: number): string | null {
+  const all = Math.max(total, (steps.at(-1) ?? 0) + 1);
+  if (steps.length >= all) return null;
+  return `Sampled: ${steps.length} of ${counted(all, 'step')} shown.`;
+}
+
+/** Without this, a line that ends short of a finding looks like a run that broke earlier. */
+export function gapBefore(steps: readonly number[], step: number | undefined): string | null {
+  const last = steps.findLast((each) => step !== undefined && each < step);
+  if (step === undefined || last === undefined || last === step - 1) return null;
+  const gap = last === step - 2 ? `step ${last + 1}` : `steps ${last + 1}–${step - 1}`;
+  return `The sample skips ${gap}, just before the finding.`;
+}
+
 /** The index of the last step up to `step`; null asks for the last of all. */
 export function indexAt(steps: readonly number[], step: number | null): number {
   return Math.max(

@@ -7,10 +7,10 @@ import { progressOf } from './captions';
 import type { Drawing } from './layout/drawing';
 import type { Group } from './scene/outline';
 import { BoxShape, LinkShape, RegionShape, RegionTitle } from './shapes';
-import { fittedScale, MARGIN, useCamera } from './useCamera';
+import { fittedScale, MARGIN, READABLE_SCALE, useCamera } from './useCamera';
 
 const ZOOM_STEP = 1.3;
-const INLINE_HEIGHT = { least: 220, most: 520 };
+const INLINE_HEIGHT = { least: 220, aboveDetails: 340, usual: 520, stretched: 600, whole: 760 };
 
 /** What the user last pointed at. A new object asks the canvas to bring it into view. */
 export type Anchor = { node: number } | { group: string } | null;
@@ -23,6 +23,21 @@ interface Props {
   anchor: Anchor;
   onToggle: (group: Group, open: boolean) => void;
   onReveal: (nodes: number[]) => void;
+}
+
+/** In an output the canvas grows to show a graph whole, and makes room for a node's details. */
+function inlineHeights(drawing: Drawing, width: number, hasDetails: boolean) {
+  const { least, aboveDetails, usual, stretched, whole } = INLINE_HEIGHT;
+  const heightAt = (scale: number) => Math.ceil(drawing.height * scale) + 2 * MARGIN;
+  const scale = Math.min(fittedScale(drawing, { width: width || Infinity, height: Infinity }), 1);
+  const readable = heightAt(READABLE_SCALE);
+  const needed = Math.max(
+    Math.min(heightAt(scale), usual),
+    readable <= whole ? readable : 0,
+    least,
+  );
+  const most = hasDetails ? aboveDetails : Math.max(needed, stretched);
+  return { minHeight: `${Math.min(needed, most)}px`, maxHeight: `${most}px` };
 }
 
 export function Canvas({ svg, drawing, busy, culprit, anchor, onToggle, onReveal }: Props) {
@@ -81,15 +96,13 @@ export function Canvas({ svg, drawing, busy, culprit, anchor, onToggle, onReveal
     action();
   };
 
-  const scale = Math.min(
-    fittedScale(drawing, { width: viewport.width || Infinity, height: Infinity }),
-    1,
-  );
-  const wanted = drawing.height * scale + 2 * MARGIN;
-  const height = Math.min(Math.max(wanted, INLINE_HEIGHT.least), INLINE_HEIGHT.most);
+  const style =
+    fit === 'inline'
+      ? inlineHeights(drawing, viewport.width, selection.node.value !== null)
+      : undefined;
   const tabStop = selectedBox ?? culpritBox ?? boxes[0];
   return (
-    <div class="gv-canvas" style={fit === 'inline' ? { minHeight: `${height}px` } : undefined}>
+    <div class="gv-canvas" style={style}>
       <svg
         ref={svg}
         role="group"
@@ -112,6 +125,7 @@ export function Canvas({ svg, drawing, busy, culprit, anchor, onToggle, onReveal
             <RegionTitle
               key={region.id}
               region={region}
+              links={links}
               onFold={() => region.group && onToggle(region.group, false)}
             />
           ))}

@@ -99,7 +99,7 @@ function Explorer({ graph, finding }: { graph: Graph; finding: Finding | null })
           Legend
         </button>
         {whole && (
-          <label title="Also draw parameters and unnamed inputs">
+          <label title="Also draw parameters, buffers and unnamed inputs">
             <input
               type="checkbox"
               checked={exploration.parameters}

@@ -2,6 +2,7 @@
 import { spanOf } from '../../model/places';
 import type { Finding, Graph, Node, Place, SavedTensor } from '../../model/trace';
 import { counted, formatShape, shorten, truncate } from '../format';
+import { isModuleState } from './scene/outline';
 import type { Box, Link } from './scene/scene';
 
 const LONGEST_NAME = 24;
@@ -64,7 +65,7 @@ function heading(box: Box, graph: Graph): [title: string, detail: string] {
         ? `and ${counted(nodes.length - 1, 'more parameter')}`
         : title !== 'parameter' && 'parameter',
     ],
-    input: [title !== 'input' && 'input'],
+    input: [isModuleState(node, graph) ? 'module state' : title !== 'input' && 'input'],
     untraced: [line ? `line ${line}` : 'not traced'],
     cut: [op, line && `line ${line}`],
     operation: [op, line && `line ${line}`],

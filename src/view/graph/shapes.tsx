@@ -1,7 +1,7 @@
 // The SVG for one box, region or link.
 import { counted } from '../format';
 import { progressOf, PROGRESS_WORDS, type Line } from './captions';
-import type { Drawing, Point } from './layout/drawing';
+import { titleStart, type Drawing, type Point } from './layout/drawing';
 import { FONTS, LINE_HEIGHT } from './layout/measure';
 import { isLeaf } from './scene/outline';
 
@@ -98,20 +98,26 @@ export function RegionShape({ region: { rect, isStep, title } }: { region: Place
 }
 
 /** Apart from its region, so that it is drawn over the links that cross it. */
-export function RegionTitle({ region, onFold }: { region: PlacedRegion; onFold: () => void }) {
+export function RegionTitle(props: {
+  region: PlacedRegion;
+  links: Drawing['links'];
+  onFold: () => void;
+}) {
+  const { region, links, onFold } = props;
+  const start = titleStart(region, links);
   const { rect, size, lines, group, id, title } = region;
   const fold = group ? { 'aria-expanded': true, ...pressable(id, title, false, onFold) } : {};
   return (
     <g {...fold}>
       <rect
         class="gv-ring"
-        x={rect.x + 2}
+        x={start - 4}
         y={rect.y + 2}
         width={size.width + 8}
         height={16}
         rx={3}
       />
-      <Caption lines={lines} x={rect.x + 6 + size.width / 2} y={rect.y + 10} />
+      <Caption lines={lines} x={start + size.width / 2} y={rect.y + 10} />
     </g>
   );
 }

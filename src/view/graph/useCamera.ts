@@ -7,7 +7,7 @@ import type { Rect } from './layout/drawing';
 
 export const MARGIN = 12;
 /** Below this, text is too small to read: the first view shows a part instead of everything. */
-const READABLE_SCALE = 0.72;
+export const READABLE_SCALE = 0.72;
 const LARGEST_FITTED_SCALE = 1.15;
 
 export function fittedScale(content: Size, viewport: Size): number {

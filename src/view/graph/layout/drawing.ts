@@ -43,6 +43,25 @@ interface GraphvizJson {
 
 const captioned = (lines: Line[]): Captioned => ({ lines, size: measure(lines) });
 
+/** Where a region's title starts: at the left, unless only the right is clear of links. */
+export function titleStart(
+  { rect, size }: Drawing['regions'][number],
+  links: Drawing['links'],
+): number {
+  const level = rect.y + 10;
+  const crossings = links.flatMap(({ curve, tip }) =>
+    curve.flatMap((from, index) => {
+      const to = curve[index + 1] ?? tip;
+      if (!to || from.y < level === to.y < level) return [];
+      return from.x + ((to.x - from.x) * (level - from.y)) / (to.y - from.y);
+    }),
+  );
+  const isClear = (start: number) =>
+    crossings.every((x) => x < start - 6 || x > start + size.width + 6);
+  const [left, right] = [rect.x + 6, rect.x + rect.width - 6 - size.width];
+  return isClear(left) || !isClear(right) ? left : right;
+}
+
 const spacer = ({ width, height }: Size) =>
   `label=<<table border="0" cellpadding="0" cellspacing="0" fixedsize="true" width="${width}" height="${height}"><tr><td></td></tr></table>>`;
 

@@ -24,6 +24,12 @@ const nodesOf = (part: Part): Node[] => (isGroup(part) ? part.nodes : [part]);
 /** Parameters and inputs are outside the tree: they are drawn beside whatever uses them. */
 export const isLeaf = ({ kind }: Node) => kind === 'parameter' || kind === 'input';
 
+/** A buffer, or another tensor that a module holds. The trace tells them only by their names. */
+export function isModuleState({ kind, name }: Node, graph: Graph): boolean {
+  const owner = kind === 'input' && /^(.+)\.\w+$/.exec(name ?? '')?.[1];
+  return !!owner && graph.nodes.some(({ module }) => module === owner);
+}
+
 export function stepTitle(step: number | null): string {
   return step === null ? 'Before the trace' : `Step ${step}`;
 }

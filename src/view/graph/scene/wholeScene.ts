@@ -1,5 +1,5 @@
 import type { Graph, Node } from '../../../model/trace';
-import { isGroup, isLeaf, type Group, type Part } from './outline';
+import { isGroup, isLeaf, isModuleState, type Group, type Part } from './outline';
 import { boxId, linksBetween, neighbours, type Box, type Region, type Scene } from './scene';
 
 /** Groups open by themselves while the scene stays about this small. */
@@ -98,7 +98,10 @@ function leafBoxes(graph: Graph, boxes: Box[], { wanted, parameters }: Folding):
     if (wanted.has(node.id) || boxes.length === 0) {
       asked.push({ ...box, onTop: new Set(users.map(({ nodes }) => nodes[0]?.step)).size > 1 });
     } else if (node.kind === 'input') {
-      if (users.length > 0 && (parameters || isVariable(node))) inputs.push(box);
+      const shown = isModuleState(node, graph)
+        ? parameters && operation
+        : parameters || isVariable(node);
+      if (users.length > 0 && shown) inputs.push(box);
     } else if (parameters && operation) {
       const bundle = bundles.get(operation);
       if (bundle) bundle.nodes.push(node);
