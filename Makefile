@@ -8,9 +8,11 @@ INSTALLED := .venv/.installed
 NODE_MODULES := node_modules/.package-lock.json
 BUILT := .venv/.built
 EXTENSION := .venv/share/jupyter/labextensions/jupyterlab-gradviz
+TRACER_TESTS := tests/capture tests/rules tests/stacks
 FRONT_END := $(shell find src style schema scripts -type f) package.json tsconfig.json docs/trace.schema.json
 
-.PHONY: setup demo test lint test-python test-browser test-packages browser format docs schema screenshots
+.PHONY: setup demo test lint test-python test-interfaces test-tracer test-browser test-packages
+.PHONY: browser format docs schema screenshots
 .DELETE_ON_ERROR:
 
 setup: $(BUILT)
@@ -18,7 +20,7 @@ setup: $(BUILT)
 demo: setup
 	$(RUN) jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) binder/demos/tour.ipynb
 
-test: lint test-python test-browser
+test: lint test-browser test-python
 
 lint: setup
 	$(RUN) ruff check .
@@ -27,8 +29,14 @@ lint: setup
 	$(RUN) lint-imports
 	$(RUN) npm run lint
 
-test-python: setup
-	$(RUN) pytest
+# In two parts, so that a parallel make can use the core that the browser tests leave.
+test-python: test-interfaces test-tracer
+
+test-interfaces: setup
+	$(RUN) pytest $(TRACER_TESTS:%=--ignore=%)
+
+test-tracer: setup
+	$(RUN) pytest $(TRACER_TESTS)
 
 test-browser: setup browser
 	$(RUN) npm test

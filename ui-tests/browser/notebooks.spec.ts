@@ -15,6 +15,9 @@ test('a reopened notebook shows everything with no kernel, trusted or not', asyn
   await lab.open(cellsOf('stateful_autoencoder'));
   await lab.runAll();
   await expect(lab.output.getByRole('status')).toHaveText('Failed');
+  // The live view learns of the end before the cell's saved output does.
+  await expect.poll(async () => JSON.stringify(await lab.save())).toContain('"status":"failed"');
+  await expect.poll(async () => JSON.stringify(await lab.save())).toContain('"ename"');
   // A changed copy no longer matches the signature that made the original trusted.
   const saved = JSON.stringify(await lab.save());
   await lab.write(
