@@ -94,7 +94,7 @@ def main() -> int:
     known = WORKLOADS | PRETRAINED
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(known))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--traced-only", action="store_true", help="leave out the live view and anomaly mode")
     options = parser.parse_args()

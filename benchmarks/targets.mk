@@ -29,7 +29,7 @@ test-torch-%: .venv/torch-%/.installed
 .PRECIOUS: .venv/torch-%/.installed
 .venv/torch-%/.installed: | .venv/pyvenv.cfg
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet torch==$* executing expecttest ipython msgspec numpy pytest wcwidth
+	$(@D)/bin/python -m pip install --quiet torch==$* executing expecttest hypothesis ipython msgspec numpy pytest wcwidth
 	touch $@
 
 $(STACKS): $(INSTALLED)

@@ -28,6 +28,7 @@ class Diagnosis:
             for fact_type in rule.facts:
                 self._listeners.setdefault(fact_type, []).append(rule)
         self._samplers = [rule for rule in self._rules if type(rule).wants_sample is not Rule.wants_sample]
+        self._wants_sample: bool | None = None
         self._ordinary: BackwardPass | None = None
         self._passes = 0
         self._drawn: tuple[BackwardPass, Graph, tuple[Timeline, ...]] | None = None
@@ -35,6 +36,7 @@ class Diagnosis:
     def observe(self, fact: Fact) -> None:
         for rule in self._listeners.get(type(fact), ()):
             rule.observe(fact)
+        self._wants_sample = None
         self.history.observe(fact)
         if (
             isinstance(fact, BackwardPass)
@@ -48,7 +50,9 @@ class Diagnosis:
                 self._ordinary = fact
 
     def wants_sample(self) -> bool:
-        return any(rule.wants_sample() for rule in self._samplers)
+        if self._wants_sample is None:  # only a fact can change a rule's mind
+            self._wants_sample = any(rule.wants_sample() for rule in self._samplers)
+        return self._wants_sample
 
     def findings(self) -> tuple[tuple[Finding, ...], int]:
         """The findings to show, and how many the user asked not to see."""

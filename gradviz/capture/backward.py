@@ -31,7 +31,7 @@ class BackwardWatch:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._ledger = tracer.ledger
-        self._earlier: deque[EarlierPass] = deque(maxlen=REMEMBERED_PASSES)
+        self.earlier: deque[EarlierPass] = deque(maxlen=REMEMBERED_PASSES)
         self._passes_at: dict[Site, int] = {}
         self._too_large: dict[Site, list[Leaf]] = {}
         self._running: list[Running] = []
@@ -87,7 +87,7 @@ class BackwardWatch:
             sampled=ledger.sampled or not earlier_passes,
             recent=ledger.recent,
             escapes=tuple(tracer.escapes),
-            earlier=tuple(self._earlier),
+            earlier=tuple(self.earlier),
             trace_clock=ledger.start_clock,
         )
         roots.read(fact, outputs, ledger.readings, tracer.finite)
@@ -190,7 +190,7 @@ class BackwardWatch:
         elif fact.gradients:
             tracer.routine.follow(fact, has_hooks=bool(running.walk.wild) or tracer.recorder.saw_float16)
         if fact.gradients:
-            tracer.steps.note_gradients(are_mild=not self._suspicious, reported=True)
+            tracer.steps.note_gradients(are_mild=not self._suspicious, is_news=True)
         if running.described:
             running.fill_in_flow(succeeded=error is None)
         if error is not None:
@@ -203,7 +203,7 @@ class BackwardWatch:
         self._report(running, spoiled, arriving, error)
 
     def remember(self, finished: EarlierPass) -> None:
-        self._earlier.append(finished)
+        self.earlier.append(finished)
         self._ledger.boundary = private.next_node_number()
 
     def _read_gradients(self, running: Running) -> bool:
@@ -213,7 +213,7 @@ class BackwardWatch:
         self._tracer.leaves.after_backward(reached)
         gradients, readings = list(reached.values()), self._ledger.readings
         if not readings.waiting and self._is_like_the_last(running, reached) and measure.are_mild(gradients):
-            self._tracer.steps.note_gradients(are_mild=True, reported=False)
+            self._tracer.steps.note_gradients(are_mild=True, is_news=False)
             return False
         norms = measure.confirmed_norms(readings.settle(*measure.lazy_norms(gradients)), gradients)
         if None in norms:
@@ -231,7 +231,8 @@ class BackwardWatch:
         if last is None or fact.sampled or fact.nested or running.described or running.watch.saw_nonfinite:
             return False
         return (
-            fact.site is last.site
+            not sampling.is_charted_step(fact.step)
+            and fact.site is last.site
             and fact.reach == last.reach
             and running.spoiled_root is None
             and reached.keys() == last.gradients.keys()

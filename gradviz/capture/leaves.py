@@ -1,8 +1,9 @@
 """Follows each leaf's gradient from the backward pass that makes it to the update that uses it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from gradviz.capture.ledger import Ledger, address_of
 from gradviz.capture.readings import Numbers
 from gradviz.model import operators
 from gradviz.model.facts import GradientDropped, LeafUpdate, Update
-from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 
 MAX_UPDATE_CALLS = 32
 
@@ -28,16 +29,37 @@ class _Gradient:
     lost_at: Site | None = None
 
 
+@dataclass(slots=True)
+class _Cycle:
+    """Leaves whose gradients are made, used and cleared all together, step after step.
+
+    While that lasts, this one record stands for all their `_Gradient`s, which are out of date.
+    """
+
+    leaves: set[Leaf]
+    optimizer: OptimizerRecord
+    used_in: int
+    used_at: Site
+    stage: Literal["fresh", "used", "cleared"] = "used"
+
+
 class LeafWatch:
+    """`spent_by` gives the optimizer that stepped last, as long as no gradient has been made since."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._gradients: dict[Leaf, _Gradient] = {}
         self._by_storage: dict[int, Leaf] = {}
         self._by_gradient_address: dict[int, Leaf] = {}
         self._unindexed: set[Leaf] = set()
+        self._cycle: _Cycle | None = None
+        self.spent_by: Callable[[], object] | None = None
 
     def before_backward(self, leaves: dict[Leaf, Tensor]) -> None:
         """Looks whether gradients that were used have been cleared, by whatever means."""
+        if (cycle := self._cycle) and cycle.stage == "cleared" and cycle.leaves == leaves.keys():
+            return
+        self._break_cycle()
         doubtful, gradients = [], []
         for leaf, tensor in leaves.items():
             state = self._gradients.get(leaf)
@@ -50,13 +72,41 @@ class LeafWatch:
         if doubtful:
             self._ledger.readings.ask(measure.lazy_norms(gradients), partial(_note_cleared, doubtful))
 
-    def after_backward(self, reached: Collection[Leaf]) -> None:
+    def after_backward(self, reached: Mapping[Leaf, Tensor]) -> None:
+        self._unindexed.update(reached)
+        self.spent_by = None
+        if (cycle := self._cycle) and cycle.stage == "cleared" and cycle.leaves == reached.keys():
+            cycle.stage = "fresh"
+            return
+        self._break_cycle()
         if len(self._gradients) > 2 * len(self._ledger.leaves) + 64:
             self._forget_the_dead()
         for leaf in reached:
             state = self._gradients.get(leaf) or self._gradients.setdefault(leaf, _Gradient())
             state.fresh, state.lost_at = True, None
-        self._unindexed.update(reached)
+
+    def before_write(self) -> None:
+        """A write may refill a gradient that has been used, which only its version would show."""
+        if self._cycle and self._cycle.stage == "used":
+            self._break_cycle()
+
+    def skip_clearing(self, optimizer: object) -> bool:
+        """Whether this optimizer may set its gradients to None unseen, as it has just used them all."""
+        if self.spent_by is None or self.spent_by() is not optimizer:
+            return False
+        if self._cycle:
+            self._cycle.stage = "cleared"
+        return True
+
+    def _break_cycle(self) -> None:
+        cycle, self._cycle = self._cycle, None
+        if cycle is None:
+            return
+        for leaf in cycle.leaves:
+            if isinstance(tensor := leaf.alive(), Tensor):
+                state = self._gradients[leaf] = _Gradient(fresh=cycle.stage == "fresh", used_at=cycle.used_at)
+                if cycle.stage == "used" and tensor.grad is not None:
+                    state.used_in, state.version = cycle.used_in, private.version(tensor.grad)
 
     def _forget_the_dead(self) -> None:
         self._gradients = {leaf: state for leaf, state in self._gradients.items() if leaf.alive() is not None}
@@ -94,12 +144,15 @@ class LeafWatch:
             self._replace(leaf, cleared=True)
 
     def _replace(self, leaf: Leaf, cleared: bool) -> None:
+        self._break_cycle()
         state = self._gradients.get(leaf)
         if state is None:
             if cleared:
                 return
             state = self._gradients[leaf] = _Gradient()
         state.by_hand = not cleared
+        if not cleared:
+            self.spent_by = None
         if cleared and state.fresh:
             state.lost_at = self._ledger.sites.current()[0]
             self._ledger.report(GradientDropped(leaf, state.lost_at))
@@ -107,6 +160,7 @@ class LeafWatch:
 
     def use(self, leaf: Leaf, tensor: Tensor, site: Site) -> LeafUpdate:
         """Notes that an update is about to use the leaf's gradient."""
+        self._break_cycle()
         state, gradient = self._gradients.get(leaf), tensor.grad
         if state is None:
             return LeafUpdate(leaf, gradient is not None, None, None)
@@ -121,10 +175,21 @@ class LeafWatch:
         state.fresh, state.used_at, state.version, state.lost_at = False, site, version, None
         return update
 
-    def use_if_fresh(self, leaves: dict[Leaf, Tensor], site: Site) -> bool:
-        """Like `use` on each, but only if all their gradients come straight from backward."""
-        used = []
-        for leaf, tensor in leaves.items():
+    def use_again(self, optimizer: OptimizerRecord, site: Site) -> set[Leaf] | None:
+        """The leaves of the cycle, if this update carries it on."""
+        cycle = self._cycle
+        if cycle is None or cycle.stage != "fresh" or cycle.optimizer is not optimizer:
+            return None
+        cycle.stage, cycle.used_in, cycle.used_at = "used", self._ledger.step, site
+        return cycle.leaves
+
+    def use_if_fresh(
+        self, members: Mapping[Leaf, Tensor], optimizer: OptimizerRecord, site: Site
+    ) -> set[Leaf]:
+        """Starts a cycle of the members that have gradients, if all of those come straight from backward."""
+        self._break_cycle()
+        used = set()
+        for leaf, tensor in members.items():
             state, gradient = self._gradients.get(leaf), tensor.grad
             if state is None and gradient is None:  # frozen
                 continue
@@ -135,12 +200,10 @@ class LeafWatch:
                 or state.by_hand
                 or state.used_in is not None
             ):
-                return False
-            used.append((state, private.version(gradient)))
-        step = self._ledger.step
-        for state, version in used:
-            state.fresh, state.used_in, state.used_at, state.version = False, step, site, version
-        return bool(used)
+                return set()
+            used.add(leaf)
+        self._cycle = _Cycle(used, optimizer, self._ledger.step, site)
+        return used
 
     def owner_of(self, tensor: Tensor) -> Leaf | None:
         """The leaf whose memory this tensor writes to."""
@@ -152,6 +215,7 @@ class LeafWatch:
 
     def written(self, leaf: Leaf, result: Value) -> None:
         """Tells a hand-written update, which is computed from the leaf's gradient, from other writes."""
+        self._break_cycle()
         tensor, state = leaf.alive(), self._gradients.get(leaf)
         if not isinstance(tensor, Tensor):
             return

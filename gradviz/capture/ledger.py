@@ -146,6 +146,10 @@ class Ledger:
         self.step += 1
         self.step_clocks.append(private.next_node_number())
 
+    def reopen_step(self) -> None:
+        self.step -= 1
+        self.step_clocks.pop()
+
     def end_round(self) -> None:
         """Starts a new round, and cuts old records loose so that they can be freed.
 

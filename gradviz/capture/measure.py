@@ -125,18 +125,25 @@ def lazy_totals(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
 def are_mild(tensors: Sequence[Tensor | None]) -> bool:
     """A test cheaper than `norms` that none is all zeros, huge or non-finite. False means unknown."""
     for tensor in tensors:
-        if type(tensor) is not Tensor or (dtype := tensor.dtype) not in WIDE or not reads_at_once(tensor):
+        if type(tensor) is not Tensor or tensor.dtype not in WIDE or not reads_at_once(tensor):
             return False
-        if tensor.layout is not torch.strided or tensor.requires_grad or tensor.is_nested:
-            summed = total(tensor)
-        elif dtype is torch.float32 and tensor.nbytes <= peek.MAX_BYTES and peek.is_surely_mild(tensor):
-            continue
-        else:
-            summed = tensor.sum().item()
+        is_plain = tensor.layout is torch.strided and not tensor.requires_grad and not tensor.is_nested
+        summed = tensor.sum().item() if is_plain else total(tensor)
         # The rows of a softmax's gradient cancel, so a sum of 0 says little.
         if not 0 < abs(summed or norms([tensor])[0] or 0.0) < LARGE:
             return False
     return True
+
+
+def mild_norms(tensors: Sequence[Tensor]) -> list[float] | None:
+    """The norms of ordinary CPU tensors, if none is zero and they add up to nothing large."""
+    if not tensors or not all(_is_simple(each) and reads_at_once(each) for each in tensors):
+        return None
+    found = [
+        norm.item()
+        for norm in private.norms([each.detach() if each.requires_grad else each for each in tensors])
+    ]
+    return found if all(found) and sum(found) <= LARGE else None
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float | None]:

@@ -1,13 +1,15 @@
 """Records what each optimizer step does with its parameters and their gradients."""
 
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Iterable
 from types import FrameType
 from typing import cast
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
-from gradviz.capture import measure, private, sampling
+from gradviz.capture import measure, movement, private, sampling
 from gradviz.capture.leaves import LeafWatch
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.naming import Namer, parameters_of
@@ -17,30 +19,35 @@ from gradviz.capture.writes import StepWrites, WriteLog
 from gradviz.model.facts import LeafUpdate, Update
 from gradviz.model.records import Leaf, OptimizerRecord, Site
 
-SAMPLE_SIZE = 1024
 MIN_EPS = 1e-16
 MAX_TOTAL = 1e9
 _WELL_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
-@dataclass(slots=True)
-class _Step:
+class _Step(Struct):
     """A step in progress. `frame` is the id of the frame that calls the hooks.
 
     No hook runs if the step raises, so this may linger, and must not hold the parameters.
+    A routine step has no `versions`, and lists the leaves that have gradients in `routine`.
     """
 
     frame: int
     site: Site
     record: OptimizerRecord
-    versions: dict[Leaf, int | None]
-    before: dict[Leaf, tuple[Tensor | None, float | None]]
-    uses: dict[Leaf, LeafUpdate] = field(default_factory=dict)
+    routine: set[Leaf] | None = None
+    versions: dict[Leaf, int | None] = {}
+    before: movement.Positions = {}
+    uses: dict[Leaf, LeafUpdate] = {}
     has_used_gradients: bool = False
 
-    def members(self) -> dict[Leaf, Tensor]:
-        alive = {leaf: tensor for leaf in self.versions if (tensor := leaf.alive()) is not None}
-        return cast("dict[Leaf, Tensor]", alive)
+
+class _Habit(Struct):
+    """The last step, if it had no way to make NaN or Inf. Its versions rose unless it `is_fused`."""
+
+    optimizer: weakref.ref[torch.optim.Optimizer]
+    record: OptimizerRecord
+    members: set[Leaf]
+    is_fused: bool
 
 
 class StepWatch:
@@ -55,18 +62,39 @@ class StepWatch:
         self._step: _Step | None = None
         self._mild_gradients: bool | None = None
         self._routine = False
+        self._habit: _Habit | None = None
         self.has_stepped = False
 
-    def note_gradients(self, are_mild: bool, reported: bool) -> None:
-        self._routine = not reported and (self._routine or self._mild_gradients is None)
+    def note_gradients(self, are_mild: bool, is_news: bool) -> None:
+        self._routine = not is_news and (self._routine or self._mild_gradients is None)
         self._mild_gradients = are_mild and self._mild_gradients is not False
+
+    def trains_exactly(self, leaves: dict[Leaf, Tensor]) -> bool:
+        """Whether a routine step would update these leaves and no others, so that it is no news."""
+        return self._habit is not None and self._habit.members == leaves.keys()
+
+    def begin_routine(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
+        """Lets a step by that is like the last, after routine passes. No rule hears of it."""
+        habit, ledger = self._habit, self._ledger
+        if habit is None or not self._routine or not self._mild_gradients or self._step is not None:
+            return False
+        record = habit.record
+        if habit.optimizer() is not optimizer or sampling.is_sampled_update(record.steps, record.all_moved):
+            return False
+        if ledger.readings.waiting or self._check.is_wary or not _has_ordinary_settings(optimizer):
+            return False
+        site, leaves = ledger.sites.current(3)[0], self._leaves
+        used = leaves.use_again(record, site) or leaves.use_if_fresh(
+            ledger.leaves_of(parameters_of(optimizer)), record, site
+        )
+        if used:
+            self._step, ledger.updating = _Step(id(frame), site, record, used), True
+        return bool(used)
 
     def begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
         """Returns whether this is an outermost step, and not one that a wrapping optimizer makes."""
-        if self._step is not None:
-            if self._step.frame in map(id, _callers(frame)):
-                return False
-            self.abandon()
+        if self._step is not None and not self.abandon_if_left(frame):
+            return False
         ledger, record = self._ledger, self._namer.record_of(optimizer)
         if record.steps == 0 and record.name is None:
             self._namer.survey()
@@ -74,9 +102,9 @@ class StepWatch:
         before = {}
         if sampling.is_sampled_update(record.steps, record.all_moved):
             self._namer.optimizer(optimizer)
-            totals = zip(members.items(), measure.totals(list(members.values())), strict=True)
-            before = {leaf: (_sample(tensor), total) for (leaf, tensor), total in totals}
-        self._step = _Step(id(frame), ledger.sites.current(4)[0], record, private.versions(members), before)
+            before = movement.positions(members, with_totals=not record.all_moved)
+        site = ledger.sites.current(4)[0]
+        self._step = _Step(id(frame), site, record, versions=private.versions(members), before=before)
         return True
 
     def use_gradients(self, optimizer: torch.optim.Optimizer, may_stop: bool) -> None:
@@ -87,8 +115,8 @@ class StepWatch:
         self._ledger.updating = step.has_used_gradients = True
         if may_stop or step.before or self._mild_gradients is False:
             self._ledger.readings.settle()
-        members = step.members()
-        if not self._routine or step.before or not self._leaves.use_if_fresh(members, step.site):
+        members = _alive(step.versions)
+        if not self._routine or step.before or not self._leaves.use_if_fresh(members, step.record, step.site):
             self._use_each(step, members)
         if self._check.before_update(members.values(), step.site, step.record):
             self._mild_gradients = False
@@ -109,7 +137,7 @@ class StepWatch:
         self._ledger.updating = False
         if (step := self._step) is not None and step.has_used_gradients:
             self._ledger.readings.settle()
-            tensors = list(step.members().values())
+            tensors = list(_alive(step.versions).values())
             self._check.after_update(optimizer, tensors, measure.totals(tensors), step.site)
 
     def end(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
@@ -120,20 +148,38 @@ class StepWatch:
         self.forget()
         self.has_stepped = True
         step.record.steps += 1
-        if step.has_used_gradients:
-            members = step.members()
-            tensors = list(members.values())
-            totals = self._read_parameters(step, optimizer, tensors)
-            if step.before:
-                _note_changes(step, members, totals)
-                step.record.all_moved = all(use.changed for use in step.uses.values() if use.has_gradient)
-                step.record.is_sound = _is_sound(optimizer, tensors, totals)
-            self._note_writes(step, members)
-            if step.uses and (step.before or not self._routine):
-                self._ledger.report(Update(step.site, self._ledger.step, step.record, [*step.uses.values()]))
-            self._check.after_update(optimizer, tensors, totals, step.site)
+        if step.routine and self._habit:
+            self._end_routine(step, step.routine, self._habit)
+        elif step.has_used_gradients:
+            self._end_watched(step, optimizer)
         self._mild_gradients, self._routine = None, False
         return True
+
+    def _end_routine(self, step: _Step, leaves: set[Leaf], habit: _Habit) -> None:
+        record, number = step.record, self._ledger.step
+        record.unread_step = step.site, number
+        versions = private.versions(_alive(leaves))
+        unversioned = leaves if habit.is_fused else ()
+        clock = private.next_node_number()
+        self._writes.add_step(StepWrites(step.site, number, clock, record, versions, unversioned))
+        self._leaves.spent_by = habit.optimizer
+
+    def _end_watched(self, step: _Step, optimizer: torch.optim.Optimizer) -> None:
+        members, record = _alive(step.versions), step.record
+        tensors = list(members.values())
+        totals = self._read_parameters(step, optimizer, tensors)
+        if step.before:
+            movement.note(step.before, members, totals, step.uses)
+            record.all_moved = all(use.changed for use in step.uses.values() if use.has_gradient)
+            record.is_sound = _is_sound(optimizer, tensors, totals)
+        is_fused = self._note_writes(step, members)
+        if step.uses and (step.before or not self._routine):
+            self._ledger.report(Update(step.site, self._ledger.step, record, [*step.uses.values()]))
+        self._check.after_update(optimizer, tensors, totals, step.site)
+        reference = weakref.ref(optimizer)
+        self._habit = _Habit(reference, record, set(members), is_fused) if record.unread_step else None
+        if not any(use.by_hand for use in step.uses.values()):
+            self._leaves.spent_by = reference
 
     def _read_parameters(
         self, step: _Step, optimizer: torch.optim.Optimizer, tensors: list[Tensor]
@@ -154,13 +200,10 @@ class StepWatch:
             return False
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return False  # a collective call can change the gradients after they were checked
-        for group in optimizer.param_groups:
-            rate, eps = group["lr"], group.get("eps", 1.0)
-            if not (type(rate) is float and 0 <= rate <= 1 and type(eps) is float and eps >= MIN_EPS):
-                return False
-        return True
+        return _has_ordinary_settings(optimizer)
 
-    def _note_writes(self, step: _Step, members: dict[Leaf, Tensor]) -> None:
+    def _note_writes(self, step: _Step, members: dict[Leaf, Tensor]) -> bool:
+        """Returns whether any parameter was written without a new version."""
         versions, unversioned = private.versions(members), set()
         for leaf, _ in versions.items() & step.versions.items():
             if members[leaf].grad is None:
@@ -171,12 +214,20 @@ class StepWatch:
         self._writes.add_step(
             StepWrites(step.site, self._ledger.step, clock, step.record, versions, unversioned)
         )
+        return bool(unversioned)
+
+    def abandon_if_left(self, frame: FrameType) -> bool:
+        """Returns whether a step is still open though this frame lies outside it, so that it has raised."""
+        has_raised = self._step is not None and self._step.frame not in map(id, _callers(frame))
+        if has_raised:
+            self.abandon()
+        return has_raised
 
     def abandon(self) -> None:
         """Forgets a step that raised. No hook runs then, so recording stayed off until now."""
         if self._step is not None:
             self._ledger.cannot_see(
-                "An optimizer step raised; what ran from there to the next step was not seen."
+                "An optimizer step raised; what ran from there to the next step or `zero_grad` was not seen."
             )
         self.forget()
 
@@ -186,6 +237,19 @@ class StepWatch:
     @property
     def in_progress(self) -> bool:
         return self._step is not None
+
+
+def _alive(leaves: Iterable[Leaf]) -> dict[Leaf, Tensor]:
+    alive = {leaf: tensor for leaf in leaves if (tensor := leaf.alive()) is not None}
+    return cast("dict[Leaf, Tensor]", alive)
+
+
+def _has_ordinary_settings(optimizer: torch.optim.Optimizer) -> bool:
+    for group in optimizer.param_groups:
+        rate, eps = group["lr"], group.get("eps", 1.0)
+        if not (type(rate) is float and 0 <= rate <= 1 and type(eps) is float and eps >= MIN_EPS):
+            return False
+    return True
 
 
 def _callers(frame: FrameType) -> list[FrameType]:
@@ -206,31 +270,3 @@ def _is_skipped_by_scaler(optimizer: torch.optim.Optimizer) -> bool:
     """A GradScaler leaves the skipping to fused optimizers, and tells them through this attribute."""
     found_inf = vars(optimizer).get("found_inf")
     return isinstance(found_inf, Tensor) and bool(found_inf)
-
-
-def _sample(tensor: Tensor) -> Tensor | None:
-    plain = measure.dense(tensor)
-    if plain is None or not plain.is_floating_point():
-        return None
-    flat = plain.reshape(-1)
-    stride = len(flat) // SAMPLE_SIZE | 1  # an odd stride does not stay in one column
-    return flat[::stride].to(flat.dtype if flat.dtype in measure.WIDE else torch.float32, copy=True)
-
-
-def _note_changes(step: _Step, members: dict[Leaf, Tensor], totals: Numbers) -> None:
-    """Says of each parameter whether it moved, and how far for its size, judging by a sample of it."""
-    compared = []
-    samples: list[Tensor] = []
-    for (leaf, tensor), total in zip(members.items(), totals, strict=True):
-        (before, old_total), after = step.before[leaf], _sample(tensor)
-        if before is not None and after is not None and before.shape == after.shape:
-            compared.append((step.uses[leaf], tensor, total != old_total))
-            samples += after.sub_(before), before
-    norms = measure.norms(samples)
-    for (use, tensor, total_moved), moved, size in zip(compared, norms[::2], norms[1::2], strict=True):
-        use.changed = moved != 0 or total_moved
-        use.ratio = moved / size if moved is not None and size else None
-        if not use.changed and tensor.numel() >= 2 * SAMPLE_SIZE and tensor.grad is not None:
-            seen = _sample(tensor.grad)
-            if seen is None or not measure.norms([seen])[0]:
-                use.changed = None  # the sample missed the active rows

@@ -23,6 +23,11 @@ class ParameterCheck:
         self._namer = namer
         self._damage = damage
 
+    @property
+    def is_wary(self) -> bool:
+        """Whether NaN or Inf has been seen, so that gradients and buffers may hold some."""
+        return self._finite.seen_any
+
     def before_update(self, tensors: Iterable[Tensor], site: Site, optimizer: OptimizerRecord) -> bool:
         """Reports non-finite gradients, and returns whether there are any."""
         if not self._finite.seen_any:

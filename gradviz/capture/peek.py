@@ -20,19 +20,18 @@ _SIGN_AND_EXPONENT = 3 if sys.byteorder == "little" else 0
 _BYTES: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 _FLOATS: Any = (ctypes.c_float * (sys.maxsize // 4)).from_address(0)
 _LAST_START = sys.maxsize - 2 * MAX_BYTES
-_TINY = bytes([0x00, 0x80])
-_BELOW_8192 = bytes([*range(0x46), *range(0x80, 0xC6)])
 
 
 def is_surely_finite(tensor: Tensor) -> bool:
-    tops = _top_bytes(tensor)
-    return tops is not None and 0x7F not in tops and 0xFF not in tops
-
-
-def is_surely_mild(tensor: Tensor) -> bool:
-    """Whether some element is not zero, and none is large."""
-    tops = _top_bytes(tensor)
-    return tops is not None and bool(tops.lstrip(_TINY)) and not tops.translate(None, _BELOW_8192)
+    """NaN and Inf have all their exponent bits set, and an element's top byte holds seven of those."""
+    try:
+        size, start = tensor.nbytes, data_address(tensor)
+        if size <= MAX_BYTES and 0 < start < _LAST_START and tensor.is_contiguous():
+            tops: bytes = _BYTES[start + _SIGN_AND_EXPONENT : start + size : 4]
+            return 0x7F not in tops and 0xFF not in tops
+    except RuntimeError:  # sparse and opaque layouts have no such bytes
+        pass
+    return False
 
 
 def elements(tensor: Tensor) -> list[float] | None:
@@ -43,17 +42,5 @@ def elements(tensor: Tensor) -> list[float] | None:
             found: list[float] = _FLOATS[start // 4 : (start + size) // 4]
             return found
     except RuntimeError:
-        pass
-    return None
-
-
-def _top_bytes(tensor: Tensor) -> bytes | None:
-    """Each element's sign and upper seven exponent bits, if the elements lie in one short run."""
-    try:
-        size, start = tensor.nbytes, data_address(tensor)
-        if size <= MAX_BYTES and 0 < start < _LAST_START and tensor.is_contiguous():
-            tops: bytes = _BYTES[start + _SIGN_AND_EXPONENT : start + size : 4]
-            return tops
-    except RuntimeError:  # sparse and opaque layouts have no such bytes
         pass
     return None

@@ -68,6 +68,11 @@ _mode_keys = _optional("_C._TorchDispatchModeKey", "`torch.export` is not recogn
 _set_strategy = _optional(
     "_C._dynamo.eval_frame.set_code_exec_strategy", "`torch.compile` may compile gradviz's own code", None
 )
+modes_are_on: Callable[[], bool] = _optional(
+    "_C._is_torch_function_mode_enabled", "calls of torch's Python functions cost more", lambda: False
+)
+DISPATCHERS = (torch.nn.functional, sys.modules[Tensor.backward.__module__])
+"""The modules whose functions are written in Python, and hand their calls to modes themselves."""
 
 _UNTRACEABLE = "nothing is traced"
 _essential = len(missing)
@@ -79,7 +84,7 @@ function_depth: Callable[[], int] = _optional("_C._len_torch_function_stack", _U
 push_mode: Callable[[TorchFunctionMode], None] = _optional(
     "_C._push_on_torch_function_stack", _UNTRACEABLE, None
 )
-_pop_mode = _optional("_C._pop_torch_function_stack", _UNTRACEABLE, None)
+pop_mode = _optional("_C._pop_torch_function_stack", _UNTRACEABLE, None)
 AccumulateGrad: Any = _optional("_C._functions.AccumulateGrad", _UNTRACEABLE, None)
 CAN_TRACE = len(missing) == _essential
 
@@ -123,7 +128,7 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
     above = []
     found = False
     while not found and function_depth():
-        top = _pop_mode()
+        top = pop_mode()
         found = top is mode
         if not found:
             above.append(top)
@@ -135,7 +140,7 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 def insert_mode(mode: TorchFunctionMode, below: int) -> None:
     above: list[TorchFunctionMode] = []
     while len(above) < below and function_depth():
-        above.append(_pop_mode())
+        above.append(pop_mode())
     push_mode(mode)
     while above:
         push_mode(above.pop())

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradviz.capture import measure, nodes, private, sampling
 from gradviz.capture.finite import Call
 from gradviz.model.facts import BackwardPass, EarlierPass
-from gradviz.model.records import Leaf
+from gradviz.model.records import Leaf, Value
 
 if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
@@ -17,9 +18,10 @@ if TYPE_CHECKING:
 MAX_LOSS_GROWTH = 2
 
 
-class Repeat(NamedTuple):
-    """A pass that was let by: the leaves that it reaches, and what is to be remembered of it."""
+class Repeat(Struct):
+    """A pass that was let by: its loss, the leaves that it reaches, and what is to be remembered of it."""
 
+    root: Value
     leaves: dict[Leaf, Tensor]
     memory: EarlierPass
 
@@ -45,8 +47,8 @@ class Routine:
 
     def model_for(self, loss: float | None) -> BackwardPass | None:
         """The pass that one with this loss may repeat, unless a closer look is due."""
-        model, ledger = self._model, self._ledger
-        if model is None or loss is None or ledger.sampled or sampling.is_charted_step(ledger.step):
+        model = self._model
+        if model is None or loss is None or self._ledger.sampled:
             return None
         is_calm = abs(loss) <= MAX_LOSS_GROWTH * abs(model.loss or 0.0)
         return model if is_calm and self._tracer.steps.has_stepped else None
@@ -73,22 +75,49 @@ class Routine:
             self.is_simple = False
             return None
         leaves = ledger.leaves_of(walk.leaves.values())
-        if leaves.keys() != model.gradients.keys() or tracer.mutations.changes(walk, walk.oldest):
+        if leaves.keys() != model.gradients.keys() or tracer.writes.last_unversioned_clock > walk.oldest:
             return None
         ledger.updating = False
         tracer.leaves.before_backward(leaves)
         clock = private.next_node_number()
-        return Repeat(leaves, EarlierPass(model.site, ledger.step, clock, False, True, {*numbers.values()}))
+        return Repeat(
+            root, leaves, EarlierPass(model.site, ledger.step, clock, False, True, {*numbers.values()})
+        )
 
     def confirm(self, repeat: Repeat) -> bool:
         """Checks the gradients of a pass that was let by, and ends its round if they are mild."""
         tracer = self._tracer
-        if not measure.are_mild([tensor.grad for tensor in repeat.leaves.values()]):
+        gradients: list[Any] = [tensor.grad for tensor in repeat.leaves.values()]
+        is_charted = sampling.is_charted_step(self._ledger.step)
+        if not (self._chart(repeat, gradients) if is_charted else measure.are_mild(gradients)):
             return False
         tracer.leaves.after_backward(repeat.leaves)
-        tracer.steps.note_gradients(are_mild=True, reported=False)
+        is_news = is_charted and not tracer.steps.trains_exactly(repeat.leaves)
+        tracer.steps.note_gradients(are_mild=True, is_news=is_news)
         tracer.losses.unspent = 0
         tracer.backward.remember(repeat.memory)
         tracer.backward.calls += 1
-        tracer.end_round()
+        tracer.start_round()
+        return True
+
+    def _chart(self, repeat: Repeat, gradients: list[Any]) -> bool:
+        """Reports the pass with its gradients' norms, and makes it the model, if they are mild."""
+        tracer, ledger = self._tracer, self._ledger
+        norms = measure.mild_norms(gradients)
+        if norms is None:
+            return False
+        self._model = BackwardPass(
+            site=repeat.memory.site,
+            step=ledger.step,
+            roots=(repeat.root,),
+            accumulates=True,
+            retained=False,
+            loss=repeat.root.total,
+            gradients=dict(zip(repeat.leaves, norms, strict=True)),
+            recent=ledger.recent,
+            escapes=tuple(tracer.escapes),
+            earlier=tuple(tracer.backward.earlier),
+            trace_clock=ledger.start_clock,
+        )
+        ledger.report(self._model)
         return True

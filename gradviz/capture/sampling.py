@@ -11,12 +11,12 @@ def is_sampled_round(rounds: int) -> bool:
 
 
 def is_charted_step(step: int) -> bool:
-    """Whether an uneventful step has its gradients' norms taken: the first 32, then two in 8."""
-    return step < 32 or step % 8 < 2
+    """Whether an uneventful step has its gradients' norms taken: the first 32, then two in 16."""
+    return step < 32 or step % 16 < 2
 
 
 def is_sampled_update(steps: int, all_moved: bool) -> bool:
     """An optimizer's first 3 steps, or up to 16 until all its parameters have moved; then ever fewer."""
     if steps < (3 if all_moved else 16):
         return True
-    return steps == 8 or steps % (16 if steps < 64 else 32) == 0
+    return steps == 8 or steps % (16 if steps < 32 else 32 if steps < 128 else 64) == 0

@@ -10,19 +10,34 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from gradviz.capture import private
+from gradviz.capture.private import MODULE_CALL
 from gradviz.model.records import Document, Frame, ModuleRecord, Site
 from gradviz.source import documents
 from gradviz.source.syntax import position
 
 MAX_SITES = 50_000
+MAX_FOLLOWERS = 3
 _KEEP, _OUTERMOST, _SKIP, _MODULE_CALL = range(4)
 COMPILED = "Code compiled by `torch.compile` was seen only from outside, and not line by line."
 _INTERCEPTORS = ("__torch_function__", "__torch_dispatch__")  # they pass on a call that another line made
 _OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 
 documents.add_library(str(Path(torch.__file__).parent))
+
+
+class _Stack(Struct, eq=False):
+    """Every frame's code and offset, innermost first, and the stacks that have lately come next.
+
+    It `is_cut` if it ends at the user's outermost frame, whatever lies beyond that.
+    """
+
+    frames: tuple[tuple[CodeType, int], ...]
+    is_cut: bool
+    site: Site
+    followers: "tuple[_Stack, ...]" = ()
 
 
 class Sites:
@@ -32,6 +47,8 @@ class Sites:
         self._roles: dict[int, int] = {}
         self._codes: dict[int, tuple[CodeType, Document | None]] = {}
         self._sites: dict[tuple[int, ...], Site] = {}
+        self._stacks: dict[tuple[int, ...], _Stack] = {}
+        self._last = _Stack((), False, Site())
         self._order = count()
         self._saw_saved_hooks = False
         self._frames: dict[tuple[int, object], Frame] = {}
@@ -54,26 +71,59 @@ class Sites:
             break
 
     def current(self, depth: int = 1) -> tuple[Site, ModuleRecord | None]:
-        """`depth` frames are known to be gradviz's own, and are not looked at."""
+        """`depth` frames are known to be gradviz's own, and are not looked at.
+
+        Programs repeat themselves, and it is cheaper to confirm a stack that came next before.
+        """
+        top = sys._getframe(depth + 1)
+        for stack in self._last.followers:
+            frame: FrameType | None = top
+            call = None
+            for code, offset in stack.frames:
+                if frame is None or frame.f_lasti != offset or frame.f_code is not code:
+                    break
+                if code is MODULE_CALL and call is None:
+                    call = frame
+                frame = frame.f_back
+            else:
+                if frame is None or stack.is_cut:
+                    break
+        else:
+            stack, call = self._look_up(top)
+            self._last.followers = (stack, *self._last.followers[: MAX_FOLLOWERS - 1])
+        self._last = stack
+        return stack.site, None if call is None else self.module(call.f_locals["self"])
+
+    def _look_up(self, frame: FrameType | None) -> tuple[_Stack, FrameType | None]:
+        """The stack from this frame outwards, and its innermost call of a module."""
         roles = self._roles
         key: list[int] = []
-        module = None
-        frame: FrameType | None = sys._getframe(depth + 1)
-        while frame is not None:
+        call, role = None, _KEEP
+        while frame is not None and role is not _OUTERMOST:
             try:
                 role = roles[code := id(frame.f_code)]
             except KeyError:
                 role = self._learn(frame)
-            if role is _KEEP:
-                key += code, frame.f_lasti
-            elif role is _OUTERMOST:
-                key += code, frame.f_lasti
-                break
-            elif module is None and role is _MODULE_CALL:
-                module = self.module(frame.f_locals["self"])
+            key += code, frame.f_lasti
+            if role is _MODULE_CALL and call is None:
+                call = frame
             frame = frame.f_back
         flat = tuple(key)
-        return self._sites.get(flat) or self._make(flat), module
+        return self._stacks.get(flat) or self._make_stack(flat, is_cut=role is _OUTERMOST), call
+
+    def _make_stack(self, key: tuple[int, ...], is_cut: bool) -> _Stack:
+        if len(self._stacks) >= MAX_SITES:
+            self._forget_stacks()
+        pairs = list(zip(key[::2], key[1::2], strict=True))
+        kept = tuple(part for pair in pairs if self._roles[pair[0]] in (_KEEP, _OUTERMOST) for part in pair)
+        frames = tuple([(self._codes[code][0], offset) for code, offset in pairs])
+        stack = self._stacks[key] = _Stack(frames, is_cut, self._sites.get(kept) or self._make(kept))
+        return stack
+
+    def _forget_stacks(self) -> None:
+        for stack in (self._last, *self._stacks.values()):
+            stack.followers = ()
+        self._stacks.clear()
 
     def of_error(self, error: BaseException) -> Site:
         """Where an exception was raised."""
@@ -91,6 +141,7 @@ class Sites:
         """Lets go of the user's variables. They are found again as their code next runs."""
         self.globals.clear()
         self._roles.clear()
+        self._forget_stacks()
 
     def module(self, module: torch.nn.Module) -> ModuleRecord:
         known = self._modules.get(id(module))
@@ -122,7 +173,7 @@ class Sites:
     def _learn(self, frame: FrameType) -> int:
         code = frame.f_code
         document, role = None, _KEEP
-        if code is private.MODULE_CALL:
+        if code is MODULE_CALL:
             role = _MODULE_CALL
         elif code.co_filename.startswith(_OWN_FOLDER):
             role = _SKIP

@@ -1,7 +1,7 @@
-"""The hooks around every optimizer's `step`.
+"""The hooks around every optimizer's `step` and `zero_grad`.
 
 Recording is off inside a library's `step`, except while its closure runs: those are well tried and make
-many calls. It stays on inside the user's own.
+many calls. It stays on inside the user's own. It is also off while gradients that were used are cleared.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradviz.capture import private
+from gradviz.capture import clearing, private
 from gradviz.model.errors import Stopped
 from gradviz.source import documents
 
@@ -40,16 +40,26 @@ class StepHooks:
         self._thread = threading.get_ident()
         self._handles.append(register_optimizer_step_pre_hook(self._before))
         self._handles.append(register_optimizer_step_post_hook(self._after))
+        clearing.PATCH.install(self._before_clearing)
 
     def remove(self) -> None:
         self._paused_below = None
+        clearing.PATCH.uninstall(self._before_clearing)
         while self._handles:
             self._handles.pop().remove()
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or not self._is_watching():
             return None
-        if not self._tracer.guarded(self._tracer.begin_step, optimizer, sys._getframe(1), may_stop=False):
+        tracer, frame = self._tracer, sys._getframe(1)
+        if (
+            len(args) == 1
+            and not kwargs
+            and tracer.guarded(self._steps.begin_routine, optimizer, frame, may_stop=False)
+        ):
+            self._paused_below = private.remove_mode(tracer.mode)
+            return None
+        if not tracer.guarded(tracer.begin_step, optimizer, frame, may_stop=False):
             return None
         replaced = None
         if callable(kwargs.get("closure")):
@@ -64,10 +74,24 @@ class StepHooks:
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_dynamo_compiling() or not self._is_watching():
             return
+        try:
+            self._tracer.guarded(self._tracer.end_step, optimizer, sys._getframe(1))
+        finally:
+            if not self._steps.in_progress:
+                self._resume()
+
+    def _before_clearing(self, optimizer: Optimizer) -> Callable[[], None] | None:
+        if threading.get_ident() != self._thread:
+            return None
         tracer = self._tracer
-        if tracer.guarded(self._steps.end, optimizer, sys._getframe(1), may_stop=False):
-            self._resume()
-            tracer.guarded(tracer.after_step)
+        if self._paused_below is not None:
+            if tracer.guarded(self._steps.abandon_if_left, sys._getframe(1), may_stop=False):
+                self._resume()
+            return None
+        if not tracer.guarded(tracer.leaves.skip_clearing, optimizer, may_stop=False):
+            return None
+        self._paused_below = private.remove_mode(tracer.mode)
+        return self._resume
 
     def _traced(self, closure: Callable[..., T], optimizer: Optimizer) -> Callable[..., T]:
         def traced_closure(*args: Any, **kwargs: Any) -> T:

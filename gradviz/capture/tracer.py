@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradviz.capture import fastpath, optimizers, private, sampling
+from gradviz.capture import fastpath, optimizers, private, sampling, shortcut
 from gradviz.capture.attributes import AttributeWatch
 from gradviz.capture.autopsy import Autopsy
 from gradviz.capture.backward import BackwardWatch
@@ -96,6 +96,8 @@ class Tracer:
         _running.add(self)
         self._hooks.install()
         fastpath.install(self._run_unseen)
+        for patch in shortcut.PATCHES:
+            patch.install(self)
         private.push_mode(self.mode)
         self.active = True
 
@@ -109,6 +111,8 @@ class Tracer:
             self._hooks.remove()
             private.Unpacking.forbid()
             fastpath.uninstall(self._run_unseen)
+            for patch in shortcut.PATCHES:
+                patch.uninstall(self)
             self.backward.release_all()
             self.steps.forget()
             self.namer.remember_frames(None)
@@ -149,6 +153,7 @@ class Tracer:
 
     def prepare_write(self, op: Operator, call: Call) -> tuple[list[Target], tuple[Value, ...]]:
         site, module = self.ledger.sites.current()
+        self.leaves.before_write()
         targets = self.writes.prepare(op, call, site, module)
         inputs = self.recorder.operands(op, call, site, module)
         if self.may_stop and any(self.leaves.owner_of(target.tensor) for target in targets):
@@ -197,21 +202,24 @@ class Tracer:
             and not any(leaf.optimizer for leaf in backward.gradients)
         )
         if self._is_step_counted:
-            self._end_step()
+            self.ledger.end_step()
+            self.census.after_step()
 
     def begin_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
         """With no optimizer in sight, the last backward was counted as a whole step. This reopens it."""
         if self._is_step_counted:
             self._is_step_counted = False
-            self.ledger.step -= 1
-            self.ledger.step_clocks.pop()
+            self.ledger.reopen_step()
         return self.steps.begin(optimizer, frame)
 
-    def after_step(self) -> None:
+    def end_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+        if not self.steps.end(optimizer, frame):
+            return
         if self._passes_in_round and self.rounds == self._rounds_at_step:  # the gradients were set by hand
             self.end_round()
         self._rounds_at_step = self.rounds
-        self._end_step()
+        self.ledger.end_step()
+        self.census.after_step()
 
     def overflow(self) -> None:
         self.ledger.cannot_see(
@@ -229,20 +237,19 @@ class Tracer:
         private.remove_mode(self.mode)
 
     def end_round(self) -> None:
-        ledger = self.ledger
-        self.rounds += 1
-        self._passes_in_round = 0
-        ledger.sampled = sampling.is_sampled_round(self.rounds) or self._wants_sample()
-        self.escapes.clear()
+        self.start_round()
         self.finite.end_round()
         self.transforms.end_round()
         self.mutations.end_round()
         self.writes.end_round()
-        ledger.end_round()
 
-    def _end_step(self) -> None:
-        self.ledger.end_step()
-        self.census.after_step()
+    def start_round(self) -> None:
+        """All that a routine round needs at its end, as it leaves the watchers nothing to forget."""
+        self.rounds += 1
+        self._passes_in_round = 0
+        self.ledger.sampled = sampling.is_sampled_round(self.rounds) or self._wants_sample()
+        self.escapes.clear()
+        self.ledger.end_round()
 
     def _run_unseen(self, module: torch.nn.Module, run: Callable[..., T], args: Any, kwargs: Any) -> T:
         below = private.remove_mode(self.mode)

@@ -1,10 +1,11 @@
 """Records in-place writes, by storage, so that a broken saved tensor can be traced to its writer."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradviz.capture import measure, private
@@ -28,7 +29,7 @@ class Target(NamedTuple):
     checksum: float | None
 
 
-class StepWrites(NamedTuple):
+class StepWrites(Struct):
     """All that an optimizer step wrote. It is taken apart only if a write has to be looked up."""
 
     site: Site
@@ -36,7 +37,7 @@ class StepWrites(NamedTuple):
     clock: int
     optimizer: OptimizerRecord
     versions: dict[Leaf, int | None]
-    unversioned: set[Leaf]
+    unversioned: Collection[Leaf]
 
 
 class WriteLog:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, final
+from typing import Literal, final
 
 from msgspec import Struct
 
@@ -51,7 +51,8 @@ class BackwardNode(Struct, eq=False):
         return f"<BackwardNode {self.number}: {self.name}>"
 
 
-class EarlierPass(NamedTuple):
+@final
+class EarlierPass(Struct, frozen=True):
     """What is remembered of a finished backward pass. `clock` is the next node number after it."""
 
     site: Site
@@ -66,7 +67,7 @@ class EarlierPass(NamedTuple):
 class BackwardPass(Struct, eq=False, kw_only=True):
     """A call of `backward`, or of `autograd.grad` if it does not `accumulate` into `.grad`.
 
-    In a long run, passes that nothing sets apart are reported only in two steps of eight.
+    In a long run, passes that nothing sets apart are reported only in two steps of sixteen.
 
     `gradients` gives the norm of `.grad` afterwards for each leaf reached. `nodes` is filled in
     on `sampled` passes and on failure; on `measured` ones, also with their saved tensors and the norms

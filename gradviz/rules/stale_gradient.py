@@ -31,6 +31,8 @@ class StaleGradient(Rule):
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
+            if self._backward is not None and self._backward.step != fact.step:  # by a step not reported
+                self._passes.clear()
             self._backward = fact
             self._passes.append(fact.site)
         elif isinstance(fact, Update):

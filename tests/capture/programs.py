@@ -116,5 +116,8 @@ def installed():
         len(nn.modules.module._global_forward_hooks),
         len(nn.modules.module._global_forward_pre_hooks),
         [vars(layer).get("__call__") for layer in layers],
+        torch.optim.Optimizer.zero_grad,
+        F.handle_torch_function,
+        torch._tensor.handle_torch_function,
         sys.getprofile(),
     )

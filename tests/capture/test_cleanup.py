@@ -1,12 +1,14 @@
 """However traced code ends, torch is left as it was found."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import gradviz
-from tests.capture.programs import healthy, installed, run_both, train
+from tests.capture.programs import blamed, healthy, installed, run_both, train
 
 
 def in_forward(error):
@@ -93,6 +95,24 @@ def test_a_step_that_raised_is_a_blind_spot_until_the_next():
         (-torch.ones(2, requires_grad=True)).log().sum().backward()
     assert "nonfinite" in [each.kind for each in trace.findings]
     assert "An optimizer step raised" in " ".join(trace.to_dict()["blind_spots"])
+
+
+@pytest.mark.parametrize("healthy_steps", [0, 40])
+def test_after_a_step_that_raised_recording_resumes_at_zero_grad(healthy_steps):
+    def program():
+        layer = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=1e-4)
+        for step in range(healthy_steps + 1):
+            optimizer.zero_grad()
+            layer(torch.ones(2)).sum().backward()
+            if step == healthy_steps:
+                optimizer.register_step_pre_hook(raiser(ValueError()))
+            with suppress(ValueError):
+                optimizer.step()
+        optimizer.zero_grad()
+        (layer(torch.ones(2)) - 99).log().sum().backward()  # culprit
+
+    assert blamed(program, "nonfinite")["phase"] == "forward"
 
 
 @pytest.mark.parametrize("interrupted", [False, True])

@@ -17,7 +17,8 @@ from gradviz.diagnosis import Diagnosis
 from tests.capture.programs import bits, installed, outcome, state_of, train
 
 # These stand between the user's call and torch, or undo what the others did: nothing can guard them.
-UNGUARDED = {"mode", "stepping", "fastpath", "tracer", "private", "postmortem", "scratch"}
+UNGUARDED = {"mode", "shortcut", "stepping", "clearing", "fastpath", "patches", "tracer", "private"}
+UNGUARDED |= {"postmortem", "scratch"}
 PLUMBING = {"release", "release_all", "detach", "forget", "release_globals", "remember_frames", "cannot_see"}
 
 
@@ -70,7 +71,12 @@ def training():
     return train(4, torch.optim.SGD, nn.Linear(4, 3))
 
 
-SCENES = [refused_write, nan_in_backward, failed_backward, closures, writes_by_hand, nan_in_forward, training]
+def routine():
+    return train(36, torch.optim.SGD, nn.Linear(4, 3))
+
+
+SCENES = [refused_write, nan_in_backward, failed_backward, closures, writes_by_hand, nan_in_forward]
+SCENES += [training, routine]
 
 
 def own_functions():

@@ -84,16 +84,8 @@ def test_a_gradient_that_dies_between_charted_steps_is_found():
 
 
 def test_uneventful_steps_are_charted_in_pairs():
-    assert train_with_a_gate(lambda scores: scores).to_dict()["history"]["steps"][30:] == [
-        30,
-        31,
-        32,
-        33,
-        40,
-        41,
-        48,
-        49,
-    ]
+    steps = train_with_a_gate(lambda scores: scores).to_dict()["history"]["steps"]
+    assert steps == [*range(34), 48, 49]
 
 
 def records_alive():

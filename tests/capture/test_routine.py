@@ -5,10 +5,14 @@ from contextlib import suppress
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 import gradviz
+from gradviz.capture.leaves import LeafWatch
+from gradviz.capture.optimizers import StepWatch
 from gradviz.capture.routine import Routine
 from tests.capture.programs import healthy
 
@@ -29,13 +33,13 @@ FAULTS = {
 }
 
 
-def fit(fault=None):
+def fit(fault=None, bad_step=BAD_STEP):
     torch.manual_seed(0)
     first, second = nn.Linear(3, 4), nn.Linear(4, 1)
     optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=1e-3)
     inputs, targets, hidden = torch.rand(8, 3), torch.full((8, 1), 5.0), None
-    for step in range(BAD_STEP + 8):
-        now = fault if step == BAD_STEP else None
+    for step in range(bad_step + 8):
+        now = fault if step == bad_step else None
         if now != "not cleared":
             optimizer.zero_grad()
         hidden = hidden if now == "old graph" else first(inputs).tanh()
@@ -44,7 +48,7 @@ def fit(fault=None):
             scores = (scores - scores.detach()) * 1e30 * 1e30
         if now == "wild derivative":
             scores = (scores - scores).sqrt()
-        if fault == "dead gradient" and step >= BAD_STEP:
+        if fault == "dead gradient" and step >= bad_step:
             scores = (scores - 99).relu()
         if now == "NaN from a hook":
             hidden.register_hook(lambda gradient: gradient * math.nan)
@@ -80,22 +84,83 @@ def admitted(monkeypatch):
     return steps
 
 
-def test_only_steps_that_are_not_charted_are_let_by(admitted):
+def test_only_rounds_that_are_not_sampled_are_let_by(admitted):
     assert healthy(fit)["backward_calls"] == BAD_STEP + 8
-    assert admitted == [*range(34, 40), *range(42, 48), 50, 51]
+    assert admitted == [*range(3, 8), *range(10, 32), *range(34, BAD_STEP + 8)]
 
 
-def explanation(fault):
+def explanation(program, *args):
     with suppress(RuntimeError), gradviz.trace() as trace:
-        fit(fault)
-    assert trace.to_dict()["fault"] is None
-    return [(each.kind, each.step, each.title, each.culprit.line, each.names) for each in trace.findings]
+        program(*args)
+    data = trace.to_dict()
+    assert data["fault"] is None
+    findings = [(each.kind, each.step, each.title, each.culprit.line, each.names) for each in trace.findings]
+    return findings, data["steps"], data["backward_calls"]
+
+
+def close_explanation(program, *args):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Routine, "admit", lambda *_: None)
+        patch.setattr(StepWatch, "begin_routine", lambda *_: False)
+        patch.setattr(LeafWatch, "use_if_fresh", lambda *_: set())
+        patch.setattr(LeafWatch, "skip_clearing", lambda *_: False)
+        return explanation(program, *args)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_late_fault_gets_the_same_explanation(fault, admitted, monkeypatch):
-    found = explanation(fault)
-    assert BAD_STEP - 1 in admitted
-    assert FAULTS[fault] in [kind for kind, *_ in found]
-    monkeypatch.setattr(Routine, "admit", lambda self, call: None)
-    assert found == explanation(fault)
+@pytest.mark.parametrize("bad_step", [20, BAD_STEP])
+def test_a_late_fault_gets_the_same_explanation(fault, bad_step, admitted):
+    found = explanation(fit, fault, bad_step)
+    assert bad_step - 1 in admitted
+    assert FAULTS[fault] in [kind for kind, *_ in found[0]]
+    assert found == close_explanation(fit, fault, bad_step)
+
+
+def improvise(moves, fused):
+    """Trains properly for long enough to become routine, and then makes these moves."""
+    torch.manual_seed(0)
+    model, spare = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1)), nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.Adam([*model.parameters(), spare], lr=1e-4, fused=fused)
+    other = torch.optim.SGD(model[1].parameters(), lr=1e-4)
+    inputs, targets, loss = torch.rand(8, 3), torch.full((8, 1), 5.0), None
+    for move in [*ORDINARY * 36, *moves]:
+        if move == "clear":
+            optimizer.zero_grad()
+        elif move == "zero":
+            optimizer.zero_grad(set_to_none=False)
+        elif move == "clear the model":
+            model.zero_grad()
+        elif move == "clear the other":
+            other.zero_grad()
+        elif move == "forward":
+            loss = F.mse_loss(model(inputs), targets)
+        elif move == "backward":
+            loss.backward()
+        elif move == "step":
+            optimizer.step()
+        elif move == "other step":
+            other.step()
+        elif move == "freeze":
+            model[0].requires_grad_(not model[0].bias.requires_grad)
+        elif move == "assign":
+            spare.grad = torch.ones(1)
+        else:
+            for weight in model.parameters():
+                if weight.grad is not None:
+                    weight.grad.fill_(0.5 if move == "refill" else math.nan)
+
+
+ORDINARY = ["clear", "forward", "backward", "step"]
+ODD = ["zero", "clear the model", "clear the other", "other step", "freeze", "assign", "refill", "spoil"]
+PHRASES = [ORDINARY, ORDINARY[1:], ORDINARY[:3], ORDINARY[1:3], *([move] for move in ORDINARY + ODD)]
+
+
+@settings(max_examples=40, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(PHRASES), min_size=1, max_size=6), st.booleans())
+@example([["refill", "step"]], False)
+@example([["step"]], False)
+@example([["clear", "forward", "backward", "clear", "step"] * 30], False)
+@example([ORDINARY, ["forward", "step", "backward"]], True)
+def test_any_departure_from_routine_gets_the_same_explanation(phrases, fused):
+    moves = [move for phrase in phrases for move in phrase]
+    assert explanation(improvise, moves, fused) == close_explanation(improvise, moves, fused)

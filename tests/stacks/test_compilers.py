@@ -1,5 +1,7 @@
 """Compiled and scripted code gives the same results, and is listed as a blind spot."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -75,6 +77,33 @@ def test_each_function_compiles_at_most_once_more(make, warmed):
         return counter.frame_count
 
     assert 0 < compilations(3) <= compilations(0) * (1 + warmed)
+
+
+@pytest.mark.parametrize("warmed", [False, True])
+def test_a_whole_compiled_step_compiles_at_most_once_more(warmed):
+    def run(traces):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        counter, model, inputs = CompileCounterWithBackend("eager"), body(), torch.randn(6, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        @torch.compile(backend=counter)
+        def step():
+            optimizer.zero_grad()
+            first, second = nn.functional.relu(model(inputs)).split(3)
+            ((1 - first) ** 2 + second).mean().backward()
+            optimizer.step()
+
+        for block in range(4):
+            with gradviz.trace() if traces and block >= warmed else nullcontext():
+                for _ in range(3):
+                    step()
+        return counter.frame_count, bits(state_of(model))
+
+    (plain_count, plain), (traced_count, traced) = run(traces=False), run(traces=True)
+    assert traced == plain
+    assert 0 < traced_count <= plain_count * (1 + warmed)
+    assert (gradviz.last().findings, gradviz.last().to_dict()["fault"]) == ([], None)
 
 
 def test_compiled_optimizer_step():

@@ -1,0 +1,52 @@
+"""Measures how far an optimizer step moves each parameter, judging by a sample of its elements."""
+
+import torch
+from torch import Tensor
+
+from gradviz.capture import measure
+from gradviz.capture.readings import Numbers
+from gradviz.model.facts import LeafUpdate
+from gradviz.model.records import Leaf
+
+SAMPLE_SIZE = 1024
+
+Positions = dict[Leaf, tuple[Tensor | None, float | None]]
+"""For each parameter, a copy of the sample, and a total of all its elements if that was taken."""
+
+
+def positions(members: dict[Leaf, Tensor], with_totals: bool) -> Positions:
+    """Totals show a change that the sample misses, and cost a read of every element."""
+    totals = measure.totals(list(members.values())) if with_totals else [None] * len(members)
+    return {
+        leaf: (_sample(tensor), total) for (leaf, tensor), total in zip(members.items(), totals, strict=True)
+    }
+
+
+def note(
+    start: Positions, members: dict[Leaf, Tensor], totals: Numbers, uses: dict[Leaf, LeafUpdate]
+) -> None:
+    """Says in each parameter's use whether it moved, and how far for its size."""
+    compared = []
+    samples: list[Tensor] = []
+    for (leaf, tensor), total in zip(members.items(), totals, strict=True):
+        (before, old_total), after = start[leaf], _sample(tensor)
+        if before is not None and after is not None and before.shape == after.shape:
+            compared.append((uses[leaf], tensor, None if old_total is None else total != old_total))
+            samples += after.sub_(before), before
+    norms = measure.norms(samples)
+    for (use, tensor, total_moved), moved, size in zip(compared, norms[::2], norms[1::2], strict=True):
+        use.changed = moved != 0 or total_moved
+        use.ratio = moved / size if moved is not None and size else None
+        if use.changed is False and tensor.numel() >= 2 * SAMPLE_SIZE and tensor.grad is not None:
+            seen = _sample(tensor.grad)
+            if seen is None or not measure.norms([seen])[0]:
+                use.changed = None  # the sample missed the active rows
+
+
+def _sample(tensor: Tensor) -> Tensor | None:
+    plain = measure.dense(tensor)
+    if plain is None or not plain.is_floating_point():
+        return None
+    flat = plain.reshape(-1)
+    stride = len(flat) // SAMPLE_SIZE | 1  # an odd stride does not stay in one column
+    return flat[::stride].to(flat.dtype if flat.dtype in measure.WIDE else torch.float32, copy=True)
