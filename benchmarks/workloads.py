@@ -111,4 +111,4 @@ WORKLOADS = {
     "mlp": Workload(mlp, steps=200, limit=1.30, aim=1.10),
     "loop": Workload(loop, steps=40, limit=2.5, aim=1.5),
 }
-PRETRAINED = {"distilgpt2": Workload(distilgpt2, steps=5)}
+PRETRAINED = {"distilgpt2": Workload(distilgpt2, steps=12)}

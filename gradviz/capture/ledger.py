@@ -102,11 +102,7 @@ class Ledger:
         tensor: Tensor,
         is_new: bool = True,
     ) -> Value:
-        self.serial += 1
-        shape, ref = measure.shape_of(tensor), weakref.ref(tensor)
-        value = Value(
-            op, site, module, self.step, self.serial, inputs, shape, tensor.dtype, tensor.requires_grad, ref
-        )
+        value = self.describe(op, site, module, inputs, tensor, tensor.requires_grad)
         value.address = address_of(tensor)
         if not tensor.is_cpu:
             value.device = str(tensor.device)
@@ -114,6 +110,20 @@ class Ledger:
         if is_new or inputs:
             self.recent.append(value)
         return value
+
+    def describe(
+        self,
+        op: Operator,
+        site: Site,
+        module: ModuleRecord | None,
+        inputs: tuple[Value, ...],
+        tensor: Tensor,
+        tracked: bool,
+    ) -> Value:
+        """A new record, not yet filed anywhere."""
+        self.serial += 1
+        shape, ref = measure.shape_of(tensor), weakref.ref(tensor)
+        return Value(op, site, module, self.step, self.serial, inputs, shape, tensor.dtype, tracked, ref)
 
     def step_record(self, before: Value, site: Site, step: int) -> Value:
         """A record of an optimizer step as the call that wrote one parameter."""

@@ -269,11 +269,7 @@ class Recorder:
         ledger = self._ledger
         site, module = ledger.sites.current()
         inputs = tuple(ledger.value_of(source, site, module) for source in sources)
-        ledger.serial += 1
-        shape = measure.shape_of(tensor)
-        value = Value(
-            op, site, module, ledger.step, ledger.serial, inputs, shape, tensor.dtype, False, ref(tensor)
-        )
+        value = ledger.describe(op, site, module, inputs, tensor, tracked=False)
         value.no_grad = not torch.is_grad_enabled()
         ledger.recent.append(value)
         if len(ledger.recent) > MAX_CALLS:

@@ -5,7 +5,6 @@ Their tensors are wrappers that the rest of the trace never meets, so their reco
 
 from collections import deque
 from typing import Any
-from weakref import ref
 
 from torch import Tensor
 
@@ -54,11 +53,8 @@ class TransformWatch:
         return next((call for call in self._calls if call.first_node <= node_number < call.last_node), None)
 
     def _record(self, op: Operator, tensor: Tensor, *inputs: Value) -> Value:
-        ledger = self._ledger
-        ledger.serial += 1
-        site, module = ledger.sites.current()
-        shape, dtype = measure.shape_of(tensor), tensor.dtype
-        return Value(op, site, module, ledger.step, ledger.serial, inputs, shape, dtype, True, ref(tensor))
+        site, module = self._ledger.sites.current()
+        return self._ledger.describe(op, site, module, inputs, tensor, tracked=True)
 
     def _check(self, value: Value, tensor: Tensor, call: Call) -> None:
         op, finite = value.op, self._finite
