@@ -25,10 +25,12 @@ def _relink(error: BaseException) -> None:
     kept: list[TracebackType] = []
     entry, hid_any, beneath_ours = error.__traceback__, False, False
     while entry is not None:
-        if entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-            # A Python function of torch's reaches the tracer through this helper and is then called anew.
+        if _is_ours(entry):
+            # A Python function of torch's reaches the tracer through a helper, and is then called anew.
             if not beneath_ours and len(kept) > 2 and _is_torch_helper(kept[-1], "handle_torch_function"):
                 del kept[-2:]
+            elif len(kept) > 1 and entry.tb_frame.f_code.co_name == "_hand_over" and _is_ours(entry.tb_next):
+                del kept[-1]
             hid_any = beneath_ours = True
         elif not (beneath_ours and _is_torch_helper(entry, "redispatch_function")):
             kept.append(entry)
@@ -43,6 +45,10 @@ def _relink(error: BaseException) -> None:
         if outer is not None:
             outer.tb_next = inner
     BaseException.with_traceback(error, kept[0])
+
+
+def _is_ours(entry: TracebackType | None) -> bool:
+    return entry is not None and entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def _is_torch_helper(entry: TracebackType, name: str) -> bool:

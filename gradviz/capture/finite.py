@@ -164,7 +164,8 @@ class ForwardCheck:
         if self._ledger.start_clock <= origin.first_node < NO_NODE and not origin.inputs:
             return self._taint_of_leaves(tensor)
         leaf = origin.leaf
-        if leaf and not leaf.rewritten and leaf.optimizer and (unread := leaf.optimizer.unread_step):
+        unread = leaf and leaf.optimizer and leaf.optimizer.unread_step
+        if leaf and unread and leaf.written_in <= unread[1]:
             site, step = unread
             return Taint(self._ledger.step_record(origin, site, step), "update", step, None, bad, has_nan)
         return None

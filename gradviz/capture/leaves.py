@@ -42,6 +42,15 @@ class _Cycle:
     used_at: Site
     stage: Literal["fresh", "used", "cleared"] = "used"
 
+    def is_cleared(self) -> bool:
+        """It looks for itself, since gradients that were used may be set to None unseen."""
+        if self.stage == "used":
+            for leaf in self.leaves:
+                if getattr(leaf.alive(), "grad", None) is not None:
+                    return False
+            self.stage = "cleared"
+        return self.stage == "cleared"
+
 
 class LeafWatch:
     """`spent_by` gives the optimizer that stepped last, as long as no gradient has been made since."""
@@ -57,7 +66,7 @@ class LeafWatch:
 
     def before_backward(self, leaves: dict[Leaf, Tensor]) -> None:
         """Looks whether gradients that were used have been cleared, by whatever means."""
-        if (cycle := self._cycle) and cycle.stage == "cleared" and cycle.leaves == leaves.keys():
+        if (cycle := self._cycle) and cycle.leaves == leaves.keys() and cycle.is_cleared():
             return
         self._break_cycle()
         doubtful, gradients = [], []
@@ -87,16 +96,8 @@ class LeafWatch:
 
     def before_write(self) -> None:
         """A write may refill a gradient that has been used, which only its version would show."""
-        if self._cycle and self._cycle.stage == "used":
+        if (cycle := self._cycle) and cycle.stage == "used" and not cycle.is_cleared():
             self._break_cycle()
-
-    def skip_clearing(self, optimizer: object) -> bool:
-        """Whether this optimizer may set its gradients to None unseen, as it has just used them all."""
-        if self.spent_by is None or self.spent_by() is not optimizer:
-            return False
-        if self._cycle:
-            self._cycle.stage = "cleared"
-        return True
 
     def _break_cycle(self) -> None:
         cycle, self._cycle = self._cycle, None
@@ -126,6 +127,8 @@ class LeafWatch:
 
     def gradient_set(self, tensor: Tensor, cleared: bool) -> None:
         leaf = self._ledger.leaves.get(id(tensor))
+        if cleared and (cycle := self._cycle) and cycle.stage == "used" and leaf in cycle.leaves:
+            return
         if leaf is not None and leaf.alive() is tensor:
             self._replace(leaf, cleared)
 
@@ -224,6 +227,7 @@ class LeafWatch:
             builds = any(
                 frame.code.co_name == "__init__" for frame in result.site.library + result.site.frames
             )
+            leaf.written_in = self._ledger.step
             leaf.rewritten |= self._ledger.boundary > self._ledger.start_clock and not builds
             return
         repeats = state.used_at is result.site and state.fresh

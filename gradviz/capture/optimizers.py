@@ -83,6 +83,8 @@ class StepWatch:
             return False
         if ledger.readings.waiting or self._check.is_wary or not _has_ordinary_settings(optimizer):
             return False
+        if sum([len(group["params"]) for group in optimizer.param_groups]) != len(habit.members):
+            return False
         site, leaves = ledger.sites.current(3)[0], self._leaves
         used = leaves.use_again(record, site) or leaves.use_if_fresh(
             ledger.leaves_of(parameters_of(optimizer)), record, site

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradviz.capture import measure
+from gradviz.capture import measure, private
 from gradviz.capture.damage import DamageWatch, names_of
 from gradviz.capture.finite import ForwardCheck, inherited_taint
 from gradviz.capture.ledger import Ledger, tensor_of
@@ -97,11 +97,14 @@ class ParameterCheck:
             )
 
     def _gradient_taint(self, tensor: Tensor) -> Taint | None:
-        gradient = tensor.grad
-        value = None if gradient is None else self._ledger.known(gradient)
-        if gradient is None or value is None or value.taint is None:
+        if (gradient := tensor.grad) is None:
             return None
-        return value.taint if measure.is_bad(measure.norms([gradient])[0]) else None
+        value = self._ledger.known(gradient)
+        taint = None if value is None else value.taint
+        if taint is None and self._finite.written:  # through another tensor, such as its `.data`
+            written = self._finite.written.get(private.storage_id(gradient))
+            taint = written if written and written.step == self._ledger.step else None
+        return taint if taint and measure.is_bad(measure.norms([gradient])[0]) else None
 
     def _born_in_update(
         self, tensor: Tensor, before: Value, site: Site, optimizer: torch.optim.Optimizer

@@ -88,7 +88,7 @@ class StepHooks:
             if tracer.guarded(self._steps.abandon_if_left, sys._getframe(1), may_stop=False):
                 self._resume()
             return None
-        if not tracer.guarded(tracer.leaves.skip_clearing, optimizer, may_stop=False):
+        if (spent_by := tracer.leaves.spent_by) is None or spent_by() is not optimizer:
             return None
         self._paused_below = private.remove_mode(tracer.mode)
         return self._resume

@@ -100,7 +100,8 @@ class Leaf:
 
     `unregistered` is the attribute that hides it from its model's `parameters()`, if one does.
     `site` is where it was made or first seen. `gradient_read` means by the user's own code.
-    `rewritten` is set once something other than its own gradient has written to it.
+    `rewritten` is set once something other than its own gradient has written to it;
+    `written_in` is the last step in which anything but an update did.
     """
 
     is_parameter: bool
@@ -113,6 +114,7 @@ class Leaf:
     first_use: tuple[Operator, int] | None = None
     site: Site | None = None
     rewritten: bool = False
+    written_in: int = -1
     gradient_read: bool = False
     alive: Callable[[], object] = lambda: None
 

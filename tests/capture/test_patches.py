@@ -1,6 +1,8 @@
 """What gradviz stands in for in torch acts like the original, and gets along with other libraries."""
 
 import inspect
+import traceback
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 import gradviz
+from gradviz.tracebacks import hide_tracer_frames
 from tests.capture.programs import healthy, installed, run_both, train
 
 PATCHED = [(Optimizer, "zero_grad"), (F, "handle_torch_function")]
@@ -82,3 +85,23 @@ def test_an_operator_can_still_defer_to_the_other_operand(reflects):
     other = type("Other", (), {"__rpow__": lambda *_: "reflected"} if reflects else {})()
     data = run_both(lambda: torch.ones(2) ** other)
     assert (data["error"] is None) == reflects
+
+
+FAILURES = {
+    "function": lambda: F.cross_entropy(torch.ones(2, 3), torch.ones(5, dtype=torch.long)),
+    "method": lambda: torch.ones(2).split([5]),
+    "backward": lambda: torch.ones(1).backward(),
+    "elsewhere in torch": lambda: torch.einsum("ij->k", torch.ones(2, 2)),
+    "zero_grad": lambda: torch.optim.SGD([torch.ones(1)]).zero_grad(unknown=True),
+}
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_shown_traceback_has_the_frames_of_an_untraced_one(failure):
+    def frames(setting):
+        with pytest.raises((RuntimeError, ValueError, TypeError)) as raised, setting:
+            FAILURES[failure]()
+        hide_tracer_frames(raised.value)
+        return [(each.name, each.lineno) for each in traceback.extract_tb(raised.value.__traceback__)]
+
+    assert frames(gradviz.trace()) == frames(nullcontext())

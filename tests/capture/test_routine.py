@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import gradviz
 from gradviz.capture.leaves import LeafWatch
 from gradviz.capture.optimizers import StepWatch
 from gradviz.capture.routine import Routine
+from gradviz.capture.stepping import StepHooks
 from tests.capture.programs import healthy
 
 BAD_STEP = 44
@@ -103,7 +105,7 @@ def close_explanation(program, *args):
         patch.setattr(Routine, "admit", lambda *_: None)
         patch.setattr(StepWatch, "begin_routine", lambda *_: False)
         patch.setattr(LeafWatch, "use_if_fresh", lambda *_: set())
-        patch.setattr(LeafWatch, "skip_clearing", lambda *_: False)
+        patch.setattr(StepHooks, "_before_clearing", lambda *_: None)
         return explanation(program, *args)
 
 
@@ -116,11 +118,12 @@ def test_a_late_fault_gets_the_same_explanation(fault, bad_step, admitted):
     assert found == close_explanation(fit, fault, bad_step)
 
 
-def improvise(moves, fused):
+def improvise(moves, fused, has_spare):
     """Trains properly for long enough to become routine, and then makes these moves."""
     torch.manual_seed(0)
     model, spare = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1)), nn.Parameter(torch.ones(1))
-    optimizer = torch.optim.Adam([*model.parameters(), spare], lr=1e-4, fused=fused)
+    groups = [[*model[0].parameters(), *[spare] * has_spare], model[1].parameters()]
+    optimizer = torch.optim.Adam([{"params": each} for each in groups], lr=1e-4, fused=fused)
     other = torch.optim.SGD(model[1].parameters(), lr=1e-4)
     inputs, targets, loss = torch.rand(8, 3), torch.full((8, 1), 5.0), None
     for move in [*ORDINARY * 36, *moves]:
@@ -142,6 +145,10 @@ def improvise(moves, fused):
             other.step()
         elif move == "freeze":
             model[0].requires_grad_(not model[0].bias.requires_grad)
+        elif move == "drop a group":
+            del optimizer.param_groups[1:]
+        elif move == "reassign":
+            model[1].bias.grad = model[1].bias.grad
         elif move == "assign":
             spare.grad = torch.ones(1)
         else:
@@ -152,15 +159,19 @@ def improvise(moves, fused):
 
 ORDINARY = ["clear", "forward", "backward", "step"]
 ODD = ["zero", "clear the model", "clear the other", "other step", "freeze", "assign", "refill", "spoil"]
+ODD += ["drop a group", "reassign"]
 PHRASES = [ORDINARY, ORDINARY[1:], ORDINARY[:3], ORDINARY[1:3], *([move] for move in ORDINARY + ODD)]
 
 
 @settings(max_examples=40, derandomize=True, database=None, deadline=None)
-@given(st.lists(st.sampled_from(PHRASES), min_size=1, max_size=6), st.booleans())
-@example([["refill", "step"]], False)
-@example([["step"]], False)
-@example([["clear", "forward", "backward", "clear", "step"] * 30], False)
-@example([ORDINARY, ["forward", "step", "backward"]], True)
-def test_any_departure_from_routine_gets_the_same_explanation(phrases, fused):
+@given(st.lists(st.sampled_from(PHRASES), min_size=1, max_size=6), st.booleans(), st.booleans())
+@example([["refill", "step"]], False, True)
+@example([["step"]], False, True)
+@example([["clear", "forward", "backward", "clear", "step"] * 30], False, False)
+@example([ORDINARY, ["forward", "step", "backward"]], True, False)
+@example([["drop a group"], ORDINARY, ["other step"]], False, False)
+@example([ORDINARY[:3], ["drop a group", "step", "other step"]], False, False)
+def test_any_departure_from_routine_gets_the_same_explanation(phrases, fused, has_spare):
     moves = [move for phrase in phrases for move in phrase]
-    assert explanation(improvise, moves, fused) == close_explanation(improvise, moves, fused)
+    program = partial(improvise, moves, fused, has_spare)
+    assert explanation(program) == close_explanation(program)

@@ -1,5 +1,6 @@
 """Every way to update weights is recorded, and `stop=True` gets in before each."""
 
+import copy
 import math
 from functools import partial
 
@@ -50,6 +51,41 @@ def test_a_step_counts_once_though_its_optimizer_is_made_after_backward():
 
     data = healthy(program)
     assert (data["steps"], data["history"]["steps"]) == (3, [0, 1, 2])
+
+
+@pytest.mark.parametrize("bad_step", [0, 37])
+@pytest.mark.parametrize(
+    "alias", [lambda tensor: tensor.data, torch.Tensor.detach, lambda tensor: tensor[:1]]
+)
+def test_a_gradient_spoiled_through_an_alias_is_not_blamed_on_the_step(alias, bad_step):
+    def program():
+        layer = nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(layer.parameters())
+        for step in range(bad_step + 2):
+            optimizer.zero_grad()
+            layer(torch.ones(2)).sum().backward()
+            if step == bad_step:
+                alias(layer.bias.grad).div_(0)  # culprit
+            optimizer.step()
+
+    assert blamed(program, "nonfinite")["step"] == bad_step
+
+
+@pytest.mark.parametrize("reload_step", [None, 35, 37])
+def test_an_unread_step_is_blamed_though_the_weights_were_once_reloaded(reload_step):
+    def program():
+        layer = nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(layer.parameters())
+        for step in range(40):
+            if step == reload_step:
+                layer.load_state_dict(copy.deepcopy(layer.state_dict()))
+            optimizer.param_groups[0]["weight_decay"] = math.nan if step == 37 else 0
+            optimizer.zero_grad()
+            layer(torch.ones(2)).sum().backward()
+            optimizer.step()  # culprit
+
+    finding = blamed(program, "nonfinite")
+    assert (finding["phase"], finding["step"]) == ("update", 37)
 
 
 def with_optimizer(name):
