@@ -1,6 +1,6 @@
 """Follows each leaf's gradient from the backward pass that makes it to the update that uses it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -42,15 +42,6 @@ class _Cycle:
     used_at: Site
     stage: Literal["fresh", "used", "cleared"] = "used"
 
-    def is_cleared(self) -> bool:
-        """It looks for itself, since gradients that were used may be set to None unseen."""
-        if self.stage == "used":
-            for leaf in self.leaves:
-                if getattr(leaf.alive(), "grad", None) is not None:
-                    return False
-            self.stage = "cleared"
-        return self.stage == "cleared"
-
 
 class LeafWatch:
     """`spent_by` gives the optimizer that stepped last, as long as no gradient has been made since."""
@@ -66,7 +57,7 @@ class LeafWatch:
 
     def before_backward(self, leaves: dict[Leaf, Tensor]) -> None:
         """Looks whether gradients that were used have been cleared, by whatever means."""
-        if (cycle := self._cycle) and cycle.leaves == leaves.keys() and cycle.is_cleared():
+        if (cycle := self._cycle) and cycle.stage == "cleared" and cycle.leaves == leaves.keys():
             return
         self._break_cycle()
         doubtful, gradients = [], []
@@ -96,8 +87,18 @@ class LeafWatch:
 
     def before_write(self) -> None:
         """A write may refill a gradient that has been used, which only its version would show."""
-        if (cycle := self._cycle) and cycle.stage == "used" and not cycle.is_cleared():
+        if self._cycle and self._cycle.stage == "used":
             self._break_cycle()
+
+    def after_unseen_clearing(self) -> None:
+        """Looks which gradients are gone, before code that is not traced can make new ones."""
+        if (cycle := self._cycle) and cycle.stage != "fresh" and _have_no_gradients(cycle.leaves):
+            cycle.stage = "cleared"
+            return
+        self._break_cycle()
+        for leaf, state in self._gradients.items():
+            if state.used_in is not None and _have_no_gradients([leaf]):
+                state.used_in = None
 
     def _break_cycle(self) -> None:
         cycle, self._cycle = self._cycle, None
@@ -127,8 +128,6 @@ class LeafWatch:
 
     def gradient_set(self, tensor: Tensor, cleared: bool) -> None:
         leaf = self._ledger.leaves.get(id(tensor))
-        if cleared and (cycle := self._cycle) and cycle.stage == "used" and leaf in cycle.leaves:
-            return
         if leaf is not None and leaf.alive() is tensor:
             self._replace(leaf, cleared)
 
@@ -234,6 +233,10 @@ class LeafWatch:
         update = self.use(leaf, tensor, result.site)
         update.changed, update.reused_from = True, update.reused_from if repeats else None
         self._ledger.report(Update(result.site, max(self._ledger.step - 1, 0), None, [update]))
+
+
+def _have_no_gradients(leaves: Iterable[Leaf]) -> bool:
+    return all(getattr(leaf.alive(), "grad", None) is None for leaf in leaves)
 
 
 def _note_cleared(states: list[_Gradient], norms: Numbers) -> None:

@@ -91,7 +91,11 @@ class StepHooks:
         if (spent_by := tracer.leaves.spent_by) is None or spent_by() is not optimizer:
             return None
         self._paused_below = private.remove_mode(tracer.mode)
-        return self._resume
+        return self._after_clearing
+
+    def _after_clearing(self) -> None:
+        self._resume()
+        self._tracer.guarded(self._tracer.leaves.after_unseen_clearing, may_stop=False)
 
     def _traced(self, closure: Callable[..., T], optimizer: Optimizer) -> Callable[..., T]:
         def traced_closure(*args: Any, **kwargs: Any) -> T:

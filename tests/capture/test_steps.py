@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -86,6 +87,24 @@ def test_an_unread_step_is_blamed_though_the_weights_were_once_reloaded(reload_s
 
     finding = blamed(program, "nonfinite")
     assert (finding["phase"], finding["step"]) == ("update", 37)
+
+
+@pytest.mark.parametrize("clears_the_model", [False, True])
+@pytest.mark.parametrize("unseen_step", [1, 5, 37])
+def test_a_gradient_made_out_of_sight_after_clearing_is_not_stale(unseen_step, clears_the_model):
+    """DDP does this to parameters that only other ranks have used."""
+
+    def program():
+        layer = nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(layer.parameters())
+        for step in range(unseen_step + 2):
+            (layer if clears_the_model else optimizer).zero_grad()
+            loss = layer(torch.ones(2)).sum()
+            with torch._C.DisableTorchFunction() if step == unseen_step else nullcontext():
+                loss.backward()
+            optimizer.step()
+
+    healthy(program)
 
 
 def with_optimizer(name):
