@@ -139,10 +139,7 @@ def mild_norms(tensors: Sequence[Tensor]) -> list[float] | None:
     """The norms of ordinary CPU tensors, if none is zero and they add up to nothing large."""
     if not tensors or not all(_is_simple(each) and reads_at_once(each) for each in tensors):
         return None
-    found = [
-        norm.item()
-        for norm in private.norms([each.detach() if each.requires_grad else each for each in tensors])
-    ]
+    found = [norm or 0.0 for norm in read_all(lazy_norms(tensors))]
     return found if all(found) and sum(found) <= LARGE else None
 
 

@@ -19,4 +19,4 @@ def is_sampled_update(steps: int, all_moved: bool) -> bool:
     """An optimizer's first 3 steps, or up to 16 until all its parameters have moved; then ever fewer."""
     if steps < (3 if all_moved else 16):
         return True
-    return steps == 8 or steps % (16 if steps < 32 else 32 if steps < 128 else 64) == 0
+    return steps in (8, 16, 32, 96) or steps % 64 == 0
