@@ -223,6 +223,12 @@ def tensor_of(value: Value) -> Tensor | None:
     return tensor if isinstance(tensor, Tensor) else None
 
 
+def tensors_of(leaves: Iterable[Leaf]) -> dict[Leaf, Tensor]:
+    """Those of the leaves that are alive."""
+    alive: dict[Leaf, Any] = {leaf: tensor for leaf in leaves if (tensor := leaf.alive()) is not None}
+    return alive
+
+
 def _function_inputs(output: Value) -> tuple[Value, ...]:
     """The values from outside that went into the forward of a custom Function."""
     found: list[Value] = []

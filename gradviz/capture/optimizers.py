@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from types import FrameType
-from typing import cast
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradviz.capture import measure, movement, private, sampling
 from gradviz.capture.leaves import LeafWatch
-from gradviz.capture.ledger import Ledger
+from gradviz.capture.ledger import Ledger, tensors_of
 from gradviz.capture.naming import Namer, parameters_of
 from gradviz.capture.parameters import ParameterCheck
 from gradviz.capture.readings import Numbers
@@ -81,9 +81,11 @@ class StepWatch:
         record = habit.record
         if habit.optimizer() is not optimizer or sampling.is_sampled_update(record.steps, record.all_moved):
             return False
-        if ledger.readings.waiting or self._check.is_wary or not _has_ordinary_settings(optimizer):
-            return False
-        if sum([len(group["params"]) for group in optimizer.param_groups]) != len(habit.members):
+        if (
+            ledger.readings.waiting
+            or self._check.is_wary
+            or _ordinary_members(optimizer) != len(habit.members)
+        ):
             return False
         site, leaves = ledger.sites.current(3)[0], self._leaves
         used = leaves.use_again(record, site) or leaves.use_if_fresh(
@@ -106,7 +108,7 @@ class StepWatch:
             self._namer.optimizer(optimizer)
             before = movement.positions(members, with_totals=not record.all_moved)
         site = ledger.sites.current(4)[0]
-        self._step = _Step(id(frame), site, record, versions=private.versions(members), before=before)
+        self._step = _Step(id(frame), site, record, versions=_versions(members), before=before)
         return True
 
     def use_gradients(self, optimizer: torch.optim.Optimizer, may_stop: bool) -> None:
@@ -117,7 +119,7 @@ class StepWatch:
         self._ledger.updating = step.has_used_gradients = True
         if may_stop or step.before or self._mild_gradients is False:
             self._ledger.readings.settle()
-        members = _alive(step.versions)
+        members = tensors_of(step.versions)
         if not self._routine or step.before or not self._leaves.use_if_fresh(members, step.record, step.site):
             self._use_each(step, members)
         if self._check.before_update(members.values(), step.site, step.record):
@@ -139,7 +141,7 @@ class StepWatch:
         self._ledger.updating = False
         if (step := self._step) is not None and step.has_used_gradients:
             self._ledger.readings.settle()
-            tensors = list(_alive(step.versions).values())
+            tensors = list(tensors_of(step.versions).values())
             self._check.after_update(optimizer, tensors, measure.totals(tensors), step.site)
 
     def end(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
@@ -160,14 +162,13 @@ class StepWatch:
     def _end_routine(self, step: _Step, leaves: set[Leaf], habit: _Habit) -> None:
         record, number = step.record, self._ledger.step
         record.unread_step = step.site, number
-        versions = private.versions(_alive(leaves))
         unversioned = leaves if habit.is_fused else ()
         clock = private.next_node_number()
-        self._writes.add_step(StepWrites(step.site, number, clock, record, versions, unversioned))
+        self._writes.add_step(StepWrites(step.site, number, clock, record, _versions(leaves), unversioned))
         self._leaves.spent_by = habit.optimizer
 
     def _end_watched(self, step: _Step, optimizer: torch.optim.Optimizer) -> None:
-        members, record = _alive(step.versions), step.record
+        members, record = tensors_of(step.versions), step.record
         tensors = list(members.values())
         totals = self._read_parameters(step, optimizer, tensors)
         if step.before:
@@ -202,11 +203,11 @@ class StepWatch:
             return False
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return False  # a collective call can change the gradients after they were checked
-        return _has_ordinary_settings(optimizer)
+        return _ordinary_members(optimizer) is not None
 
     def _note_writes(self, step: _Step, members: dict[Leaf, Tensor]) -> bool:
         """Returns whether any parameter was written without a new version."""
-        versions, unversioned = private.versions(members), set()
+        versions, unversioned = _versions(members), set()
         for leaf, _ in versions.items() & step.versions.items():
             if members[leaf].grad is None:
                 del versions[leaf]
@@ -241,17 +242,25 @@ class StepWatch:
         return self._step is not None
 
 
-def _alive(leaves: Iterable[Leaf]) -> dict[Leaf, Tensor]:
-    alive = {leaf: tensor for leaf in leaves if (tensor := leaf.alive()) is not None}
-    return cast("dict[Leaf, Tensor]", alive)
+def _versions(leaves: Iterable[Leaf]) -> dict[Leaf, int | None]:
+    """Those of the leaves that are alive."""
+    found: dict[Leaf, int | None] = {}
+    for leaf in leaves:
+        tensor: Any = leaf.alive()
+        if tensor is not None:
+            found[leaf] = private.version(tensor)
+    return found
 
 
-def _has_ordinary_settings(optimizer: torch.optim.Optimizer) -> bool:
+def _ordinary_members(optimizer: torch.optim.Optimizer) -> int | None:
+    """How many parameters it has, or None unless the settings of all are ordinary."""
+    count = 0
     for group in optimizer.param_groups:
         rate, eps = group["lr"], group.get("eps", 1.0)
         if not (type(rate) is float and 0 <= rate <= 1 and type(eps) is float and eps >= MIN_EPS):
-            return False
-    return True
+            return None
+        count += len(group["params"])
+    return count
 
 
 def _callers(frame: FrameType) -> list[FrameType]:

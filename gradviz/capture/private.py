@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
-K = TypeVar("K")
 _C: Any = torch._C
 missing: list[str] = []
 """What this torch lacks, as sentences for a trace's blind spots."""
@@ -96,7 +95,6 @@ FUNCTION_APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code
 # `data_ptr` asks for writable memory, which would copy a copy-on-write tensor.
 data_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
-_version = attrgetter("_version")
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
 
@@ -125,25 +123,23 @@ def never_compile(code: CodeType) -> None:
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Takes a mode off this thread's stack, wherever it is, and returns how many lay above it."""
-    above = []
-    found = False
-    while not found and function_depth():
-        top = pop_mode()
-        found = top is mode
-        if not found:
-            above.append(top)
-    for other in reversed(above):
-        push_mode(other)
-    return len(above) if found else None
+    if not function_depth():
+        return None
+    top = pop_mode()
+    if top is mode:
+        return 0
+    above = remove_mode(mode)
+    push_mode(top)
+    return None if above is None else above + 1
 
 
 def insert_mode(mode: TorchFunctionMode, below: int) -> None:
-    above: list[TorchFunctionMode] = []
-    while len(above) < below and function_depth():
-        above.append(pop_mode())
-    push_mode(mode)
-    while above:
-        push_mode(above.pop())
+    if below and function_depth():
+        top = pop_mode()
+        insert_mode(mode, below - 1)
+        push_mode(top)
+    else:
+        push_mode(mode)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -159,13 +155,6 @@ def version(tensor: Tensor) -> int | None:
         return tensor._version
     except RuntimeError:
         return None
-
-
-def versions(tensors: dict[K, Tensor]) -> dict[K, int | None]:
-    try:
-        return dict(zip(tensors, map(_version, tensors.values()), strict=True))
-    except RuntimeError:
-        return {key: version(tensor) for key, tensor in tensors.items()}
 
 
 def base(tensor: Tensor) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from gradviz.capture import measure, nodes, private, sampling
 from gradviz.capture.finite import Call
+from gradviz.capture.ledger import tensors_of
+from gradviz.capture.wiring import Wiring, wiring_of
 from gradviz.model.facts import BackwardPass, EarlierPass
 from gradviz.model.records import Leaf, Value
 
@@ -16,6 +19,14 @@ if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
 
 MAX_LOSS_GROWTH = 2
+
+
+class _Graph(Struct):
+    """The leaves that a loss reaches, the numbers of the nodes on the way, and the lowest of those."""
+
+    leaves: dict[Leaf, Tensor]
+    numbers: Container[int]
+    oldest: int
 
 
 class Repeat(Struct):
@@ -36,10 +47,11 @@ class Routine:
         self._tracer = tracer
         self._ledger = tracer.ledger
         self._model: BackwardPass | None = None
+        self._wiring: Wiring | None = None
         self.is_simple = False
 
     def follow(self, model: BackwardPass, has_hooks: bool) -> None:
-        self._model = model
+        self._model, self._wiring = model, None
         self.is_simple = not has_hooks and not model.reach and model.loss_scale == 1
 
     def give_up(self) -> None:
@@ -69,20 +81,33 @@ class Routine:
                 return None
         if ledger.sites.current(4)[0] is not model.site:
             return None
-        walk = nodes.Walk((loss.grad_fn,))
-        numbers = walk.numbers
-        if walk.wild or walk.oldest < ledger.boundary or not 0 < len(numbers) < nodes.MAX_NODES:
-            self.is_simple = False
+        made = range(ledger.boundary, private.next_node_number())
+        if self._wiring and root.last_node == made.stop and self._wiring == wiring_of(ledger.recent, made):
+            graph: _Graph | None = _Graph(tensors_of(model.gradients), made, made.start)
+        else:
+            graph = self._walk(loss, made)
+        if graph is None or graph.leaves.keys() != model.gradients.keys():
+            self._wiring = None
             return None
-        leaves = ledger.leaves_of(walk.leaves.values())
-        if leaves.keys() != model.gradients.keys() or tracer.writes.last_unversioned_clock > walk.oldest:
+        if tracer.writes.last_unversioned_clock > graph.oldest:
             return None
         ledger.updating = False
-        tracer.leaves.before_backward(leaves)
-        clock = private.next_node_number()
-        return Repeat(
-            root, leaves, EarlierPass(model.site, ledger.step, clock, False, True, {*numbers.values()})
-        )
+        tracer.leaves.before_backward(graph.leaves)
+        memory = EarlierPass(model.site, ledger.step, made.stop, False, True, graph.numbers)
+        return Repeat(root, graph.leaves, memory)
+
+    def _walk(self, loss: Tensor, made: range) -> _Graph | None:
+        """The graph, if it is simple. If the round made no other nodes, its wiring now stands for it."""
+        ledger, walk = self._ledger, nodes.Walk((loss.grad_fn,))
+        if walk.wild or walk.oldest < made.start or not 0 < len(walk.numbers) < nodes.MAX_NODES:
+            self.is_simple = False
+            return None
+        numbers, leaves = {*walk.numbers.values()}, ledger.leaves_of(walk.leaves.values())
+        is_whole = len(walk.numbers) == len(made) and numbers.issuperset(made)
+        wiring = wiring_of(ledger.recent, made) if is_whole else None
+        # A call can reach leaves that are not among its operands, through a function that it is given.
+        self._wiring = wiring if wiring and leaves.keys() <= {*wiring} else None
+        return _Graph(leaves, numbers, walk.oldest)
 
     def confirm(self, repeat: Repeat) -> bool:
         """Checks the gradients of a pass that was let by, and ends its round if they are mild."""
