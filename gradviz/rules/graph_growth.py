@@ -11,11 +11,12 @@ from gradviz.model.findings import Finding
 from gradviz.model.records import Site
 from gradviz.rules.base import Report, Rule
 from gradviz.source import names, places
-from gradviz.source.search import calls_of, receiver
+from gradviz.source.search import called, calls_of, parts, reads, receiver
 from gradviz.source.syntax import Span
 
 GRAPHS_WHILE_RUNNING = 5
 GRAPHS_AT_END = 4
+_STRIPPING = frozenset({"item", "detach", "tolist"})
 
 
 class GraphGrowth(Rule):
@@ -155,4 +156,17 @@ def _store(holder: Holder) -> Span | None:
         if isinstance(call.scope, ast.Lambda) and names.last_word(receiver(call)) == word
     )
     found = [*names.bindings(holder.name, nearby), *in_lambdas]
-    return min(found, key=lambda store: (names.is_fresh_start(store), store.loop is None), default=None)
+    made = naming.spans_of(holder.newest.site)
+    kept = [target.text for span in made for target in names.targets(span.statement)]
+    return min(
+        found,
+        key=lambda store: (names.is_fresh_start(store), store.loop is None, not _keeps_graph(store, kept)),
+        default=None,
+    )
+
+
+def _keeps_graph(store: Span, variables: list[str]) -> bool:
+    """Whether a statement reads one of these tensors other than to take its numbers."""
+    strips = [part for part in parts(store) if called(part) in _STRIPPING or part.text.startswith("float(")]
+    stripped = {part.node for strip in strips for part in parts(strip)}
+    return any(read.node not in stripped for name in variables for read in reads(store, name))

@@ -53,6 +53,27 @@ def test_an_update_that_replaces_the_leaf(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("leaks_first", [True, False])
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        "kept.append(loss.item())",
+        "kept.append(float(loss))",
+        "kept.append(model(x).sum().detach())",
+        "kept.append(step)",
+        "if step < 0:\n    kept.append(model(x).sum())",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_of_two_lines_that_fill_a_list_the_one_that_keeps_the_graph_is_blamed(
+    harmless, leaks_first, tmp_path
+):
+    stores = ["kept.append(loss)", harmless][:: 1 if leaks_first else -1]
+    code = "kept = []\n" + train("\n".join(["loss = model(x).sum()", *stores]) + UPDATE, steps=12)
+    (finding,) = run(code, tmp_path).alarms
+    assert (finding.kind, finding.culprit.source.strip()) == ("graph-growth", "kept.append(loss)")
+
+
 def test_a_running_total_too_long_to_count_is_still_growth(tmp_path, monkeypatch):
     monkeypatch.setattr("gradviz.capture.census.MAX_LINEAGE", 60)
     body = "loss = model(x).sum()\ntotal = loss + (total if step else 0)"
