@@ -144,7 +144,10 @@ class BackwardWatch:
             self._note_saved(running)
         spoiled = running.spoiled_root
         if spoiled is None or not spoiled.reported:
-            thorough = fact.measured or self._suspicious or tracer.recorder.saw_float16
+            may_overflow = (
+                self._suspicious or tracer.recorder.saw_float16 or tracer.routine.is_spike(fact.loss)
+            )
+            thorough = fact.measured or may_overflow
             running.watch.attach(thorough, fact.measured, tracer.finite.exposed_nodes)
         running.watch.look_inside(tracer.enter_node, tracer.leave_node)
 

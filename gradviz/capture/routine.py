@@ -65,6 +65,11 @@ class Routine:
         is_calm = abs(loss) <= MAX_LOSS_GROWTH * abs(model.loss or 0.0)
         return model if is_calm and self._tracer.steps.has_stepped else None
 
+    def is_spike(self, loss: float | None) -> bool:
+        """Whether a loss has leapt so far that its derivative may overflow at any node."""
+        model = self._model
+        return model is not None and abs(loss or 0.0) > measure.LARGE * max(abs(model.loss or 0.0), 1.0)
+
     def admit(self, call: Call) -> Repeat | None:
         """Lets a simple `loss.backward()` by. If it goes wrong, it can still be examined afterwards."""
         tracer, ledger, loss = self._tracer, self._ledger, call.args[0]

@@ -118,6 +118,28 @@ def test_a_late_fault_gets_the_same_explanation(fault, bad_step, admitted):
     assert found == close_explanation(fit, fault, bad_step)
 
 
+def leap(bad_step):
+    torch.manual_seed(0)
+    layer = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1e-3)
+    for step in range(bad_step + 1):
+        scale = 1e25 if step == bad_step else 1.0
+        optimizer.zero_grad()
+        scores = layer(torch.rand(8, 3)) * (1 / scale)
+        scores = scores * scale
+        (scores * scale).mean().backward()
+        optimizer.step()
+
+
+def test_an_overflow_in_backward_after_a_leap_of_the_loss_is_placed_as_in_the_first_step():
+    culprits = []
+    for bad_step in (0, BAD_STEP):
+        with gradviz.trace() as trace:
+            leap(bad_step)
+        culprits += [(each.kind, each.phase, each.culprit.source.strip()) for each in trace.findings]
+    assert culprits == [("nonfinite", "backward", "scores = scores * scale")] * 2
+
+
 def improvise(moves, fused, has_spare):
     """Trains properly for long enough to become routine, and then makes these moves."""
     torch.manual_seed(0)
