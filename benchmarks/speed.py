@@ -94,7 +94,7 @@ def main() -> int:
     known = WORKLOADS | PRETRAINED
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(known))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, help="for every workload, instead of its own number")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--traced-only", action="store_true", help="leave out the live view and anomaly mode")
     options = parser.parse_args()
@@ -107,17 +107,19 @@ def main() -> int:
     warnings.filterwarnings("ignore", "Anomaly Detection")
     settings = dict(list(SETTINGS.items())[: 2 if options.traced_only else None])
     others = list(settings)[1:]
-    print(f"torch {torch.__version__}; time over plain: median (quartiles) of {options.rounds} rounds\n")
-    print(f"| workload | steps | plain step | {' | '.join(others)} | limit | aim |")
-    print("|---" * (len(others) + 5) + "|")
+    print(f"torch {torch.__version__}; time over plain: median (quartiles) of the rounds\n")
+    print(f"| workload | steps | rounds | plain step | {' | '.join(others)} | limit | aim |")
+    print("|---" * (len(others) + 6) + "|")
     broken = []
     for name in options.workloads:
         workload = known[name]
-        times = measure(workload, settings, options.rounds, options.device)
+        rounds = options.rounds or workload.rounds
+        times = measure(workload, settings, rounds, options.device)
         step = statistics.median(times["plain"]) / workload.steps
         cells = " | ".join(_cell(ratios(times, other)) for other in others)
         targets = f"{workload.limit or '-'} | {workload.aim or '-'}"
-        print(f"| {name} | {workload.steps} | {step * 1e3:.1f} ms | {cells} | {targets} |", flush=True)
+        sizes = f"{workload.steps} | {rounds} | {step * 1e3:.1f} ms"
+        print(f"| {name} | {sizes} | {cells} | {targets} |", flush=True)
         if workload.limit and statistics.median(ratios(times, "traced")) > workload.limit:
             broken.append(name)
     if broken and options.device == "cpu":

@@ -16,12 +16,16 @@ class Task:
 
 @dataclass(frozen=True)
 class Workload:
-    """`steps` is the length of the short trace to which `limit` and `aim` apply."""
+    """`steps` is the length of the short trace to which `limit` and `aim` apply.
+
+    The briefest traces are the noisiest, so they get more `rounds`.
+    """
 
     build: Callable[[], Task]
     steps: int
     limit: float | None = None
     aim: float | None = None
+    rounds: int = 15
 
     def trainer(self, device: str = "cpu") -> Callable[[int], None]:
         """A function that trains a new model for so many steps."""
@@ -108,7 +112,7 @@ WORKLOADS = {
     "transformer": Workload(transformer, steps=10, limit=1.10, aim=1.03),
     "cnn": Workload(cnn, steps=30, limit=1.10, aim=1.03),
     "lstm": Workload(lstm, steps=20, limit=1.10, aim=1.03),
-    "mlp": Workload(mlp, steps=200, limit=1.30, aim=1.10),
+    "mlp": Workload(mlp, steps=200, limit=1.30, aim=1.10, rounds=60),
     "loop": Workload(loop, steps=40, limit=2.5, aim=1.5),
 }
 PRETRAINED = {"distilgpt2": Workload(distilgpt2, steps=12)}
