@@ -32,6 +32,15 @@ def arrivals(running: Running, ledger: Ledger, transforms: TransformWatch) -> di
     return running.watch.trace(value_of, start)
 
 
+def arrival_so_far(running: Running, node: Node, ledger: Ledger, transforms: TransformWatch) -> Taint:
+    """The taint of a gradient in mid-pass. It is looked for once, as every leaf may have a hook."""
+    known = running.spoiled_root or running.first_arrival
+    if known is None:
+        known = arrivals(running, ledger, transforms).get(node) or _unchecked(running, node, ledger)
+        running.first_arrival = known
+    return known
+
+
 def note_carried(running: Running, ledger: Ledger) -> None:
     """A pass may replace the `.grad` that it adds to, as DDP does with a view of its bucket."""
     for leaf, tensor in running.leaves.items():

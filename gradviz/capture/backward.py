@@ -150,6 +150,7 @@ class BackwardWatch:
             thorough = fact.measured or may_overflow
             running.watch.attach(thorough, fact.measured, tracer.finite.exposed_nodes)
         running.watch.look_inside(tracer.enter_node, tracer.leave_node)
+        tracer.tensor_hooks.look_inside(running)
 
     def _note_saved(self, running: Running) -> None:
         for node, described in running.describe(self._ledger).items():
@@ -191,7 +192,8 @@ class BackwardWatch:
         if self._suspicious or self._saw_zero:
             tracer.routine.give_up()
         elif fact.gradients:
-            tracer.routine.follow(fact, has_hooks=bool(running.walk.wild) or tracer.recorder.saw_float16)
+            has_hooks = running.has_hooks or bool(running.walk.wild) or tracer.recorder.saw_float16
+            tracer.routine.follow(fact, has_hooks)
         if fact.gradients:
             tracer.steps.note_gradients(are_mild=not self._suspicious, is_news=True)
         if running.described:

@@ -40,7 +40,10 @@ class _Evidence:
 
 
 class GradientWatch:
-    """Hooks the nodes of one pass: all of them if `thorough`, else those that might make a NaN."""
+    """Hooks the nodes of one pass: all of them if `thorough`, else those that might make a NaN.
+
+    `from_hooks` are the gradients that the user's own hooks handed on to nodes.
+    """
 
     def __init__(self, ledger: Ledger, walk: Walk, suspects: Suspects, guard: Callable[..., Any]) -> None:
         self._ledger = ledger
@@ -52,6 +55,7 @@ class GradientWatch:
         self._evidence: dict[Node, _Evidence] = {}
         self._with_norms = False
         self.sent: dict[Node, Numbers] = {}
+        self.from_hooks: dict[Node, Value] = {}
 
     def attach(self, thorough: bool, with_norms: bool, exposed: set[int]) -> None:
         self._with_norms = with_norms
@@ -72,6 +76,10 @@ class GradientWatch:
                     node.register_prehook(lambda _: enter()),
                     node.register_hook(lambda *_: leave()),
                 ]
+
+    def keep(self, handle: Any) -> None:
+        """Has `detach` remove this too."""
+        self._handles.append(handle)
 
     def detach(self) -> None:
         while self._handles:
@@ -118,13 +126,16 @@ class GradientWatch:
 
     @property
     def saw_nonfinite(self) -> bool:
+        if self.from_hooks and any(map(inherited_taint, self.from_hooks.values())):
+            return True
         return bool(self.sent) and any(measure.is_bad(each) for row in self.sent.values() for each in row)
 
     def trace(self, value_of: Callable[[Node], Value], start: Taint | None) -> dict[Node, Taint]:
         """The taint of the gradient that arrived at each node. Unhooked nodes are taken to pass it on."""
         arriving: dict[Node, Taint] = {}
+        hooked = {node: taint for node, value in self.from_hooks.items() if (taint := inherited_taint(value))}
         for node in self._walk.in_running_order():
-            row, parent = self.sent.get(node), arriving.get(node)
+            row, parent = self.sent.get(node), hooked.get(node) or arriving.get(node)
             if row is None and parent is None:
                 continue
             children = [child for child, _ in node.next_functions]
@@ -136,7 +147,7 @@ class GradientWatch:
                 taint = self._taint(node, value_of(node), parent or start)
                 for child in children:
                     arriving.setdefault(child, taint)
-        return arriving
+        return arriving | hooked
 
     def _taint(self, node: Node, value: Value, parent: Taint | None) -> Taint:
         evidence = self._evidence.get(node)

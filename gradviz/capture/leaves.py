@@ -85,6 +85,10 @@ class LeafWatch:
             state = self._gradients.get(leaf) or self._gradients.setdefault(leaf, _Gradient())
             state.fresh, state.lost_at = True, None
 
+    def before_hook(self, tensor: Tensor) -> None:
+        """A hook may update its leaf and clear the gradient, all before the pass ends."""
+        self._unindexed.add(self._ledger.leaf_of(tensor))
+
     def before_write(self) -> None:
         """A write may refill a gradient that has been used, which only its version would show."""
         if self._cycle and self._cycle.stage == "used":

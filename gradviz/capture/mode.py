@@ -33,7 +33,7 @@ MAX_ROUTES = 10_000
 _TENSOR_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _QUERIES = frozenset(
     """dim size numel stride ndimension nelement element_size storage_offset data_ptr untyped_storage
-    get_device register_hook retain_grad register_post_accumulate_grad_hook share_memory_ _set_grad_enabled
+    get_device retain_grad share_memory_ _set_grad_enabled
     _is_view __len__ __repr__ __format__ __hash__ __reduce_ex__ __setstate__ __dir__ __index__ __bool__
     device _record_function_enter_new _record_function_exit _has_compatible_shallow_copy_type""".split()
 )
@@ -165,6 +165,11 @@ class Mode(TorchFunctionMode):
         call.func(*args)
         tracer.guarded(tracer.leaves.gradient_set, args[0], len(args) < 2 or args[1] is None)
 
+    def _register_hook(self, op: Operator, call: Call) -> Any:
+        handle = call.func(*call.args, **call.kwargs)
+        self.tracer.guarded(self.tracer.tensor_hooks.note_registered, call.args[0], may_stop=False)
+        return handle
+
     def _assign(self, op: Operator, call: Call) -> Any:
         """Setting `.data` or `.requires_grad`, and the methods that do the latter."""
         tracer = self.tracer
@@ -210,6 +215,8 @@ def _choose_route(func: Any) -> tuple[Operator | None, Handler | None]:
     if name in _QUERIES or name.startswith("is_"):
         return None, None
     op = operator(name)
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        return op, Mode._register_hook
     if op.family in ("requires_grad", "detach") and op.in_place:
         return op, Mode._assign
     return op, Mode._export if op.family in operators.TO_PYTHON else None

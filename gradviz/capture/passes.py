@@ -19,7 +19,7 @@ class Running:
     """It holds nodes and tensors, and so must not outlive the pass.
 
     `inflow` is the taint of a gradient that an outer pass handed in, and `carried` are those of the
-    gradients that this one adds to.
+    gradients that this one adds to. `first_arrival` is that of the first bad gradient to reach a hook.
     """
 
     fact: BackwardPass
@@ -34,6 +34,8 @@ class Running:
     changes: list[Change] = field(default_factory=list)
     inflow: Taint | None = None
     carried: dict[Leaf, Taint] = field(default_factory=dict)
+    has_hooks: bool = False
+    first_arrival: Taint | None = None
 
     @property
     def memory(self) -> EarlierPass:

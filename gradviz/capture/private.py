@@ -17,6 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
+Hooks = dict[int, Any]
+"""A table in which torch keeps hooks, in the order that it calls them."""
+
 _C: Any = torch._C
 missing: list[str] = []
 """What this torch lacks, as sentences for a trace's blind spots."""
@@ -55,6 +58,10 @@ SHOWS_SAVED = (
         None,
     )
     is not None
+)
+_SHOWS_HOOKS = all(
+    _optional(f"Tensor.{table}", "hooks on tensors are not looked into", None)
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks")
 )
 _saved_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
 _foreach_norm = _optional("_foreach_norm", "gradient statistics cost more", None)
@@ -159,6 +166,19 @@ def version(tensor: Tensor) -> int | None:
 
 def base(tensor: Tensor) -> Tensor | None:
     return tensor._base
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[Hooks | None, Hooks | None]:
+    """Those that are given the gradient, and those that run once it has been added to `.grad`."""
+    if not _SHOWS_HOOKS:
+        return None, None
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks | None, Hooks | None]:
+    """One optimizer's own, before and after its step. The global hooks run outside these."""
+    state = vars(optimizer)
+    return state.get("_optimizer_step_pre_hooks"), state.get("_optimizer_step_post_hooks")
 
 
 def storage_id(tensor: Tensor) -> int:

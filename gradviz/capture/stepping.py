@@ -2,15 +2,16 @@
 
 Recording is off inside a library's `step`, except while its closure runs: those are well tried and make
 many calls. It stays on inside the user's own. It is also off while gradients that were used are cleared.
+The user's hooks on an optimizer count as code before and after its step.
 """
 
 from __future__ import annotations
 
-import inspect
 import sys
 import threading
 from collections.abc import Callable
 from functools import lru_cache
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
@@ -19,13 +20,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradviz.capture import clearing, private
+from gradviz.capture.hooks import StandIn, is_users_own
 from gradviz.model.errors import Stopped
-from gradviz.source import documents
 
 if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
 
 T = TypeVar("T")
+_is_users_step = lru_cache(maxsize=64)(is_users_own)
 
 
 class StepHooks:
@@ -33,6 +35,7 @@ class StepHooks:
         self._tracer = tracer
         self._steps = tracer.steps
         self._handles: list[Any] = []
+        self._stand_ins: list[StandIn] = []
         self._thread = 0
         self._paused_below: int | None = None
 
@@ -45,13 +48,50 @@ class StepHooks:
     def remove(self) -> None:
         self._paused_below = None
         clearing.PATCH.uninstall(self._before_clearing)
+        self._restore_hooks()
         while self._handles:
             self._handles.pop().remove()
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or not self._is_watching():
             return None
-        tracer, frame = self._tracer, sys._getframe(1)
+        has_hooks = any(private.step_hooks(optimizer))
+        if has_hooks and self._tracer.guarded(self._stand_in_for_hooks, optimizer, may_stop=False):
+            return None
+        return self._begin(sys._getframe(1), optimizer, args, kwargs)
+
+    def _stand_in_for_hooks(self, optimizer: Optimizer) -> bool:
+        """Has the step end before the user's hooks. Returns whether it is to begin after some."""
+        self._restore_hooks()  # those of a step that raised
+        before, after = private.step_hooks(optimizer)
+        if after and _are_users_own(after):
+            self._stand_ins.append(StandIn(after, next(iter(after)), self._end_before))
+        if before and _are_users_own(before):
+            self._stand_ins.append(StandIn(before, next(reversed(before)), self._begin_after))
+            return True
+        return False
+
+    def _restore_hooks(self) -> None:
+        while self._stand_ins:
+            self._stand_ins.pop().remove()
+
+    def _begin_after(self, hook: Callable[..., Any], optimizer: Optimizer, *arguments: Any) -> Any:
+        replaced = hook(optimizer, *arguments)
+        if replaced is not None:
+            if not isinstance(replaced, tuple) or len(replaced) != 2:  # torch will say so
+                return replaced
+            arguments = replaced
+        return (self._is_watching() and self._begin(sys._getframe(2), optimizer, *arguments)) or replaced
+
+    def _end_before(self, hook: Callable[..., Any], optimizer: Optimizer, *arguments: Any) -> Any:
+        if self._is_watching():
+            self._end(sys._getframe(2), optimizer)
+        return hook(optimizer, *arguments)
+
+    def _begin(
+        self, frame: FrameType, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        tracer = self._tracer
         if (
             len(args) == 1
             and not kwargs
@@ -72,10 +112,14 @@ class StepHooks:
         return replaced
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if is_dynamo_compiling() or not self._is_watching():
-            return
+        if not is_dynamo_compiling() and self._is_watching():
+            self._end(sys._getframe(1), optimizer)
+            if self._stand_ins and not self._steps.in_progress:
+                self._restore_hooks()
+
+    def _end(self, frame: FrameType, optimizer: Optimizer) -> None:
         try:
-            self._tracer.guarded(self._tracer.end_step, optimizer, sys._getframe(1))
+            self._tracer.guarded(self._tracer.end_step, optimizer, frame)
         finally:
             if not self._steps.in_progress:
                 self._resume()
@@ -120,7 +164,7 @@ class StepHooks:
             raise
 
     def _pause(self, optimizer: Optimizer) -> None:
-        if self._paused_below is None and not _is_users_own(type(optimizer).step):
+        if self._paused_below is None and not _is_users_step(type(optimizer).step):
             self._paused_below = private.remove_mode(self._tracer.mode)
 
     def _resume(self) -> None:
@@ -138,10 +182,10 @@ class StepHooks:
         return tracer.active
 
 
-@lru_cache(maxsize=64)
-def _is_users_own(step: Callable[..., Any]) -> bool:
-    code = getattr(inspect.unwrap(step), "__code__", None)
-    return code is not None and not documents.is_library(code.co_filename)
+def _are_users_own(table: private.Hooks) -> bool:
+    """Whether the user wrote any of these hooks, and no other trace stands in for one."""
+    hooks = table.values()
+    return any(map(is_users_own, hooks)) and not any(isinstance(hook, StandIn) for hook in hooks)
 
 
 for _hook in (StepHooks._before, StepHooks._after):

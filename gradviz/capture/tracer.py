@@ -27,6 +27,7 @@ from gradviz.capture.private import dispatch_depth, without_functions
 from gradviz.capture.recorder import Recorder
 from gradviz.capture.routine import Routine
 from gradviz.capture.stepping import StepHooks
+from gradviz.capture.tensor_hooks import TensorHooks
 from gradviz.capture.transforms import TransformWatch
 from gradviz.capture.writes import Target, WriteLog
 from gradviz.model import operators
@@ -77,6 +78,7 @@ class Tracer:
         self.recorder = Recorder(self)
         self.attributes = AttributeWatch(self)
         self.backward = BackwardWatch(self)
+        self.tensor_hooks = TensorHooks(self)
         self.routine = Routine(self)
         self.mode = Mode(self)
         self.rounds = 0

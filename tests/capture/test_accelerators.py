@@ -42,6 +42,16 @@ def test_a_nan_has_its_line_and_step(device, phase):
     assert phase is None or result["step"] == 4
 
 
+def test_a_nan_from_a_hook_has_its_line(device):
+    def program():
+        layer = nn.Linear(2, 2).to(device)
+        layer.weight.register_hook(lambda gradient: (-gradient).sqrt())  # culprit
+        layer(torch.ones(2, device=device)).sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=0.1).step()
+
+    assert blamed(program, "nonfinite")["phase"] == "backward"
+
+
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_stop_comes_before_the_update(device, phase):
     trap, layer = Trap(phase), nn.Linear(2, 2).to(device)

@@ -20,6 +20,7 @@ from tests.capture.programs import bits, installed, outcome, state_of, train
 UNGUARDED = {"mode", "shortcut", "stepping", "clearing", "fastpath", "patches", "tracer", "private"}
 UNGUARDED |= {"postmortem", "scratch"}
 PLUMBING = {"release", "release_all", "detach", "forget", "release_globals", "remember_frames", "cannot_see"}
+PLUMBING |= {"remove", "_run"}
 
 
 def writes_by_hand():
@@ -67,6 +68,19 @@ def nan_in_forward():
     return state_of(layer)
 
 
+def nan_in_hooks():
+    layer = nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    optimizer.register_step_post_hook(lambda *_: None)
+    layer.weight.register_hook(lambda gradient: gradient / 2)
+    hidden = layer(torch.ones(3))
+    hidden.register_hook(lambda gradient: gradient / 0)
+    hidden.sum().backward()
+    optimizer.step()
+    return state_of(layer)
+
+
 def training():
     return train(4, torch.optim.SGD, nn.Linear(4, 3))
 
@@ -76,7 +90,7 @@ def routine():
 
 
 SCENES = [refused_write, nan_in_backward, failed_backward, closures, writes_by_hand, nan_in_forward]
-SCENES += [training, routine]
+SCENES += [nan_in_hooks, training, routine]
 
 
 def own_functions():

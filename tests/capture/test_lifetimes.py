@@ -33,6 +33,22 @@ class Morgue:
         self.seen.append([probe() for probe in self._probes])
 
 
+def hooked(morgue):
+    model = morgue.watch(small_model())
+    optimizer = morgue.watch(torch.optim.SGD(model.parameters(), lr=0.1))
+    optimizer.register_step_post_hook(morgue.watch(lambda *_: None))
+    model[0].weight.register_hook(lambda gradient: morgue.watch(morgue.watch(gradient) / 2))
+    for _ in range(3):
+        hidden = morgue.watch(model(batch()[0]))
+        hidden.register_hook(morgue.watch(lambda gradient: morgue.look()))
+        hidden.sum().backward()
+        del hidden
+        morgue.look()
+        optimizer.step()
+    del model, optimizer
+    morgue.look()
+
+
 def training(morgue):
     model = morgue.watch(small_model())
     optimizer = morgue.watch(torch.optim.SGD(model.parameters(), lr=0.1))
@@ -144,6 +160,7 @@ def failed_step(morgue):
 
 
 PROGRAMS = [
+    hooked,
     training,
     outer_locals,
     module_argument,
