@@ -33,12 +33,12 @@ def arrivals(running: Running, ledger: Ledger, transforms: TransformWatch) -> di
 
 
 def arrival_so_far(running: Running, node: Node, ledger: Ledger, transforms: TransformWatch) -> Taint:
-    """The taint of a gradient in mid-pass. It is looked for once, as every leaf may have a hook."""
-    known = running.spoiled_root or running.first_arrival
-    if known is None:
-        known = arrivals(running, ledger, transforms).get(node) or _unchecked(running, node, ledger)
-        running.first_arrival = known
-    return known
+    """The taint of a gradient in mid-pass. The search is kept, as every leaf may have a hook."""
+    if running.spoiled_root is not None:
+        return running.spoiled_root
+    if node not in running.so_far:
+        running.so_far = arrivals(running, ledger, transforms)
+    return running.so_far.get(node) or _unchecked(running, node, ledger)
 
 
 def note_carried(running: Running, ledger: Ledger) -> None:
@@ -66,7 +66,6 @@ def taint_gradients(running: Running, arriving: dict[Node, Taint], ledger: Ledge
 def record_results(running: Running, result: Any, arriving: dict[Node, Taint], ledger: Ledger) -> None:
     """Records what `autograd.grad` returned."""
     fact, start = running.fact, running.spoiled_root
-    leaf_nodes = {id(tensor): node for node, tensor in running.walk.leaves.items()}
     gradients = result.values() if isinstance(result, Mapping) else result
     for index, (target, gradient) in enumerate(zip(running.targets, gradients, strict=False)):
         if isinstance(gradient, Tensor):
@@ -74,7 +73,7 @@ def record_results(running: Running, result: Any, arriving: dict[Node, Taint], l
             value.index = index
             if value.tracked and private.next_node_number() > running.clock:
                 value.first_node, value.last_node = running.clock, private.next_node_number()
-            taint = start or arriving.get(leaf_nodes.get(id(target)) or grad_fn(target))
+            taint = start or arriving.get(running.node_of(target) or grad_fn(target))
             if taint is not None and measure.bad_elements(gradient):
                 value.taint = taint
 

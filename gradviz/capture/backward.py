@@ -56,6 +56,10 @@ class BackwardWatch:
                 gc.enable()
         return running
 
+    @property
+    def current(self) -> Running | None:
+        return self._running[-1] if self._running else None
+
     def review(self, call: Call, error: Exception | None) -> None:
         """Examines a pass that was let by as routine, and that failed or left unusual gradients."""
         self.end(self._open(call, accumulates=True), None, error)

@@ -99,7 +99,7 @@ class DamageWatch:
             value.taint is not None
             and not value.taint.reported
             and not is_mask(value.taint)
-            and any(stop.value.op.family in operators.LOSSES for stop in value.taint.trail())
+            and any(map(_is_loss, value.taint.trail()))
         ):
             self._ledger.report(Damage(taint=value.taint, to="reading", site=site, step=self._ledger.step))
 
@@ -146,6 +146,11 @@ class DamageWatch:
 
 def names_of(leaves: Iterable[Leaf]) -> tuple[str, ...]:
     return tuple(leaf.name for leaf in leaves if leaf.name)
+
+
+def _is_loss(stop: Taint) -> bool:
+    """The derivative of a loss is none: under a GradScaler it overflows as a matter of course."""
+    return stop.value.op.family in operators.LOSSES and stop.node is None
 
 
 def _trains(backward: BackwardPass) -> bool:

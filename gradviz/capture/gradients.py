@@ -42,7 +42,8 @@ class _Evidence:
 class GradientWatch:
     """Hooks the nodes of one pass: all of them if `thorough`, else those that might make a NaN.
 
-    `from_hooks` are the gradients that the user's own hooks handed on to nodes.
+    `through_hooks` are the records of a gradient before and after each of the user's hooks, by node and
+    table of hooks.
     """
 
     def __init__(self, ledger: Ledger, walk: Walk, suspects: Suspects, guard: Callable[..., Any]) -> None:
@@ -55,7 +56,7 @@ class GradientWatch:
         self._evidence: dict[Node, _Evidence] = {}
         self._with_norms = False
         self.sent: dict[Node, Numbers] = {}
-        self.from_hooks: dict[Node, Value] = {}
+        self.through_hooks: dict[tuple[Node, int], list[Value]] = {}
 
     def attach(self, thorough: bool, with_norms: bool, exposed: set[int]) -> None:
         self._with_norms = with_norms
@@ -126,16 +127,16 @@ class GradientWatch:
 
     @property
     def saw_nonfinite(self) -> bool:
-        if self.from_hooks and any(map(inherited_taint, self.from_hooks.values())):
+        if self.through_hooks and any(self._after_hooks().values()):
             return True
         return bool(self.sent) and any(measure.is_bad(each) for row in self.sent.values() for each in row)
 
     def trace(self, value_of: Callable[[Node], Value], start: Taint | None) -> dict[Node, Taint]:
         """The taint of the gradient that arrived at each node. Unhooked nodes are taken to pass it on."""
         arriving: dict[Node, Taint] = {}
-        hooked = {node: taint for node, value in self.from_hooks.items() if (taint := inherited_taint(value))}
+        hooked = self._after_hooks()
         for node in self._walk.in_running_order():
-            row, parent = self.sent.get(node), hooked.get(node) or arriving.get(node)
+            row, parent = self.sent.get(node), hooked.get(node, arriving.get(node))
             if row is None and parent is None:
                 continue
             children = [child for child, _ in node.next_functions]
@@ -147,7 +148,15 @@ class GradientWatch:
                 taint = self._taint(node, value_of(node), parent or start)
                 for child in children:
                     arriving.setdefault(child, taint)
-        return arriving | hooked
+        return {node: taint for node, taint in (arriving | hooked).items() if taint is not None}
+
+    def _after_hooks(self) -> dict[Node, Taint | None]:
+        """The taints that hooks handed on, and None where they healed one."""
+        found: dict[Node, Taint | None] = {}
+        for (node, _), values in self.through_hooks.items():
+            if (taint := inherited_taint(values[-1])) is not None or values[0].taint is not None:
+                found[node] = taint or found.get(node)
+        return found
 
     def _taint(self, node: Node, value: Value, parent: Taint | None) -> Taint:
         evidence = self._evidence.get(node)

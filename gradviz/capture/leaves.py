@@ -130,10 +130,15 @@ class LeafWatch:
                 if tensor.is_leaf and tensor.grad is not None:
                     self._by_gradient_address[address_of(tensor.grad)] = leaf
 
-    def gradient_set(self, tensor: Tensor, cleared: bool) -> None:
+    def is_reworked(self, tensor: Tensor, gradient: Tensor) -> bool:
+        """Whether a gradient that is about to be assigned was computed from the present one."""
+        value = self._ledger.known(gradient)
+        return value is not None and tensor.is_leaf and _comes_from(value, tensor.grad)
+
+    def gradient_set(self, tensor: Tensor, cleared: bool, is_reworked: bool) -> None:
         leaf = self._ledger.leaves.get(id(tensor))
         if leaf is not None and leaf.alive() is tensor:
-            self._replace(leaf, cleared)
+            self._replace(leaf, cleared, is_reworked)
 
     def gradient_zeroed(self, gradient: Tensor) -> None:
         self._index()
@@ -149,7 +154,7 @@ class LeafWatch:
         ):
             self._replace(leaf, cleared=True)
 
-    def _replace(self, leaf: Leaf, cleared: bool) -> None:
+    def _replace(self, leaf: Leaf, cleared: bool, is_reworked: bool = False) -> None:
         self._break_cycle()
         state = self._gradients.get(leaf)
         if state is None:
@@ -162,7 +167,9 @@ class LeafWatch:
         if cleared and state.fresh:
             state.lost_at = self._ledger.sites.current()[0]
             self._ledger.report(GradientDropped(leaf, state.lost_at))
-        state.fresh, state.used_in = not cleared, None
+        # Clipping what backward has added to does not take out the part that was used before.
+        keeps_old = is_reworked and (state.fresh or self._ledger.backward_depth > 0)
+        state.fresh, state.used_in = not cleared, state.used_in if keeps_old else None
 
     def use(self, leaf: Leaf, tensor: Tensor, site: Site) -> LeafUpdate:
         """Notes that an update is about to use the leaf's gradient."""

@@ -98,15 +98,22 @@ def read_all(scalars: Sequence[Tensor | None]) -> list[float | None]:
     waiting: dict[torch.device, dict[int, Tensor]] = {}
     for scalar in scalars:
         if scalar is not None and reads_at_once(scalar):
-            found.append(scalar.item())
+            found.append(read(scalar))
             continue
         if scalar is not None:
             waiting.setdefault(scalar.device, {})[len(found)] = scalar
         found.append(None)
     for group in waiting.values():
-        for index, number in zip(group, torch.stack(list(group.values())).tolist(), strict=True):
+        for index, number in zip(group, _read_together(list(group.values())), strict=True):
             found[index] = number
     return found
+
+
+def _read_together(scalars: list[Tensor]) -> list[float | None]:
+    try:
+        return torch.stack(scalars).tolist()
+    except UNREADABLE:  # as with batched gradients
+        return list(map(read, scalars))
 
 
 def total(tensor: Tensor) -> float | None:

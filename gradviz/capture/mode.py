@@ -59,7 +59,7 @@ class Mode(TorchFunctionMode):
         tracer = self.tracer
         if op is None or not tracer.active:
             return func(*args, **kwargs)
-        if handler is _READ_GRADIENT and not tracer.ledger.sampled:
+        if handler is _READ_GRADIENT and not tracer.ledger.sampled and not tracer.ledger.backward_depth:
             return func(*args)
         has_company = dispatch_depth()
         if has_company or in_functorch() or in_jit_trace():
@@ -156,14 +156,18 @@ class Mode(TorchFunctionMode):
 
     def _read_gradient(self, op: Operator, call: Call) -> Any:
         tracer, gradient = self.tracer, call.func(*call.args)
-        if gradient is not None:
+        if gradient is not None and tracer.ledger.backward_depth:
+            tracer.guarded(tracer.tensor_hooks.gradient_read, call.args[0], gradient)
+        if gradient is not None and tracer.ledger.sampled:
             tracer.guarded(tracer.attributes.gradient_read, call.args[0], gradient, sys._getframe(1).f_back)
         return gradient
 
     def _set_gradient(self, op: Operator, call: Call) -> Any:
         tracer, args = self.tracer, call.args
+        is_cleared = len(args) < 2 or args[1] is None
+        is_reworked = not is_cleared and tracer.guarded(tracer.leaves.is_reworked, *args)
         call.func(*args)
-        tracer.guarded(tracer.leaves.gradient_set, args[0], len(args) < 2 or args[1] is None)
+        tracer.guarded(tracer.leaves.gradient_set, args[0], is_cleared, bool(is_reworked))
 
     def _register_hook(self, op: Operator, call: Call) -> Any:
         handle = call.func(*call.args, **call.kwargs)

@@ -19,7 +19,7 @@ class Running:
     """It holds nodes and tensors, and so must not outlive the pass.
 
     `inflow` is the taint of a gradient that an outer pass handed in, and `carried` are those of the
-    gradients that this one adds to. `first_arrival` is that of the first bad gradient to reach a hook.
+    gradients that this one adds to. `so_far` are the taints at each node, as last worked out for a hook.
     """
 
     fact: BackwardPass
@@ -35,7 +35,8 @@ class Running:
     inflow: Taint | None = None
     carried: dict[Leaf, Taint] = field(default_factory=dict)
     has_hooks: bool = False
-    first_arrival: Taint | None = None
+    so_far: dict[Node, Taint] = field(default_factory=dict)
+    _leaf_nodes: dict[int, Node] = field(default_factory=dict)
 
     @property
     def memory(self) -> EarlierPass:
@@ -48,6 +49,11 @@ class Running:
             if root.taint is not None:
                 return root.taint
         return self.inflow
+
+    def node_of(self, leaf: Tensor) -> Node | None:
+        if not self._leaf_nodes:
+            self._leaf_nodes = {id(tensor): node for node, tensor in self.walk.leaves.items()}
+        return self._leaf_nodes.get(id(leaf))
 
     def describe(self, ledger: Ledger) -> dict[Node, BackwardNode]:
         """The graph as facts. Most passes never need it."""

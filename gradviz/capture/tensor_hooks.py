@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -25,6 +25,16 @@ if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
 
 
+class _Place(NamedTuple):
+    """Where in a pass a table of hooks runs. Its hooks are given the leaf if it `is_accumulated`."""
+
+    running: Running
+    node: Node
+    table: int
+    is_accumulated: bool
+    thread: int
+
+
 class TensorHooks:
     """A leaf shows its hooks. Those of other tensors outlive them, and are noted as they are registered."""
 
@@ -41,13 +51,18 @@ class TensorHooks:
                 self._on_nodes[private.node_number(node), id(before)] = before
 
     def look_inside(self, running: Running) -> None:
-        thread = threading.get_ident()
         for node, table, is_accumulated in self._tables(running.walk):
-            run = partial(self._run, running, node, is_accumulated, thread)
+            run = partial(self._run, _Place(running, node, id(table), is_accumulated, threading.get_ident()))
             for key, hook in list(table.items()):
                 if is_users_own(hook):
                     running.has_hooks = True
                     running.watch.keep(StandIn(table, key, run))
+
+    def gradient_read(self, tensor: Tensor, gradient: Tensor) -> None:
+        """A hook may look at the gradients of other leaves than its own."""
+        running = self._tracer.backward.current
+        if running is not None and running.has_hooks and (node := running.node_of(tensor)) is not None:
+            self._check(running, node, gradient)
 
     def _tables(self, walk: Walk) -> Iterator[tuple[Node, Hooks, bool]]:
         for node, tensor in walk.leaves.items():
@@ -62,40 +77,45 @@ class TensorHooks:
                 if number in nodes:
                     yield nodes[number], table, False
 
-    def _run(
-        self,
-        running: Running,
-        node: Node,
-        is_accumulated: bool,
-        thread: int,
-        hook: Callable[..., Any],
-        given: Any,
-    ) -> Any:
+    def _run(self, place: _Place, hook: Callable[..., Any], given: Any) -> Any:
         tracer = self._tracer
         # An accelerator's backward threads have no Python frames of their own.
-        if threading.get_ident() != thread and sys._getframe(1).f_back is not None:
+        if threading.get_ident() != place.thread and sys._getframe(1).f_back is not None:
             return hook(given)
-        tracer.guarded(self._enter, running, node, given, is_accumulated)
+        tracer.guarded(self._enter, place, given)
         tracer.enter_node()
         try:
             result = hook(given)
         finally:
             tracer.leave_node()
-        if not is_accumulated:
-            tracer.guarded(self._leave, running, node, given if result is None else result)
+        if not place.is_accumulated:
+            tracer.guarded(self._leave, place, given if result is None else result)
         return result
 
-    def _enter(self, running: Running, node: Node, given: Any, is_accumulated: bool) -> None:
-        if is_accumulated:
+    def _enter(self, place: _Place, given: Any) -> None:
+        if place.is_accumulated:
             self._tracer.leaves.before_hook(given)
-        gradient = given.grad if is_accumulated else given
+        else:
+            self._note(place, given)
+        gradient = given.grad if place.is_accumulated else given
         if isinstance(gradient, Tensor):
-            value = self._ledger.value_of(gradient, running.fact.site)
-            if value.op is operators.OUTSIDE:
-                value.op = operators.GRADIENT
-            self._ledger.readings.ask(
-                [measure.lazy_total(gradient)], partial(self._link, running, node, value)
-            )
+            self._check(place.running, place.node, gradient)
+
+    def _leave(self, place: _Place, gradient: Any) -> None:
+        self._note(place, gradient)
+        if place.node not in place.running.walk.leaves:  # it may have healed or spoiled all that lies below
+            self._ledger.readings.ask((), lambda _: place.running.so_far.clear())
+
+    def _note(self, place: _Place, gradient: Any) -> None:
+        if isinstance(gradient, Tensor):
+            value = self._ledger.value_of(gradient, place.running.fact.site)
+            place.running.watch.through_hooks.setdefault((place.node, place.table), []).append(value)
+
+    def _check(self, running: Running, node: Node, gradient: Tensor) -> None:
+        value = self._ledger.value_of(gradient, running.fact.site)
+        if value.op is operators.OUTSIDE:
+            value.op = operators.GRADIENT
+        self._ledger.readings.ask([measure.lazy_total(gradient)], partial(self._link, running, node, value))
 
     def _link(self, running: Running, node: Node, value: Value, read: Numbers) -> None:
         """A gradient that comes in spoiled gets its cause, so that the hook is not taken for it."""
@@ -104,7 +124,3 @@ class TensorHooks:
         elif value.taint is None:
             value.taint = backflow.arrival_so_far(running, node, self._ledger, self._tracer.transforms)
             self._tracer.finite.seen_any = True
-
-    def _leave(self, running: Running, node: Node, gradient: Any) -> None:
-        if isinstance(gradient, Tensor):
-            running.watch.from_hooks[node] = self._ledger.value_of(gradient, running.fact.site)

@@ -115,6 +115,14 @@ def moving_gradients(run):
     run.optimizer.register_step_pre_hook(lambda *_: setattr(run.weight, "grad", kept[0]))
 
 
+def clipping_all(run):
+    def clip(_):
+        nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+
+    for each in run.model.parameters():
+        each.register_post_accumulate_grad_hook(clip)
+
+
 def clearing_after_step(run):
     run.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
 
@@ -134,7 +142,7 @@ def discard(_):
 DIVIDING = [on_parameter, on_activation, among_others, above_another, through_partial, after_accumulation]
 DIVIDING += [before_step, after_step]
 HARMLESS = [optimizer_in_backward, update_by_hand, logging, clearing_after_step, removing_themselves]
-HARMLESS += [moving_gradients]
+HARMLESS += [moving_gradients, clipping_all]
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
@@ -188,6 +196,98 @@ def test_a_hook_that_heals_a_gradient_is_silent(path):
         return run.fit(trap.steps())
 
     healthy(program)
+
+
+def test_a_nan_that_one_hook_healed_is_not_taken_for_a_later_one(path):
+    def program():
+        layer = nn.Linear(3, 3)
+        layer.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        hidden = (layer(torch.ones(3)) * 0).sqrt()  # culprit
+        hidden.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+        copy = hidden * 1
+        copy.register_hook(lambda gradient: gradient * 1)
+        copy.sqrt().sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=0.1).step()
+
+    blamed(program, "nonfinite")
+
+
+def test_a_hook_is_not_blamed_for_the_gradient_of_another_leaf(path):
+    def program():
+        run = Run()
+        clip = partial(nn.utils.clip_grad_norm_, [*run.model.parameters()], 1.0)
+        run.weight.register_post_accumulate_grad_hook(lambda _: discard(clip()))
+        loss = run.model(torch.ones(4)).sum()
+        (loss + (run.model[3].bias * 0).sqrt().sum()).backward()  # culprit
+        run.optimizer.step()
+
+    blamed(program, "nonfinite")
+
+
+def test_each_result_of_one_call_has_its_own_hooks(path):
+    def program():
+        layer = nn.Linear(3, 3)
+        parts = layer(torch.ones(3)).chunk(3)
+        parts[0].register_hook(lambda gradient: gradient * 2)
+        parts[1].register_hook(lambda gradient: gradient / 0)  # culprit
+        parts[2].register_hook(lambda gradient: gradient * 2)
+        sum(parts).backward()
+        torch.optim.SGD(layer.parameters(), lr=0.1).step()
+
+    blamed(program, "nonfinite")
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_batched_gradients_pass_through_hooks(create_graph, path):
+    def function(inputs):
+        hidden = inputs.sqrt().expand(9, 3).sin()
+        hidden.register_hook(lambda gradient: gradient.clamp(-1, 1) / 2)
+        return hidden * inputs
+
+    jacobian = partial(torch.autograd.functional.jacobian, vectorize=True, create_graph=create_graph)
+    healthy(lambda: jacobian(function, torch.ones(3)))
+
+
+@pytest.mark.parametrize("in_hook", [False, True])
+def test_reading_gradients_that_a_scaler_will_skip_is_silent(in_hook, path):
+    def program():
+        run, scaler, norms = Run(), torch.amp.GradScaler("cpu"), []
+        if in_hook:
+            run.weight.register_hook(lambda gradient: norms.append(gradient.norm().item()))
+        for _ in range(12):
+            run.optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = nn.functional.mse_loss(run.model(torch.randn(6, 4)), 10 * torch.randn(6, 1))
+            scaler.scale(loss).backward()
+            norms.append(run.weight.grad.norm().item())
+            scaler.step(run.optimizer)
+            scaler.update()
+        assert not math.isfinite(norms[0])
+
+    healthy(program)
+
+
+@pytest.mark.parametrize("where", ["backward", "step", "loop"])
+@pytest.mark.parametrize("clearing", [None, lambda _: None, torch.zeros_like, lambda gradient: gradient * 0])
+def test_clipping_by_assignment_does_not_count_as_clearing(where, clearing):
+    def clip(*_):
+        layer.weight.grad = layer.weight.grad.clamp(-1, 1)
+
+    layer = nn.Linear(3, 3, bias=False)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    if where == "backward":
+        layer.weight.register_post_accumulate_grad_hook(clip)
+    elif where == "step":
+        optimizer.register_step_pre_hook(clip)
+    with gradviz.trace() as trace:
+        for _ in range(12):
+            layer(torch.randn(3)).square().sum().backward()
+            if where == "loop":
+                clip()
+            optimizer.step()
+            if clearing:
+                layer.weight.grad = clearing(layer.weight.grad)
+    assert [finding.kind for finding in trace.findings] == ([] if clearing else ["stale-gradient"])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
