@@ -102,14 +102,19 @@ class TensorHooks:
             self._check(place.running, place.node, gradient)
 
     def _leave(self, place: _Place, gradient: Any) -> None:
-        self._note(place, gradient)
+        values = self._note(place, gradient)
+        if len(values) > 1 and (values[-2].taint is not None or self._ledger.readings.waiting):
+            link = partial(_pass_on, values[-2], values[-1])
+            self._ledger.readings.ask([measure.lazy_total(gradient)], link)
         if place.node not in place.running.walk.leaves:  # it may have healed or spoiled all that lies below
             self._ledger.readings.ask((), lambda _: place.running.so_far.clear())
 
-    def _note(self, place: _Place, gradient: Any) -> None:
-        if isinstance(gradient, Tensor):
-            value = self._ledger.value_of(gradient, place.running.fact.site)
-            place.running.watch.through_hooks.setdefault((place.node, place.table), []).append(value)
+    def _note(self, place: _Place, gradient: Any) -> list[Value]:
+        if not isinstance(gradient, Tensor):
+            return []
+        values = place.running.watch.through_hooks.setdefault((place.node, place.table), [])
+        values.append(self._ledger.value_of(gradient, place.running.fact.site))
+        return values
 
     def _check(self, running: Running, node: Node, gradient: Tensor) -> None:
         value = self._ledger.value_of(gradient, running.fact.site)
@@ -124,3 +129,10 @@ class TensorHooks:
         elif value.taint is None:
             value.taint = backflow.arrival_so_far(running, node, self._ledger, self._tracer.transforms)
             self._tracer.finite.seen_any = True
+
+
+def _pass_on(given: Value, returned: Value, read: Numbers) -> None:
+    """The way from one to the other may lead out of sight, as through NumPy."""
+    if given.taint is not None and measure.is_bad(read[0]):
+        is_linked = returned.taint is not None and given.taint in returned.taint.trail()
+        returned.taint = returned.taint if is_linked else given.taint

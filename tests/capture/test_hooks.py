@@ -115,6 +115,11 @@ def moving_gradients(run):
     run.optimizer.register_step_pre_hook(lambda *_: setattr(run.weight, "grad", kept[0]))
 
 
+def through_numpy(run):
+    run.on_hidden = lambda gradient: torch.from_numpy(gradient.numpy().clip(-1, 1) * 1)
+    run.weight.register_hook(lambda gradient: torch.from_numpy(gradient.numpy().copy()).float() * 1)
+
+
 def clipping_all(run):
     def clip(_):
         nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
@@ -142,7 +147,7 @@ def discard(_):
 DIVIDING = [on_parameter, on_activation, among_others, above_another, through_partial, after_accumulation]
 DIVIDING += [before_step, after_step]
 HARMLESS = [optimizer_in_backward, update_by_hand, logging, clearing_after_step, removing_themselves]
-HARMLESS += [moving_gradients, clipping_all]
+HARMLESS += [moving_gradients, clipping_all, through_numpy]
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
