@@ -149,7 +149,7 @@ def names_of(leaves: Iterable[Leaf]) -> tuple[str, ...]:
 
 
 def _is_loss(stop: Taint) -> bool:
-    """The derivative of a loss is none: under a GradScaler it overflows as a matter of course."""
+    """A loss's derivative does not count: under a GradScaler it overflows as a matter of course."""
     return stop.value.op.family in operators.LOSSES and stop.node is None
 
 

@@ -42,6 +42,8 @@ OPTIONAL = [
     "_C._len_torch_dispatch_stack",
     "_C._DisableTorchDispatch",
     "_C._get_dispatch_mode",
+    "Tensor._backward_hooks",
+    "Tensor._post_accumulate_grad_hooks",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._FunctionBase",
     "_foreach_norm",
