@@ -32,7 +32,7 @@ class AttributeWatch:
         tracer, source = self._tracer, self._ledger.known(tensor)
         if source is None and not tensor.requires_grad:
             return
-        value = tracer.recorder.event(op, tensor, (tensor,))
+        value = tracer.recorder.event(op, tensor, (self._value_of(tensor),))
         source = value.inputs[0]
         tracer.escapes.append(value)
         if source.taint is not None:
@@ -75,9 +75,12 @@ class AttributeWatch:
             value.taint, value.total, value.names = old.taint, old.total, old.names
             value.leaf = ledger.leaf_of(tensor) if value.tracked else None
 
+    def _value_of(self, tensor: Tensor) -> Value:
+        return self._ledger.value_of(tensor, *self._ledger.sites.current())
+
     def _data_set(self, tensor: Tensor, data: Tensor, before: Before) -> None:
         tracer, ledger, old = self._tracer, self._ledger, before.value
-        value = tracer.recorder.event(operators.SET_DATA, tensor, (data,))
+        value = tracer.recorder.event(operators.SET_DATA, tensor, (self._value_of(data),))
         source = value.inputs[0]
         value.taint = old.taint = source.taint
         old.shape, old.dtype = measure.shape_of(tensor), tensor.dtype
@@ -85,8 +88,7 @@ class AttributeWatch:
         if storage == before.storage:  # `x.data += y` has written already, and now assigns `x.data` to itself
             return
         if old.first_node == NO_NODE:
-            old.inputs = (value,)
-            ledger.recent.append(old)
+            ledger.renew(old, tensor, value)
         if source.op.family not in operators.CASTS:  # `Module.to` moves parameters this way
             clock = private.next_node_number()
             write = Write(

@@ -17,6 +17,7 @@ from gradviz.model.findings import Phase
 from gradviz.model.records import NO_NODE, BadElements, Sample, Site, Taint, Value
 
 MAX_TRAIL = 200
+MAX_MOVES = 10_000
 MAX_SAMPLES = 4
 MAX_WRITTEN = 4096
 
@@ -260,7 +261,9 @@ def _worst(taints: Any) -> Taint | None:
 
 def _unchecked_origin(value: Value) -> Value:
     """Goes back through calls that only move values, to where the non-finite ones came in."""
-    while value.total is None and value.taint is None and not value.op.creates_nonfinite:
+    for _ in range(MAX_MOVES):
+        if value.total is not None or value.taint is not None or value.op.creates_nonfinite:
+            break
         sources = [source for source in value.inputs if source.dtype in measure.INEXACT]
         unchecked = [source for source in sources if source.taint or source.total is None]
         if not unchecked:

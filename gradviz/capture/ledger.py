@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gradviz.capture import measure, private
@@ -125,6 +126,12 @@ class Ledger:
         shape, ref = measure.shape_of(tensor), weakref.ref(tensor)
         return Value(op, site, module, self.step, self.serial, inputs, shape, tensor.dtype, tracked, ref)
 
+    def renew(self, old: Value, tensor: Tensor, source: Value) -> None:
+        """Gives a tensor a new origin. `source` may come from the old record, which so must stay as it is."""
+        self.serial += 1
+        value = self.values[id(tensor)] = replace(old, serial=self.serial, inputs=(source,))
+        self.recent.append(value)
+
     def step_record(self, before: Value, site: Site, step: int) -> Value:
         """A record of an optimizer step as the call that wrote one parameter."""
         self.serial = serial = self.serial + 1
@@ -181,7 +188,7 @@ class Ledger:
                 self.retired += retired
             for value in retired:
                 if value.first_node == NO_NODE or too_many:
-                    value.inputs = ()
+                    value.cut_loose()
         if self.serial >= self._sweep_at:
             self.values = {key: value for key, value in self.values.items() if value.ref() is not None}
             self.leaves = {key: leaf for key, leaf in self.leaves.items() if leaf.alive() is not None}

@@ -243,7 +243,7 @@ class Recorder:
             if keeps_identity:
                 overwritten.taint = value.taint
                 if overwritten.inputs and overwritten.inputs[0].op.family in operators.UNINITIALISED:
-                    overwritten.inputs = ()  # it is initialised now
+                    overwritten.cut_loose()  # it is initialised now
         if len(ledger.recent) > MAX_CALLS:
             self._tracer.overflow()
         return value
@@ -264,11 +264,10 @@ class Recorder:
         if value.taint is not None and keeps_statistics(value):
             self._tracer.damage.written_to_statistics(value)
 
-    def event(self, op: Operator, tensor: Tensor, sources: tuple[Tensor, ...]) -> Value:
+    def event(self, op: Operator, tensor: Tensor, inputs: tuple[Value, ...]) -> Value:
         """A record of something done to a tensor that gives no new one. It is not the tensor's own record."""
         ledger = self._ledger
         site, module = ledger.sites.current()
-        inputs = tuple(ledger.value_of(source, site, module) for source in sources)
         value = ledger.describe(op, site, module, inputs, tensor, tracked=False)
         value.no_grad = not torch.is_grad_enabled()
         ledger.recent.append(value)

@@ -187,8 +187,8 @@ class Tracer:
     def note_refusal(self, op: Operator, call: Call, error: Exception, targets: list[Target]) -> None:
         """Keeps the evidence, to be reported if the error ends the trace: libraries catch many."""
         if isinstance(error, RuntimeError) and call.args and isinstance(call.args[0], torch.Tensor):
-            value = self.recorder.event(op, call.args[0], ())
-            value.inputs = self.recorder.operands(op, call, value.site, value.module)
+            inputs = self.recorder.operands(op, call, *self.ledger.sites.current())
+            value = self.recorder.event(op, call.args[0], inputs)
             self.finite.note_use(value)
             self._refusal = id(error), self.autopsy.refusal(value, error, targets)
 

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import NamedTuple, final
+from typing import Final, NamedTuple, final
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from gradviz.model.findings import Phase
 from gradviz.model.operators import Operator
@@ -139,6 +140,8 @@ class Value(Struct, eq=False):
     its first use and `index` its position among the arguments there. `total` is the sum of its
     elements, where that was checked; between sampled passes it may be just `FINITE`. `evaluated`
     means by a module in eval mode. `ref` is a weak reference, for capture alone to follow.
+
+    `inputs` exist before the record does and can only be dropped, so no record is its own ancestor.
     """
 
     op: Operator
@@ -146,7 +149,7 @@ class Value(Struct, eq=False):
     module: ModuleRecord | None
     step: int
     serial: int
-    inputs: tuple[Value, ...]
+    inputs: Final[tuple[Value, ...]]
     shape: tuple[int, ...]
     dtype: object
     tracked: bool
@@ -164,6 +167,9 @@ class Value(Struct, eq=False):
     no_grad: bool = False
     unversioned: bool = False
     address: int = 0
+
+    def cut_loose(self) -> None:
+        force_setattr(self, "inputs", ())
 
     def __repr__(self) -> str:  # the default would print the whole ancestry
         return f"<Value {self.serial}: {self.op.name}{list(self.shape)}>"
