@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gradviz.capture import measure, private
-from gradviz.capture.ledger import Ledger, grad_fn, tensor_of
+from gradviz.capture.chains import grad_fn
+from gradviz.capture.ledger import Ledger, tensor_of
 from gradviz.capture.naming import Namer
 from gradviz.capture.nodes import Node, saved_by
 from gradviz.capture.writes import Target, WriteLog

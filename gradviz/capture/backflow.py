@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from gradviz.capture import measure, private
+from gradviz.capture.chains import grad_fn
 from gradviz.capture.finite import inherited_taint, is_mask
-from gradviz.capture.ledger import Ledger, grad_fn
+from gradviz.capture.ledger import Ledger
 from gradviz.capture.nodes import Node
 from gradviz.capture.passes import Running
 from gradviz.capture.transforms import TransformWatch

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from gradviz.capture import backflow, measure, nodes, private, roots, sampling
+from gradviz.capture.chains import grad_fn, root_of
 from gradviz.capture.finite import Call
 from gradviz.capture.gradients import GradientWatch
-from gradviz.capture.ledger import grad_fn
 from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.passes import Running
 from gradviz.model.facts import BackwardPass, EarlierPass, Mutation, Saved
@@ -33,7 +33,6 @@ class BackwardWatch:
         self._ledger = tracer.ledger
         self.earlier: deque[EarlierPass] = deque(maxlen=REMEMBERED_PASSES)
         self._passes_at: dict[Site, int] = {}
-        self._too_large: dict[Site, list[Leaf]] = {}
         self._running: list[Running] = []
         self._reported_error: int | None = None
         self._mutated_at: set[Site] = set()
@@ -110,19 +109,14 @@ class BackwardWatch:
     ) -> tuple[Walk, dict[Leaf, Tensor]]:
         """The nodes that the pass will run, and the leaves whose `.grad` it will add to."""
         ledger = self._ledger
-        if fact.retained and (known := self._too_large.get(fact.site)) is not None:
-            # A chain that is kept and grows would in the end be seen whole, one stretch in each pass.
-            ledger.cannot_see("In later passes through a graph that large, only gradients were checked.")
-            fact.sampled = False
-            return Walk(()), ledger.leaves_of(t for leaf in known if isinstance(t := leaf.alive(), Tensor))
-        starts = [grad_fn(tensor) for tensor in outputs]
+        starts = [root_of(tensor) for tensor in outputs]
         walk = Walk(starts, [grad_fn(tensor) or tensor for tensor in targets] if targets else None)
         leaves = ledger.leaves_of(walk.leaves.values()) if fact.accumulates else {}
         if fact.accumulates and None in starts:
             leaves |= ledger.leaves_of(t for t in outputs if t.is_leaf and t.requires_grad)
         if len(walk.numbers) >= nodes.MAX_NODES:
             ledger.cannot_see(f"Of a larger backward graph, only {nodes.MAX_NODES:,} nodes were checked.")
-            fact.sampled, self._too_large[fact.site] = False, list(leaves)
+            fact.sampled = False
         return walk, leaves
 
     def _choose_detail(self, fact: BackwardPass, size: int, is_first: bool) -> None:

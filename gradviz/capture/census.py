@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from gradviz.capture import namespace, private
-from gradviz.capture.ledger import Ledger, grad_fn
+from gradviz.capture.chains import grad_fn
+from gradviz.capture.ledger import Ledger
 from gradviz.capture.naming import Namer
 from gradviz.capture.nodes import Walk, saved_by
 from gradviz.model import operators
@@ -58,7 +59,7 @@ class GraphCensus:
         graphs = max(len(steps), len(losses))
         if graphs < MIN_GRAPHS:
             return None
-        # Torch frees nodes that Python has seen by recursion, so a long chain must be left unvisited.
+        # A long chain is weighed once, and scaled from then on.
         if (complete and graphs <= MAX_WEIGHED) or name not in self._weights:
             nodes, size = self._weigh([found.item for found in group])
             self._weights[name] = nodes / graphs, size / graphs

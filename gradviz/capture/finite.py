@@ -9,7 +9,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from gradviz.capture import composites, measure, private
-from gradviz.capture.ledger import Ledger, grad_fn, tensor_of
+from gradviz.capture.chains import grad_fn
+from gradviz.capture.ledger import Ledger, tensor_of
 from gradviz.capture.nodes import Walk
 from gradviz.capture.readings import Numbers
 from gradviz.model import operators

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from gradviz.capture import measure, private
+from gradviz.capture.chains import grad_fn
 from gradviz.capture.readings import Readings
 from gradviz.capture.sites import COMPILED, Sites
 from gradviz.model import operators
@@ -207,14 +208,6 @@ class Ledger:
                     if shares and value.shape == measure.shape_of(tensor) and value.leaf is None
                     else None
                 )
-        return None
-
-
-def grad_fn(tensor: Tensor) -> Any:
-    """The tensor's node. A forbidden view raises when asked for it, and is left to do so later."""
-    try:
-        return tensor.grad_fn
-    except RuntimeError:
         return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradviz.capture import measure, private
+from gradviz.capture import chains, measure, private
 from gradviz.capture.ledger import Ledger, address_of
 from gradviz.model.facts import BackwardNode, Saved
 from gradviz.model.records import NO_NODE, Value
@@ -17,7 +17,7 @@ Node = Any
 """Torch's node classes are made at run time and have no useful static type."""
 
 MAX_NODES = 20_000
-"""Torch frees the nodes that Python has seen by recursion, and a chain of 60,000 overflows the stack."""
+"""Describing and hooking a graph costs memory for each node."""
 
 _TAME = re.compile(
     r"(Add|Sub|Rsub|Mul|Neg|Addmm|Baddbmm|Mm|Bmm|Mv|Dot|T|Transpose|Permute|View|UnsafeView|Reshape|"
@@ -70,6 +70,8 @@ class Walk:
                     self.wild.append(node)
                 for child, _ in node.next_functions:
                     pending.append(child)
+        if len(numbers) >= min(chains.SHORT, MAX_NODES):
+            chains.secure(self._roots)
         return numbers
 
     def _above(self, targets: list[Any], numbers: dict[Node, int]) -> dict[Node, int]:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from gradviz.capture import measure, namespace, nodes, private
 from gradviz.capture.autopsy import Autopsy
+from gradviz.capture.chains import grad_fn
 from gradviz.capture.finite import ForwardCheck
-from gradviz.capture.ledger import Ledger, grad_fn
+from gradviz.capture.ledger import Ledger
 from gradviz.capture.namespace import Found
 from gradviz.capture.naming import Namer
 from gradviz.capture.nodes import Node, Walk

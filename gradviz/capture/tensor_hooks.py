@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from gradviz.capture import backflow, measure, private
+from gradviz.capture.chains import grad_fn
 from gradviz.capture.hooks import StandIn, is_users_own
-from gradviz.capture.ledger import grad_fn
 from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.passes import Running
 from gradviz.capture.private import Hooks

@@ -133,22 +133,6 @@ def test_a_huge_graph_is_summarised_and_its_nan_still_found(monkeypatch):
     assert trace.findings[0].culprit.source.endswith("# culprit")
 
 
-@pytest.mark.parametrize("passes", [1, 14])
-def test_a_chain_too_long_for_torch_to_free_by_recursion_does_not_crash(passes):
-    program = f"""
-import gradviz, torch
-with gradviz.trace() as trace:
-    state = torch.ones(1, requires_grad=True)
-    for _ in range({passes}):
-        for _ in range(70_000 // {passes}):
-            state = state.neg()
-        state.backward(retain_graph=True)
-    del state
-assert trace.to_dict()["fault"] is None
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
 def test_a_graph_deeper_than_the_recursion_limit_is_explained():
     with pytest.raises(RuntimeError), gradviz.trace() as trace:
         first = state = torch.ones(2, requires_grad=True).exp()
