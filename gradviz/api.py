@@ -9,9 +9,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from gradviz.cure import origin as origins
-from gradviz.cure.origin import Origin
-from gradviz.cure.results import Verification
 from gradviz.model import storage
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
@@ -19,6 +16,9 @@ from gradviz.model.trace import TraceData
 from gradviz.render.summary import verdict
 from gradviz.render.text import render_text
 from gradviz.tracebacks import hide_tracer_frames
+from gradviz.verify import origin as origins
+from gradviz.verify.origin import Origin
+from gradviz.verify.results import Verification
 
 if TYPE_CHECKING:
     from gradviz.notebook.widget import TraceWidget
@@ -69,7 +69,7 @@ class Trace:
         Its side effects happen again; your variables and source stay as they are. `fix` is one of a
         finding's `fixes`, by default the first with edits. `timeout` is in seconds, for each run.
         """
-        from gradviz.cure.console import verify_aloud
+        from gradviz.verify.console import verify_aloud
 
         if self._origin is None:
             raise ValueError(

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 
-from gradviz.evidence import timelines
-from gradviz.evidence.drawing import Drawing
-from gradviz.evidence.history import HistoryKeeper
+from gradviz.analysis import timelines
+from gradviz.analysis.drawing import Drawing
+from gradviz.analysis.history import HistoryKeeper
+from gradviz.kinds import KINDS
+from gradviz.kinds.base import Report, Rule
 from gradviz.model.facts import BackwardPass, Fact
 from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
-from gradviz.rules import KINDS
-from gradviz.rules.base import Report, Rule
+from gradviz.model.steps import Detail
 from gradviz.source import comments
 
 OVERVIEW_PASSES = 3
@@ -27,8 +28,8 @@ class Diagnosis:
         for rule in self._rules:
             for fact_type in rule.facts:
                 self._listeners.setdefault(fact_type, []).append(rule)
-        self._samplers = [rule for rule in self._rules if type(rule).wants_sample is not Rule.wants_sample]
-        self._wants_sample: bool | None = None
+        self._samplers = [rule for rule in self._rules if type(rule).needs is not Rule.needs]
+        self._needs: Detail | None = None
         self._ordinary: BackwardPass | None = None
         self._passes = 0
         self._drawn: tuple[BackwardPass, Graph, tuple[Timeline, ...]] | None = None
@@ -36,11 +37,11 @@ class Diagnosis:
     def observe(self, fact: Fact) -> None:
         for rule in self._listeners.get(type(fact), ()):
             rule.observe(fact)
-        self._wants_sample = None
+        self._needs = None
         self.history.observe(fact)
         if (
             isinstance(fact, BackwardPass)
-            and (fact.measured or fact.error is not None)
+            and (fact.detail is Detail.NODES or fact.error is not None)
             and fact.nodes
             and not fact.nested
             and self._passes < OVERVIEW_PASSES
@@ -49,10 +50,10 @@ class Diagnosis:
             if self._ordinary is None or len(fact.nodes) >= len(self._ordinary.nodes):
                 self._ordinary = fact
 
-    def wants_sample(self) -> bool:
-        if self._wants_sample is None:  # only a fact can change a rule's mind
-            self._wants_sample = any(rule.wants_sample() for rule in self._samplers)
-        return self._wants_sample
+    def needs(self) -> Detail:
+        if self._needs is None:  # only a fact can change a rule's mind
+            self._needs = max(rule.needs() for rule in self._samplers)
+        return self._needs
 
     def findings(self) -> tuple[tuple[Finding, ...], int]:
         """The findings to show, and how many the user asked not to see."""

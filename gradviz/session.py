@@ -10,11 +10,11 @@ from pathlib import Path
 from gradviz.capture import postmortem
 from gradviz.capture.tracer import TORCH_VERSION, Tracer
 from gradviz.diagnosis import Diagnosis
+from gradviz.kinds.base import MAX_PER_KIND
 from gradviz.model.errors import Stopped
 from gradviz.model.facts import Fact
 from gradviz.model.findings import Finding
 from gradviz.model.trace import Status, TraceData
-from gradviz.rules.base import MAX_PER_KIND
 from gradviz.source import places
 
 SAMPLED_FROM = 4
@@ -73,7 +73,7 @@ class Session:
         self.id = uuid.uuid4().hex
         self.on_findings: Callable[[], None] | None = None
         self._diagnosis = Diagnosis(ignore)
-        self._tracer = Tracer(self._observe, self._fail, self._reason_to_stop, self._diagnosis.wants_sample)
+        self._tracer = Tracer(self._observe, self._fail, self._reason_to_stop, self._diagnosis.needs)
         self._tracer.may_stop = stop
         self._cell, self._cell_id = cell, cell_id
         self._status: Status = "running"

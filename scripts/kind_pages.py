@@ -7,11 +7,11 @@ import inspect
 import tempfile
 from pathlib import Path
 
-from gradviz.rules import KINDS
-from tests.rules.programs import EXAMPLES, case, findings_text, run
+from gradviz.kinds import KINDS
+from tests.kinds.programs import EXAMPLES, case, findings_text, run
 
 FOLDER = Path(__file__).parents[1] / "docs" / "kinds"
-NOTICE = "<!-- Written by scripts/kind_pages.py from gradviz/rules. Edit those, then run `make docs`. -->\n"
+NOTICE = "<!-- Written by scripts/kind_pages.py from gradviz/kinds. Edit those, then run `make docs`. -->\n"
 
 
 def page(kind: str) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from tests.rules.programs import Case, cases, run
+from tests.kinds.programs import Case, cases, run
 
 MAX_LINES_SHOWN = 40
 _VOLATILE = ("id", "started", "seconds")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure, private
 from gradviz.capture.finite import Call
-from gradviz.model import operators
 from gradviz.model.operators import Operator
 from gradviz.model.records import NO_NODE, Value, Write
 
@@ -67,13 +67,13 @@ class AttributeWatch:
         tensor = call.args[0]
         if op is operators.SET_DATA:
             self._data_set(tensor, call.args[1], before)
-        elif tensor.requires_grad != before.value.tracked:
+        elif tensor.requires_grad != before.value.requires_grad:
             ledger, old = self._ledger, before.value
             # Freezing a parameter cuts nothing: there is no graph behind it.
             inputs = () if isinstance(tensor, torch.nn.Parameter) or old.leaf else (old,)
             value = ledger.add(op, *ledger.sites.current(), inputs, tensor)
             value.taint, value.total, value.names = old.taint, old.total, old.names
-            value.leaf = ledger.leaf_of(tensor) if value.tracked else None
+            value.leaf = ledger.leaf_of(tensor) if value.requires_grad else None
 
     def _value_of(self, tensor: Tensor) -> Value:
         return self._ledger.value_of(tensor, *self._ledger.sites.current())

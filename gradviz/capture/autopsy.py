@@ -12,7 +12,7 @@ from gradviz.capture.ledger import Ledger, tensor_of
 from gradviz.capture.naming import Namer
 from gradviz.capture.nodes import Node, saved_by
 from gradviz.capture.writes import Target, WriteLog
-from gradviz.model.facts import BackwardNode, Refusal, Saved
+from gradviz.model.facts import BackwardNode, FailedCall, Saved
 from gradviz.model.records import Value
 
 MAX_NAMED_NODES = 8
@@ -94,9 +94,9 @@ class Autopsy:
             found.freed = True
         return found
 
-    def refusal(self, call: Value, error: BaseException, targets: list[Target]) -> Refusal:
+    def refusal(self, call: Value, error: BaseException, targets: list[Target]) -> FailedCall:
         self._namer.survey()
-        refusal = Refusal(call=call, error=f"{type(error).__name__}: {error}")
+        refusal = FailedCall(call=call, error=f"{type(error).__name__}: {error}")
         suspects = [(target.tensor, target.value) for target in targets]
         if not suspects:  # a forbidden view can also fail when it is next used
             held = [(tensor, source) for source in call.inputs if (tensor := tensor_of(source)) is not None]

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure, private
 from gradviz.capture.chains import grad_fn
 from gradviz.capture.finite import inherited_taint, is_mask
@@ -12,7 +13,6 @@ from gradviz.capture.ledger import Ledger
 from gradviz.capture.nodes import Node
 from gradviz.capture.passes import Running
 from gradviz.capture.transforms import TransformWatch
-from gradviz.model import operators
 from gradviz.model.facts import BackwardNode, BackwardPass
 from gradviz.model.records import Leaf, Taint, Value
 
@@ -72,7 +72,7 @@ def record_results(running: Running, result: Any, arriving: dict[Node, Taint], l
         if isinstance(gradient, Tensor):
             value = ledger.add(operators.AUTOGRAD_GRAD, fact.site, None, fact.roots, gradient)
             value.index = index
-            if value.tracked and private.next_node_number() > running.clock:
+            if value.requires_grad and private.next_node_number() > running.clock:
                 value.first_node, value.last_node = running.clock, private.next_node_number()
             taint = start or arriving.get(running.node_of(target) or grad_fn(target))
             if taint is not None and measure.bad_elements(gradient):

@@ -19,6 +19,7 @@ from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.passes import Running
 from gradviz.model.facts import BackwardPass, EarlierPass, Mutation, Saved
 from gradviz.model.records import Leaf, Site, Taint
+from gradviz.model.steps import Detail
 
 if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
@@ -87,17 +88,19 @@ class BackwardWatch:
             accumulates=accumulates,
             retained=bool(kwargs.get("create_graph") if retained is None else retained),
             nested=ledger.backward_depth > 0,
-            sampled=ledger.sampled or not earlier_passes,
+            detail=Detail.GRAPH if ledger.sampled or not earlier_passes else Detail.GRADIENTS,
             recent=ledger.recent,
             escapes=tuple(tracer.escapes),
             earlier=tuple(self.earlier),
             trace_clock=ledger.start_clock,
         )
         roots.read(fact, outputs, ledger.readings, tracer.finite)
-        if fact.sampled or self._suspicious:  # worth a wait of its own, to know which nodes to hook
+        if (
+            fact.detail >= Detail.GRAPH or self._suspicious
+        ):  # worth a wait of its own, to know which nodes to hook
             ledger.readings.settle()
         walk, leaves = self._walk(fact, outputs, targets)
-        if fact.sampled:
+        if fact.detail >= Detail.GRAPH:
             self._choose_detail(fact, len(walk.numbers), is_first=not earlier_passes)
         watch = GradientWatch(ledger, walk, tracer.finite.suspects, tracer.guarded)
         return Running(
@@ -116,13 +119,13 @@ class BackwardWatch:
             leaves |= ledger.leaves_of(t for t in outputs if t.is_leaf and t.requires_grad)
         if len(walk.numbers) >= nodes.MAX_NODES:
             ledger.cannot_see(f"Of a larger backward graph, only {nodes.MAX_NODES:,} nodes were checked.")
-            fact.sampled = False
+            fact.detail = Detail.GRADIENTS
         return walk, leaves
 
     def _choose_detail(self, fact: BackwardPass, size: int, is_first: bool) -> None:
         self._measured_nodes += size
         is_early = self._tracer.rounds < 3 and self._measured_nodes <= sampling.MEASURED_NODES
-        fact.measured = is_first or is_early or self._saw_zero
+        fact.detail = Detail.NODES if is_first or is_early or self._saw_zero else Detail.GRAPH
 
     def _inspect(self, running: Running) -> None:
         """Looks at all that the pass is about to destroy, and hooks the nodes."""
@@ -136,17 +139,17 @@ class BackwardWatch:
             running.freed = set(filter(nodes.is_freed, old))
             fact.reach = len(ledger.step_clocks) - bisect_right(ledger.step_clocks, oldest)
         running.changes = tracer.mutations.changes(walk, oldest)
-        if fact.sampled:
+        if fact.detail >= Detail.GRAPH:
             running.describe(ledger)
-        if fact.measured or running.changes:
+        if fact.detail is Detail.NODES or running.changes:
             self._note_saved(running)
         spoiled = running.spoiled_root
         if spoiled is None or not spoiled.reported:
             may_overflow = (
                 self._suspicious or tracer.recorder.saw_float16 or tracer.routine.is_spike(fact.loss)
             )
-            thorough = fact.measured or may_overflow
-            running.watch.attach(thorough, fact.measured, tracer.finite.exposed_nodes)
+            thorough = fact.detail is Detail.NODES or may_overflow
+            running.watch.attach(thorough, fact.detail is Detail.NODES, tracer.finite.exposed_nodes)
         running.watch.look_inside(tracer.enter_node, tracer.leave_node)
         tracer.tensor_hooks.look_inside(running)
 
@@ -231,7 +234,13 @@ class BackwardWatch:
         """Whether this pass is due no detail, and nothing sets it apart from the last that was read."""
         fact = running.fact
         last = self._tracer.routine.model_for(fact.loss)
-        if last is None or fact.sampled or fact.nested or running.described or running.watch.saw_nonfinite:
+        if (
+            last is None
+            or fact.detail >= Detail.GRAPH
+            or fact.nested
+            or running.described
+            or running.watch.saw_nonfinite
+        ):
             return False
         return (
             not sampling.is_charted_step(fact.step)

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import namespace, private
 from gradviz.capture.chains import grad_fn
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.naming import Namer
 from gradviz.capture.nodes import Walk, saved_by
-from gradviz.model import operators
-from gradviz.model.facts import Census, Holder
+from gradviz.model.facts import Holder, RetainedGraphs
 from gradviz.model.records import NO_NODE, Value
 
 MIN_GRAPHS = 3
@@ -49,7 +49,7 @@ class GraphCensus:
                     groups.setdefault(found.holder, []).append(found)
             holders = [holder for name, group in groups.items() if (holder := self._holder(name, group))]
         if holders or self._found_any:
-            ledger.report(Census(ledger.step, holders))
+            ledger.report(RetainedGraphs(ledger.step, holders))
         self._found_any |= bool(holders)
         return bool(holders)
 

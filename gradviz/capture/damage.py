@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure
 from gradviz.capture.finite import ForwardCheck, inherited_taint, is_mask
 from gradviz.capture.ledger import Ledger, tensor_of
 from gradviz.capture.naming import Namer
-from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, Damage, LossCall
 from gradviz.model.records import Leaf, Site, Taint, Value
 
@@ -70,7 +70,7 @@ class DamageWatch:
             tensor = tensor_of(source)
             if (
                 source.taint is None
-                and not source.tracked
+                and not source.requires_grad
                 and tensor is not None
                 and measure.bad_elements(tensor)
             ):

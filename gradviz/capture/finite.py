@@ -8,12 +8,12 @@ from typing import Any
 from msgspec import Struct
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import composites, measure, private
 from gradviz.capture.chains import grad_fn
 from gradviz.capture.ledger import Ledger, tensor_of
 from gradviz.capture.nodes import Walk
 from gradviz.capture.readings import Numbers
-from gradviz.model import operators
 from gradviz.model.findings import Phase
 from gradviz.model.records import NO_NODE, BadElements, Sample, Site, Taint, Value
 
@@ -116,7 +116,9 @@ class ForwardCheck:
             has_nan = bad.nan > 0
             # Running statistics have just been updated from the input, so they prove nothing.
             sources = [
-                s for i, s in enumerate(value.inputs) if not (i and keeps_statistics(value)) or s.tracked
+                s
+                for i, s in enumerate(value.inputs)
+                if not (i and keeps_statistics(value)) or s.requires_grad
             ]
             parent = _worst(
                 [
@@ -204,7 +206,7 @@ class ForwardCheck:
             self.written.clear()
 
     def _phase(self, value: Value) -> Phase:
-        if value.tracked:
+        if value.requires_grad:
             return "forward"
         return "backward" if self._ledger.backward_depth else "update" if self._ledger.updating else "forward"
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure, private
 from gradviz.capture.finite import MAX_SAMPLES, MAX_TRAIL, Suspects, inherited_taint
 from gradviz.capture.ledger import Ledger
 from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.readings import Numbers
-from gradviz.model import operators
 from gradviz.model.records import BadElements, Sample, Taint, Value
 
 _SCRATCH = re.compile(r"result\d")

@@ -7,10 +7,10 @@ from typing import Literal
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure, private
 from gradviz.capture.ledger import Ledger, address_of
 from gradviz.capture.readings import Numbers
-from gradviz.model import operators
 from gradviz.model.facts import GradientDropped, LeafUpdate, Update
 from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 

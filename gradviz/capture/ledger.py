@@ -9,11 +9,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure, private
 from gradviz.capture.chains import grad_fn
 from gradviz.capture.readings import Readings
 from gradviz.capture.sites import COMPILED, Sites
-from gradviz.model import operators
 from gradviz.model.facts import Fact
 from gradviz.model.operators import Operator
 from gradviz.model.records import NO_NODE, Leaf, ModuleRecord, Site, Value
@@ -64,7 +64,7 @@ class Ledger:
         old = self.values.get(id(tensor))
         if old is None or old.ref() is not tensor:
             old = None
-        elif old.tracked == tensor.requires_grad:
+        elif old.requires_grad == tensor.requires_grad:
             return old
         node = grad_fn(tensor)
         op, inputs = operators.OUTSIDE, tuple[Value, ...]()
@@ -78,7 +78,7 @@ class Ledger:
             site, inputs, position = old.site, (old,) if node else (), old.index
         elif node is None and (wrapped := self._wrapped_by(tensor)):
             op, inputs = operators.REWRAPPED, (wrapped,)
-            site = site if wrapped.tracked else wrapped.site
+            site = site if wrapped.requires_grad else wrapped.site
         elif node is not None and private.node_number(node) >= self.start_clock:
             self.cannot_see(
                 "Some operations ran out of sight, in TorchScript, an extension or another thread."
@@ -90,7 +90,7 @@ class Ledger:
         if node is not None:
             value.first_node = private.node_number(node)
             value.last_node = value.first_node + 1
-        elif value.tracked:
+        elif value.requires_grad:
             value.leaf = self.leaf_of(tensor, module)
             value.leaf.site = value.leaf.site or site
         return value
@@ -120,12 +120,14 @@ class Ledger:
         module: ModuleRecord | None,
         inputs: tuple[Value, ...],
         tensor: Tensor,
-        tracked: bool,
+        requires_grad: bool,
     ) -> Value:
         """A new record, not yet filed anywhere."""
         self.serial += 1
         shape, ref = measure.shape_of(tensor), weakref.ref(tensor)
-        return Value(op, site, module, self.step, self.serial, inputs, shape, tensor.dtype, tracked, ref)
+        return Value(
+            op, site, module, self.step, self.serial, inputs, shape, tensor.dtype, requires_grad, ref
+        )
 
     def renew(self, old: Value, tensor: Tensor, source: Value) -> None:
         """Gives a tensor a new origin. `source` may come from the old record, which so must stay as it is."""
@@ -202,7 +204,9 @@ class Ledger:
         for value in self.recent[:-65:-1] if address else ():
             if value.address == address:
                 # Data from NumPy can land at the address of a tensor that has just been freed.
-                shares = tensor.requires_grad or is_parameter or (value.tracked and value.ref() is not None)
+                shares = (
+                    tensor.requires_grad or is_parameter or (value.requires_grad and value.ref() is not None)
+                )
                 return (
                     value
                     if shares and value.shape == measure.shape_of(tensor) and value.leaf is None
@@ -237,6 +241,6 @@ def _function_inputs(output: Value) -> tuple[Value, ...]:
         for value in pending.pop().inputs:
             if value not in seen:
                 seen.add(value)
-                inside = value.site.function_call is output.site.function_call and not value.tracked
+                inside = value.site.function_call is output.site.function_call and not value.requires_grad
                 (pending if inside and value.inputs else found).append(value)
     return tuple(found)

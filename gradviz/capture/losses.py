@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure
 from gradviz.capture.finite import Call
 from gradviz.capture.ledger import Ledger
-from gradviz.model import operators
 from gradviz.model.facts import Alignment, Distribution, LossCall
 from gradviz.model.records import Site, Value
 
@@ -30,7 +30,7 @@ class LossWatch:
 
     def note(self, value: Value, call: Call) -> None:
         """Measures a loss in sampled rounds, the first time at each line, and when it is not finite."""
-        self.unspent += value.tracked
+        self.unspent += value.requires_grad
         fresh_taint = value.taint is not None and not value.taint.reported
         is_ctc = value.op.family == "ctc_loss"
         wanted = self._ledger.sampled or fresh_taint or is_ctc or value.site not in self._known_sites

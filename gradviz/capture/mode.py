@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from gradviz import operators
 from gradviz.capture import private
 from gradviz.capture.finite import Call
 from gradviz.capture.private import (
@@ -22,9 +23,9 @@ from gradviz.capture.private import (
 )
 from gradviz.capture.routine import Repeat
 from gradviz.capture.writes import may_write
-from gradviz.model import operators
 from gradviz.model.errors import Stopped
-from gradviz.model.operators import Operator, operator
+from gradviz.model.operators import Operator
+from gradviz.operators import operator
 
 if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
@@ -78,7 +79,13 @@ class Mode(TorchFunctionMode):
             tracer.guarded(tracer.note_refusal, op, Call(func, args, kwargs), error, [])
             raise
         # With no other mode and no subclass to hide from, the usual call needs no more guard than this.
-        if op.usual and type(result) is Tensor and not has_company and not function_depth():
+        if (
+            op.operands is None
+            and not op.fills
+            and type(result) is Tensor
+            and not has_company
+            and not function_depth()
+        ):
             try:
                 if tracer.recorder.record_usual(op, func, args, kwargs, result, first_node):
                     return result

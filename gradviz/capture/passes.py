@@ -12,6 +12,7 @@ from gradviz.capture.mutations import Change
 from gradviz.capture.nodes import Node, Walk
 from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
 from gradviz.model.records import Leaf, Taint
+from gradviz.model.steps import Detail
 
 
 @dataclass(slots=True, eq=False)
@@ -70,7 +71,7 @@ class Running:
         for node, described in self.described.items():
             row = self.watch.sent.get(node)
             described.ran = succeeded or row is not None
-            if row is not None and self.fact.measured:
+            if row is not None and self.fact.detail is Detail.NODES:
                 described.outgoing = tuple(row)
                 for child, norm in zip(described.children, row, strict=False):
                     if child is not None and norm is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure, namespace, nodes, private
 from gradviz.capture.autopsy import Autopsy
 from gradviz.capture.chains import grad_fn
@@ -15,8 +16,7 @@ from gradviz.capture.namespace import Found
 from gradviz.capture.naming import Namer
 from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.writes import WriteLog
-from gradviz.model import operators
-from gradviz.model.facts import BackwardNode, BackwardPass, Fact, Refusal, Wreckage
+from gradviz.model.facts import BackwardNode, BackwardPass, Fact, FailedCall, NonfiniteState
 from gradviz.model.records import Site, Value
 
 SIGNATURE_DEPTH = 4
@@ -40,7 +40,7 @@ def examine(error: BaseException | None, variables: dict[str, Any], report: Call
                 report(_failed_pass(roots, message, site, tensors, ledger, namer))
             else:
                 call = _unseen(site, ledger)
-                report(Refusal(call=call, error=message, observed=False))
+                report(FailedCall(call=call, error=message, observed=False))
         report(_wreckage(ledger, site))
 
 
@@ -151,7 +151,7 @@ def _start_of_step(
     return max(gaps, key=lambda gap: (gap[1] - gap[0] in named, gap[0]))[1] if gaps and guess else 0
 
 
-def _wreckage(ledger: Ledger, site: Site) -> Wreckage:
+def _wreckage(ledger: Ledger, site: Site) -> NonfiniteState:
     named = [
         (leaf.name, tensor)
         for leaf in ledger.leaves.values()
@@ -164,4 +164,4 @@ def _wreckage(ledger: Ledger, site: Site) -> Wreckage:
     gradients = tuple(
         name for name, gradient in with_gradients if measure.is_bad(measure.norms([gradient])[0])
     )
-    return Wreckage(site, parameters, gradients)
+    return NonfiniteState(site, parameters, gradients)

@@ -11,15 +11,16 @@ from torch import Tensor, float32
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
+from gradviz import operators
 from gradviz.capture import measure, peek, private
 from gradviz.capture.finite import Call, keeps_statistics
 from gradviz.capture.ledger import MAX_CALLS, address_of, tensor_of
 from gradviz.capture.peek import is_surely_finite
 from gradviz.capture.private import next_node_number
 from gradviz.capture.writes import Target
-from gradviz.model import operators
-from gradviz.model.operators import LOSSES, Operator
+from gradviz.model.operators import Operator
 from gradviz.model.records import FINITE, NO_NODE, ModuleRecord, Site, Value
+from gradviz.operators import LOSSES
 
 if TYPE_CHECKING:
     from gradviz.capture.tracer import Tracer
@@ -56,7 +57,7 @@ class Recorder:
                 source = values.get(id(item))
                 if (
                     source is None
-                    or source.tracked is not item.requires_grad
+                    or source.requires_grad is not item.requires_grad
                     or source.ref() is not item
                     or source.taint is not None
                     or source.first_node < boundary
@@ -116,7 +117,7 @@ class Recorder:
                 continue
             for tensor in (item,) if isinstance(item, Tensor) else _tensors_in(item):
                 value = known(id(tensor))
-                if value is None or value.ref() is not tensor or value.tracked != tensor.requires_grad:
+                if value is None or value.ref() is not tensor or value.requires_grad != tensor.requires_grad:
                     if is_lazy(tensor):
                         continue
                     value = ledger.value_of(tensor, site, module, position)
@@ -177,7 +178,7 @@ class Recorder:
 
     def _rewrite_base(self, old: Value, base: Tensor, write: Value) -> None:
         """A write through a view gives the whole tensor a new state."""
-        if old.leaf is not None or (old.tracked and write.first_node == NO_NODE):
+        if old.leaf is not None or (old.requires_grad and write.first_node == NO_NODE):
             old.taint = write.taint or old.taint
             return
         value = self._ledger.add(write.op, write.site, write.module, (old, write), base)
@@ -252,7 +253,7 @@ class Recorder:
         ledger, tracer = self._ledger, self._tracer
         for source in value.inputs:
             old = source.first_node < ledger.boundary and not source.holdings
-            foreign = ledger.sampled and not source.tracked
+            foreign = ledger.sampled and not source.requires_grad
             if (old or foreign) and (tensor := tensor_of(source)) is not None:
                 if old:
                     tracer.namer.name_carrier(source, tensor, value.site)
@@ -268,7 +269,7 @@ class Recorder:
         """A record of something done to a tensor that gives no new one. It is not the tensor's own record."""
         ledger = self._ledger
         site, module = ledger.sites.current()
-        value = ledger.describe(op, site, module, inputs, tensor, tracked=False)
+        value = ledger.describe(op, site, module, inputs, tensor, requires_grad=False)
         value.no_grad = not torch.is_grad_enabled()
         ledger.recent.append(value)
         if len(ledger.recent) > MAX_CALLS:

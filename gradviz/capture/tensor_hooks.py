@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import backflow, measure, private
 from gradviz.capture.chains import grad_fn
 from gradviz.capture.hooks import StandIn, is_users_own
@@ -18,7 +19,6 @@ from gradviz.capture.nodes import Node, Walk
 from gradviz.capture.passes import Running
 from gradviz.capture.private import Hooks
 from gradviz.capture.readings import Numbers
-from gradviz.model import operators
 from gradviz.model.records import Value
 
 if TYPE_CHECKING:

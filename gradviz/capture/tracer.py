@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradviz import operators
 from gradviz.capture import fastpath, optimizers, private, sampling, shortcut
 from gradviz.capture.attributes import AttributeWatch
 from gradviz.capture.autopsy import Autopsy
@@ -30,11 +31,12 @@ from gradviz.capture.stepping import StepHooks
 from gradviz.capture.tensor_hooks import TensorHooks
 from gradviz.capture.transforms import TransformWatch
 from gradviz.capture.writes import Target, WriteLog
-from gradviz.model import operators
 from gradviz.model.errors import Stopped
-from gradviz.model.facts import BackwardPass, End, Fact, Refusal
-from gradviz.model.operators import Operator, operator
+from gradviz.model.facts import BackwardPass, End, Fact, FailedCall
+from gradviz.model.operators import Operator
 from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.steps import Detail
+from gradviz.operators import operator
 
 T = TypeVar("T")
 TORCH_VERSION = str(torch.__version__)
@@ -54,11 +56,11 @@ class Tracer:
         report: Callable[[Fact], None],
         on_fault: Callable[[Exception], None],
         must_stop: Callable[[], str | None],
-        wants_sample: Callable[[], bool],
+        needs: Callable[[], Detail],
     ) -> None:
         self._on_fault = on_fault
         self._must_stop = must_stop
-        self._wants_sample = wants_sample
+        self._needs = needs
         self.active = False
         self.may_stop = False
         self.escapes: deque[Value] = deque(maxlen=MAX_ESCAPES)
@@ -86,7 +88,7 @@ class Tracer:
         self._passes_in_round = 0
         self._rounds_at_step = 0
         self._is_step_counted = False
-        self._refusal: tuple[int, Refusal] | None = None
+        self._refusal: tuple[int, FailedCall] | None = None
 
     def start(self) -> None:
         for sentence in private.missing:
@@ -179,7 +181,7 @@ class Tracer:
     def note_loss(self, value: Value, call: Call) -> None:
         self.losses.note(value, call)
         unspent = self.losses.unspent
-        if value.tracked and unspent in (5, 17, 65, 257, 1025):
+        if value.requires_grad and unspent in (5, 17, 65, 257, 1025):
             evaluating = any(source.evaluated for source in value.inputs)
             if evaluating or self.ledger.sampled or unspent > 65:
                 self.census.take()
@@ -249,7 +251,7 @@ class Tracer:
         """All that a routine round needs at its end, as it leaves the watchers nothing to forget."""
         self.rounds += 1
         self._passes_in_round = 0
-        self.ledger.sampled = sampling.is_sampled_round(self.rounds) or self._wants_sample()
+        self.ledger.sampled = sampling.is_sampled_round(self.rounds) or self._needs() >= Detail.GRAPH
         self.escapes.clear()
         self.ledger.end_round()
 

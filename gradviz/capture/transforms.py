@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture import measure, private
 from gradviz.capture.finite import Call, ForwardCheck
 from gradviz.capture.ledger import MAX_CALLS, Ledger
-from gradviz.model import operators
 from gradviz.model.operators import Operator
 from gradviz.model.records import Taint, Value
 
@@ -54,7 +54,7 @@ class TransformWatch:
 
     def _record(self, op: Operator, tensor: Tensor, *inputs: Value) -> Value:
         site, module = self._ledger.sites.current()
-        return self._ledger.describe(op, site, module, inputs, tensor, tracked=True)
+        return self._ledger.describe(op, site, module, inputs, tensor, requires_grad=True)
 
     def _check(self, value: Value, tensor: Tensor, call: Call) -> None:
         op, finite = value.op, self._finite

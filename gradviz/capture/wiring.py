@@ -1,7 +1,7 @@
 """Tells from the records alone that a round built the same graph as an earlier one, which spares a walk."""
 
-from gradviz.model.operators import OUTSIDE
 from gradviz.model.records import NO_NODE, Value
+from gradviz.operators import OUTSIDE
 
 Wiring = list[object]
 
@@ -18,7 +18,7 @@ def wiring_of(calls: list[Value], nodes: range) -> Wiring | None:
             reached = value.last_node
             wiring += value.op, value.site, reached - start
             for source in value.inputs:
-                if source.tracked:
+                if source.requires_grad:
                     wiring.append(source.leaf or source.first_node - start)
         elif value.first_node != NO_NODE:
             return None

@@ -11,8 +11,9 @@ from torch import Tensor
 from gradviz.capture import measure, private
 from gradviz.capture.finite import Call, ForwardCheck
 from gradviz.capture.ledger import KEPT_ROUNDS, Ledger
-from gradviz.model.operators import OPTIMIZER_STEP, Operator
+from gradviz.model.operators import Operator
 from gradviz.model.records import Leaf, ModuleRecord, OptimizerRecord, Site, Value, Write
+from gradviz.operators import OPTIMIZER_STEP
 
 MAX_WRITES = 4_000
 MAX_AGE = 20_000

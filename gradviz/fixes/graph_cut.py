@@ -4,11 +4,11 @@ import ast
 from collections.abc import Callable
 from functools import partial
 
-from gradviz.evidence import cuts, lineage, manners, words
+from gradviz import operators
+from gradviz.analysis import cuts, lineage, manners, words
 from gradviz.fixes.graph_reused import detach_for, not_reentrant
 from gradviz.fixes.locate import argument, call_at, operand, own_call, torch_name
 from gradviz.fixes.offer import fix, need, offers, require
-from gradviz.model import operators
 from gradviz.model.facts import BackwardPass
 from gradviz.model.places import Fix
 from gradviz.model.records import Value

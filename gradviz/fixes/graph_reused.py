@@ -5,12 +5,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gradviz.evidence import lineage, naming, words
-from gradviz.evidence.carriers import Carrier
-from gradviz.evidence.constructions import constructions
+from gradviz import operators
+from gradviz.analysis import lineage, naming, words
+from gradviz.analysis.carriers import Carrier
+from gradviz.analysis.constructions import constructions
 from gradviz.fixes.locate import call_at, side_by_side
 from gradviz.fixes.offer import SAME_NUMBERS, fix, need, offers, require
-from gradviz.model import operators
 from gradviz.model.facts import BackwardPass, EarlierPass
 from gradviz.model.places import Fix
 from gradviz.model.records import Site

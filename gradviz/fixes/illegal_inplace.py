@@ -4,12 +4,12 @@ import ast
 import textwrap
 from functools import partial
 
-from gradviz.evidence import lineage, naming, words
+from gradviz import operators
+from gradviz.analysis import lineage, naming, words
 from gradviz.fixes import out_of_place
 from gradviz.fixes.locate import call_at, own_call, torch_name
 from gradviz.fixes.offer import SAME_NUMBERS, fix, need, offers, require
-from gradviz.model import operators
-from gradviz.model.facts import Refusal
+from gradviz.model.facts import FailedCall
 from gradviz.model.places import Fix
 from gradviz.model.records import Site, Value
 from gradviz.source import edits, names
@@ -17,7 +17,7 @@ from gradviz.source.edits import Patch
 from gradviz.source.search import called, following, keyword, parts
 
 
-def for_refusal(refusal: Refusal, write: Value) -> tuple[Fix, ...]:
+def for_refusal(refusal: FailedCall, write: Value) -> tuple[Fix, ...]:
     owner = need(refusal.base or refusal.target)
     elsewhere, copy = partial(_refused_elsewhere, write), partial(_copy_first, write)
     if not refusal.is_leaf or "out=" in refusal.error:
@@ -34,7 +34,7 @@ def for_refusal(refusal: Refusal, write: Value) -> tuple[Fix, ...]:
             ),
             most=1,
         )
-    collects = any(source.tracked for source in write.inputs[1:])
+    collects = any(source.requires_grad for source in write.inputs[1:])
     return offers(*([partial(_plain_accumulator, owner)] if collects else []), elsewhere, copy, most=1)
 
 

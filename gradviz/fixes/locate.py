@@ -3,8 +3,8 @@
 import ast
 import re
 
-from gradviz.evidence import naming
-from gradviz.evidence.constructions import constructions
+from gradviz.analysis import naming
+from gradviz.analysis.constructions import constructions
 from gradviz.fixes.offer import need, require
 from gradviz.model.records import Site, Value
 from gradviz.source import flow, names

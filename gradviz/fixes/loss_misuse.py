@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from functools import partial
 
-from gradviz.evidence import naming
+from gradviz.analysis import naming
 from gradviz.fixes.locate import call_at, layer_constructions, operand
 from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.places import Fix

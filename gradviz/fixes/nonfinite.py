@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
-from gradviz.evidence import naming, words
-from gradviz.evidence.constructions import optimizer_construction
+from gradviz import operators
+from gradviz.analysis import naming, words
+from gradviz.analysis.constructions import optimizer_construction
 from gradviz.fixes import stable_forms
 from gradviz.fixes.locate import call_at, layer_constructions, operand, own_call, torch_name
 from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.fixes.stable_forms import Scene
-from gradviz.model import operators
 from gradviz.model.facts import Damage
 from gradviz.model.places import Fix
 from gradviz.source import names
@@ -224,13 +224,13 @@ def _zeros_for_empty(scene: Scene) -> Fix:
 
 def _fill_missing(scene: Scene) -> Fix:
     """Sound for a feature, and for a target that is masked anyway; not for a target that is used."""
-    stop = need(next((each for each in scene.trail if each.value.tracked and each.value.inputs), None))
+    stop = need(next((each for each in scene.trail if each.value.requires_grad and each.value.inputs), None))
     user = stop.value
     position = need(
-        next((i for i, source in enumerate(user.inputs) if source.taint and not source.tracked), None)
+        next((i for i, source in enumerate(user.inputs) if source.taint and not source.requires_grad), None)
     )
     weighted = any(
-        each.value.op.family == "mul" and not all(s.tracked for s in each.value.inputs)
+        each.value.op.family == "mul" and not all(s.requires_grad for s in each.value.inputs)
         for each in scene.trail
     )
     is_feature = user.op.family in operators.LAYERS | {"batch_norm", "layer_norm", "matmul"}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gradviz.evidence import naming, words
+from gradviz.analysis import naming, words
 from gradviz.fixes.locate import argument, call_at, step_after, torch_name
 from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.places import Fix

@@ -4,8 +4,8 @@ import ast
 import textwrap
 from functools import partial
 
-from gradviz.evidence import carriers, lineage, naming, words
-from gradviz.evidence.carriers import Carrier
+from gradviz.analysis import carriers, lineage, naming, words
+from gradviz.analysis.carriers import Carrier
 from gradviz.fixes import recompute
 from gradviz.fixes.locate import call_at, step_after, stored_items
 from gradviz.fixes.offer import fix, need, offers, require

@@ -2,10 +2,10 @@
 
 import ast
 
-from gradviz.evidence import naming
+from gradviz import operators
+from gradviz.analysis import naming
 from gradviz.fixes.locate import call_at, layer_constructions, operand
 from gradviz.fixes.offer import require
-from gradviz.model import operators
 from gradviz.model.records import Value
 from gradviz.source import edits
 from gradviz.source.edits import Patch

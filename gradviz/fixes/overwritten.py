@@ -3,12 +3,12 @@
 import ast
 from functools import partial
 
-from gradviz.evidence import lineage, naming, timelines, words
-from gradviz.evidence.drawing import saved_value
+from gradviz import operators
+from gradviz.analysis import lineage, naming, timelines, words
+from gradviz.analysis.drawing import saved_value
 from gradviz.fixes import out_of_place
 from gradviz.fixes.locate import call_at, side_by_side
 from gradviz.fixes.offer import SAME_NUMBERS, fix, need, offers, require
-from gradviz.model import operators
 from gradviz.model.facts import BackwardNode, BackwardPass, Saved
 from gradviz.model.places import Fix
 from gradviz.model.records import Value, Write

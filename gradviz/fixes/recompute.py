@@ -2,10 +2,10 @@
 
 import ast
 
-from gradviz.evidence import lineage, naming
-from gradviz.evidence.carriers import Carrier
+from gradviz import operators
+from gradviz.analysis import lineage, naming
+from gradviz.analysis.carriers import Carrier
 from gradviz.fixes.offer import need, require
-from gradviz.model import operators
 from gradviz.model.facts import BackwardPass
 from gradviz.model.records import NO_NODE
 from gradviz.source import edits, names

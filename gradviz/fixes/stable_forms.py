@@ -4,10 +4,10 @@ import ast
 from itertools import chain, takewhile
 from typing import NamedTuple
 
-from gradviz.evidence import lineage, naming
+from gradviz import operators
+from gradviz.analysis import lineage, naming
 from gradviz.fixes.locate import call_at, operand, own_call, torch_name
 from gradviz.fixes.offer import fix, need, require
-from gradviz.model import operators
 from gradviz.model.facts import Damage
 from gradviz.model.places import Fix
 from gradviz.model.records import Taint, Value

@@ -3,7 +3,7 @@
 import ast
 from functools import partial
 
-from gradviz.evidence import naming
+from gradviz.analysis import naming
 from gradviz.fixes.locate import argument, call_at, side_by_side
 from gradviz.fixes.offer import fix, need, offers, require
 from gradviz.model.facts import Update

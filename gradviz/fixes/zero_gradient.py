@@ -3,7 +3,7 @@
 import ast
 from functools import partial
 
-from gradviz.evidence import naming
+from gradviz.analysis import naming
 from gradviz.fixes.locate import call_at, layer_constructions, operand, own_call, torch_name
 from gradviz.fixes.loss_misuse import set_axis
 from gradviz.fixes.offer import fix, need, offers, require

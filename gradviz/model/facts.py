@@ -9,6 +9,7 @@ from typing import Literal, final
 from msgspec import Struct
 
 from gradviz.model.records import Document, Leaf, OptimizerRecord, Site, Taint, Value, Write
+from gradviz.model.steps import Detail, StepSummary
 
 
 @final
@@ -67,11 +68,10 @@ class EarlierPass(Struct, frozen=True):
 class BackwardPass(Struct, eq=False, kw_only=True):
     """A call of `backward`, or of `autograd.grad` if it does not `accumulate` into `.grad`.
 
-    In a long run, passes that nothing sets apart are reported only in two steps of sixteen.
+    A pass that is due only `Detail.SUMMARY`, and that nothing sets apart, is not reported.
 
     `gradients` gives the norm of `.grad` afterwards for each leaf reached. `nodes` is filled in
-    on `sampled` passes and on failure; on `measured` ones, also with their saved tensors and the norms
-    of their gradients. `recent` and `escapes` are the calls since the last pass, and
+    from `Detail.GRAPH` on, and on failure. `recent` and `escapes` are the calls since the last pass, and
     those among them that turned a tensor into Python or NumPy data. Nodes below `trace_clock` are
     older than the trace. A pass that was not `observed` is pieced together afterwards: there those
     nodes are older than the failing step, and `recurring` values are made anew in every step.
@@ -83,8 +83,7 @@ class BackwardPass(Struct, eq=False, kw_only=True):
     accumulates: bool
     retained: bool
     nested: bool = False
-    sampled: bool = False
-    measured: bool = False
+    detail: Detail = Detail.GRADIENTS
     targets: tuple[Value, ...] = ()
     error: str | None = None
     loss: float | None = None
@@ -210,7 +209,7 @@ class Damage:
 
 @final
 @dataclass(slots=True, eq=False, kw_only=True)
-class Refusal:
+class FailedCall:
     """A call other than backward raised. The rest describes the tensor that it would have written."""
 
     call: Value
@@ -263,7 +262,7 @@ class Holder:
 
 @final
 @dataclass(slots=True, eq=False)
-class Census:
+class RetainedGraphs:
     """The variables that hold the graphs of several steps or forward passes."""
 
     step: int
@@ -272,7 +271,7 @@ class Census:
 
 @final
 @dataclass(slots=True, eq=False)
-class Wreckage:
+class NonfiniteState:
     """The names of the parameters and gradients that untraced code has left non-finite."""
 
     site: Site
@@ -289,5 +288,15 @@ class End:
 
 
 Fact = (
-    BackwardPass | Update | GradientDropped | LossCall | Damage | Refusal | Mutation | Census | Wreckage | End
+    StepSummary
+    | BackwardPass
+    | Update
+    | GradientDropped
+    | LossCall
+    | Damage
+    | FailedCall
+    | Mutation
+    | RetainedGraphs
+    | NonfiniteState
+    | End
 )

@@ -135,7 +135,7 @@ class Holding(NamedTuple):
 class Value(Struct, eq=False):
     """One state of one tensor, and the call that gave it that state.
 
-    The call made the backward nodes numbered [first_node, last_node). `tracked` is `requires_grad`.
+    The call made the backward nodes numbered [first_node, last_node).
     `index` is the position among the call's outputs; for a tensor from outside the trace, `site` is
     its first use and `index` its position among the arguments there. `total` is the sum of its
     elements, where that was checked; between sampled passes it may be just `FINITE`. `evaluated`
@@ -152,7 +152,7 @@ class Value(Struct, eq=False):
     inputs: Final[tuple[Value, ...]]
     shape: tuple[int, ...]
     dtype: object
-    tracked: bool
+    requires_grad: bool
     ref: Callable[[], object]
     first_node: int = NO_NODE
     last_node: int = NO_NODE

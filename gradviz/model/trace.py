@@ -13,6 +13,13 @@ FORMAT = 1
 Status = Literal["running", "finished", "failed", "interrupted"]
 
 
+class FailedRule(Struct, frozen=True, kw_only=True):
+    """A rule that raised, and was switched off for the rest of the trace."""
+
+    kind: str
+    fault: str
+
+
 class TraceData(Struct, frozen=True, kw_only=True):
     """Everything known about one trace.
 
@@ -20,6 +27,7 @@ class TraceData(Struct, frozen=True, kw_only=True):
     when gradviz itself failed and stopped tracing. `graph` and `timelines` show an ordinary step.
     `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
     One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
+    `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
     """
 
     format: int = FORMAT
@@ -46,3 +54,5 @@ class TraceData(Struct, frozen=True, kw_only=True):
     rank: int | None = None
     world_size: int | None = None
     missing_ranks: tuple[int, ...] = ()
+    unseen_backward_calls: int = 0
+    failed_rules: tuple[FailedRule, ...] = ()

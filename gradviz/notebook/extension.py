@@ -3,10 +3,10 @@
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 
-from gradviz.cure import origin
 from gradviz.notebook import history, registry
 from gradviz.notebook.magics import GradtraceMagics
 from gradviz.notebook.tracer import CellTracer
+from gradviz.verify import origin
 
 
 def load(shell: InteractiveShell) -> None:

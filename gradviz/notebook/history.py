@@ -7,8 +7,8 @@ from pathlib import Path
 from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
 
-from gradviz.cure.program import Execution
 from gradviz.source.cells import Cell
+from gradviz.verify.program import Execution
 
 _executions: list[Execution] = []
 _blocks: Counter[int] = Counter()

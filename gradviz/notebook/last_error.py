@@ -8,11 +8,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
 
 from gradviz import api
-from gradviz.cure import origin
 from gradviz.notebook import history, registry
 from gradviz.notebook.faults import contained
 from gradviz.notebook.output import CellOutput
 from gradviz.source.cells import Cell
+from gradviz.verify import origin
 
 # These decide only whether to print the hint. No diagnosis rests on them.
 _AUTOGRAD_ERROR = re.compile(

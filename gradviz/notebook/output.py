@@ -10,13 +10,13 @@ from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
-from gradviz.cure.origin import Origin
 from gradviz.model.trace import TraceData
 from gradviz.notebook import verifying
 from gradviz.notebook.faults import contained
 from gradviz.notebook.saved_output import saved_forms
 from gradviz.render import bundles
 from gradviz.render.text import render_text
+from gradviz.verify.origin import Origin
 
 if TYPE_CHECKING:
     from gradviz.notebook.widget import TraceWidget

@@ -7,8 +7,6 @@ from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
 
 from gradviz import api
-from gradviz.cure.origin import Origin, of_cells
-from gradviz.cure.program import Program
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
@@ -17,6 +15,8 @@ from gradviz.notebook.faults import contained
 from gradviz.notebook.output import CellOutput
 from gradviz.notebook.syntax import Options
 from gradviz.source.cells import Cell
+from gradviz.verify.origin import Origin, of_cells
+from gradviz.verify.program import Program
 
 if TYPE_CHECKING:
     from gradviz.session import Session

@@ -104,7 +104,7 @@ def _parse(line: str) -> tuple[str | None, Options]:
 
 
 def _check_kind(kind: str) -> None:
-    from gradviz.rules import KINDS
+    from gradviz.kinds import KINDS
 
     if kind not in KINDS:
         close = difflib.get_close_matches(kind, KINDS, n=1)

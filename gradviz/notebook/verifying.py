@@ -13,14 +13,14 @@ import msgspec
 from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
 
-from gradviz.cure.origin import Origin
-from gradviz.cure.program import Program, warning
-from gradviz.cure.report import table
-from gradviz.cure.results import Replay, Verification
-from gradviz.cure.verify import TIMEOUT, Progress, step_limit, verify
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
+from gradviz.verify.origin import Origin
+from gradviz.verify.program import Program, warning
+from gradviz.verify.report import table
+from gradviz.verify.results import Replay, Verification
+from gradviz.verify.verify import TIMEOUT, Progress, step_limit, verify
 
 TARGET = "gradviz.verify"
 MAX_TRACES = 64

@@ -7,6 +7,7 @@
  * when gradviz itself failed and stopped tracing. `graph` and `timelines` show an ordinary step.
  * `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
  * One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
+ * `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
  */
 export interface TraceData {
   format: 1;
@@ -33,6 +34,8 @@ export interface TraceData {
   rank: number | null;
   world_size: number | null;
   missing_ranks: number[];
+  unseen_backward_calls: number;
+  failed_rules: FailedRule[];
 }
 /**
  * One root cause.
@@ -268,4 +271,11 @@ export interface LayerHistory {
   name: string;
   gradient_norm: (number | 'nonfinite' | null)[];
   update_ratio: (number | 'nonfinite' | null)[];
+}
+/**
+ * A rule that raised, and was switched off for the rest of the trace.
+ */
+export interface FailedRule {
+  kind: string;
+  fault: string;
 }

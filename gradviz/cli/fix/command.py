@@ -10,7 +10,6 @@ from gradviz.cli import notebooks, terminal
 from gradviz.cli.fix import files, verification
 from gradviz.cli.invocation import Invocation
 from gradviz.cli.status import NOT_CURED, CommandError
-from gradviz.cure.edits import CannotApply
 from gradviz.model import storage
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
@@ -18,6 +17,7 @@ from gradviz.model.trace import TraceData
 from gradviz.ranks import folders
 from gradviz.render.characters import visible
 from gradviz.render.text import render_fix, render_headline
+from gradviz.verify.edits import CannotApply
 
 
 @dataclass(frozen=True)

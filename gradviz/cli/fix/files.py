@@ -6,10 +6,10 @@ from pathlib import Path
 from gradviz.cli import notebooks
 from gradviz.cli.notebooks import CodeCell
 from gradviz.cli.status import CommandError
-from gradviz.cure.edits import apply_edits, edited_files, read_source
 from gradviz.model.places import Edit, Fix
 from gradviz.render.summary import document
 from gradviz.source import documents
+from gradviz.verify.edits import apply_edits, edited_files, read_source
 
 _CODE = (".py", ".pyw", ".ipynb")
 

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from gradviz.cli import terminal
 from gradviz.cli.invocation import Invocation
 from gradviz.cli.status import CommandError
-from gradviz.cure.program import Execution, Program, warning
-from gradviz.cure.results import Verification
-from gradviz.cure.verify import TIMEOUT, verify
 from gradviz.model.findings import Finding
 from gradviz.model.places import Edit, Fix, Place
 from gradviz.model.trace import TraceData
 from gradviz.ranks.merge import name_ranks
 from gradviz.ranks.process import JOB_OF_ONE
+from gradviz.verify.program import Execution, Program, warning
+from gradviz.verify.results import Verification
+from gradviz.verify.verify import TIMEOUT, verify
 
 
 def is_cured(

@@ -1,0 +1,131 @@
+"""The user's names and places for recorded values."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from gradviz import operators
+from gradviz.analysis import words
+from gradviz.model.facts import BackwardPass
+from gradviz.model.places import Place, Related
+from gradviz.model.records import Document, Leaf, Site, Value
+from gradviz.source import cells, documents, names, places
+from gradviz.source.syntax import Span, innermost, span_of
+
+_FROM_OUTSIDE = (operators.OUTSIDE, operators.GRADIENT)
+
+
+def name_of(value: Value) -> str | None:
+    """The variable that holds a value, if it has one."""
+    if value.leaf is not None and value.leaf.name:
+        return value.leaf.name
+    if value.op in _FROM_OUTSIDE:
+        given = names.argument(value.site, value.index)
+        return value.names[0] if value.names else given and given.text
+    if receivers := names.receivers(value.site):
+        return names.without_index(receivers[min(value.index, len(receivers) - 1)]).text
+    if value.op.in_place and (target := names.written(value.site)):
+        return target.text
+    return value.names[0] if value.names else None
+
+
+def call_text(site: Site, fallback: str) -> str:
+    """What the user wrote at a site."""
+    span = innermost(site)
+    if span is None:
+        return fallback
+    return names.abbreviate(
+        span.statement if isinstance(getattr(span.node, "ctx", None), ast.Store) else span
+    )
+
+
+def text_of(value: Value) -> str:
+    """A value's name, or else the expression that made it."""
+    return name_of(value) or call_text(value.site, value.op.name)
+
+
+def operand_text(user: Value, source: Value) -> str:
+    """How the call `user` refers to one of its operands."""
+    given = names.argument(user.site, 0) if user.inputs and user.inputs[0] is source else None
+    direct = given is not None and source.site.frames[:1] != user.site.frames[:1]
+    return given.text if given and direct and source.leaf is None else text_of(source)
+
+
+def operation(value: Value) -> str:
+    """The operation in backticks, with its module where a library ran it."""
+    module = module_of(value) if in_library_module(value) else None
+    return words.code(value.op.name) + (f" in {words.code(module)}" if module else "")
+
+
+def in_library_module(value: Value) -> bool:
+    """Whether the call was made by a layer that the user did not write."""
+    return value.module is not None and value.site.passes_through("Module._call_impl")
+
+
+def module_of(value: Value) -> str | None:
+    return value.module and (value.module.name or value.module.kind)
+
+
+def place_of(value: Value) -> Place:
+    return places.of_site(value.site, module_of(value))
+
+
+def mention(value: Value, role: str, label: str) -> Related:
+    return places.related(place_of(value), role, label)
+
+
+def mention_site(site: Site, role: str, label: str) -> Related:
+    return places.related(places.of_site(site), role, label)
+
+
+def mention_span(span: Span, role: str, label: str) -> Related:
+    return places.related(places.of_span(span), role, label)
+
+
+def in_step(backward: BackwardPass) -> str:
+    return f", in step {backward.step}" if backward.observed else ""
+
+
+def leaf_names(leaves: Iterable[Leaf]) -> list[str]:
+    return list(dict.fromkeys(leaf.name for leaf in leaves if leaf.name))
+
+
+def one_per_layer(paths: Iterable[str]) -> list[str]:
+    """The same paths, with one of each layer first, so that a short list shows the most."""
+    found = list(dict.fromkeys(paths))
+    firsts = {path.rpartition(".")[0] or path: path for path in reversed(found)}
+    return sorted(found, key=lambda path: path not in firsts.values())
+
+
+def parameters(paths: Iterable[str]) -> str:
+    """Words for some parameters."""
+    return words.listed(map(words.code, one_per_layer(paths)), 2, "more parameters") or "the parameters"
+
+
+def spans_of(site: Site) -> list[Span]:
+    return [span for frame in site.frames if (span := span_of(frame))]
+
+
+def is_in_closure(site: Site) -> bool:
+    """Whether a site is in a function that was handed to an optimizer's `step`."""
+    for inner, caller in pairwise(site.frames):
+        call = span_of(caller)
+        if call is not None and call.arguments and ".step(" in call.text and inner.code.co_name != "step":
+            return True
+    return False
+
+
+def documents_near(site: Site, more: Iterable[Document] = ()) -> Iterator[Document]:
+    """Where to look for a definition: the code on the stack, other code that ran, then earlier cells."""
+    earlier = map(documents.of_cell, cells.newest_first())
+    on_stack = [frame.document for frame in site.frames if frame.document]
+    yield from dict.fromkeys([*on_stack, *more, *earlier])
+
+
+def origin_of(value: Value) -> Span | None:
+    """The statement that made a tensor which no traced call made, found from its first use or its name."""
+    given = names.argument(value.site, value.index)
+    if given is not None and (found := names.definition(given, spans_of(value.site)[1:])):
+        return found
+    known = [*([names.without_index(given).text] if given else []), *value.names]
+    return next((each for name in known for each in names.bindings(name, documents_near(value.site))), None)

@@ -1,0 +1,124 @@
+"""The life of a saved tensor, version by version."""
+
+from gradviz import operators
+from gradviz.analysis import naming
+from gradviz.analysis.drawing import Drawing, saved_name, saved_value
+from gradviz.model.facts import BackwardNode, BackwardPass, Saved
+from gradviz.model.findings import Timeline, VersionEvent
+from gradviz.model.places import Place
+from gradviz.model.records import Value, Write
+from gradviz.source import names, places
+
+MAX_WRITES_SHOWN = 4
+MAX_TIMELINES = 24
+
+
+def writes_after(node: BackwardNode, saved: Saved) -> list[Write]:
+    """The writes that made a saved tensor's version differ from the one that was saved."""
+    expected = saved.expected
+    if expected is None:
+        return []
+    # A call's own write begins before its nodes are made, but may follow one of them saving.
+    begun = node.value.first_node if node.value and node.value.op is not operators.OUTSIDE else node.number
+    return [w for w in saved.writes if not w.unversioned and (w.version or 0) > expected and w.clock >= begun]
+
+
+def written_name(write: Write) -> str | None:
+    """The variable through which a write was made."""
+    if write.optimizer is not None:
+        return None
+    target = names.written(write.site)
+    return target.text if target and not _initialises(write) and "embedding" not in write.op.family else None
+
+
+def _initialises(write: Write) -> bool:
+    return any(frame.code.co_name == "__init__" for frame in write.site.library)
+
+
+def first_state(value: Value) -> Value:
+    """The call that allocated a value's memory, before all views of it and writes to it."""
+    seen = {value}
+    while (value.op.view or value.op.in_place) and value.inputs and value.inputs[0] not in seen:
+        seen.add(value := value.inputs[0])
+    return value
+
+
+def of_saved(
+    name: str,
+    backward: BackwardPass,
+    node: BackwardNode,
+    saved: Saved,
+    culprit: Write | None,
+    drawing: Drawing,
+) -> Timeline:
+    """`culprit` is the write that broke the tensor, if it was seen."""
+    version = saved.version if saved.expected is None else saved.expected
+    own = saved_value(saved, node.value) or (culprit and culprit.target)
+    later = writes_after(node, saved) or ([culprit] if culprit else [])
+    events = []
+    origin = own and first_state(own)
+    if origin is not None and origin.op is not operators.OUTSIDE and saved.leaf is None:
+        place = naming.place_of(origin)
+        events.append(
+            VersionEvent(
+                action="created", version=0, step=origin.step, place=place, node=drawing.id_of(origin)
+            )
+        )
+    # Earlier writes at this address may have been to a storage that has since been freed.
+    before = [
+        write
+        for write in saved.writes
+        if write not in later
+        and write.clock <= node.number
+        and (write.version or 0) <= (version or 0)
+        and origin is not None
+        and first_state(write.target) is origin
+    ]
+    events += [_written(write, name, False, drawing) for write in before[-MAX_WRITES_SHOWN:]]
+    traced = node.value is not None and node.value.op is not operators.OUTSIDE
+    place = naming.place_of(node.value) if node.value and traced else Place()
+    step = node.value.step if node.value and traced else None
+    events.append(
+        VersionEvent(action="saved", version=version, step=step, place=place, node=drawing.id_of(node))
+    )
+    events += [_written(write, name, write is culprit, drawing) for write in later[:MAX_WRITES_SHOWN]]
+    needed = VersionEvent(
+        action="needed",
+        version=version,
+        step=backward.step,
+        place=places.of_site(backward.site),
+        conflict=bool(later) or saved.expected is not None,
+        node=drawing.id_of(node),
+    )
+    return Timeline(
+        name=name, shape=tuple(own.shape) if own and saved.leaf else saved.shape, events=(*events, needed)
+    )
+
+
+def of_pass(backward: BackwardPass, drawing: Drawing) -> tuple[Timeline, ...]:
+    """The named tensors that an ordinary pass used, those that were written to first."""
+    found: dict[int, tuple[str, BackwardNode, Saved]] = {}
+    for node in reversed(backward.nodes):
+        for saved in node.saved:
+            if (
+                saved.storage
+                and saved.storage not in found
+                and len(found) < 8 * MAX_TIMELINES
+                and (name := saved_name(saved, node.value))
+            ):
+                found[saved.storage] = name, node, saved
+    chosen = sorted(found.values(), key=lambda each: not each[2].version)[:MAX_TIMELINES]
+    return tuple(of_saved(name, backward, node, saved, None, drawing) for name, node, saved in chosen)
+
+
+def _written(write: Write, name: str, conflict: bool, drawing: Drawing) -> VersionEvent:
+    through = written_name(write)
+    return VersionEvent(
+        action="created" if _initialises(write) else "written",
+        version=write.version,
+        step=write.step,
+        place=places.of_site(write.site),
+        through=through if through != name else None,
+        conflict=conflict,
+        node=drawing.id_of(write.result),
+    )

@@ -1,0 +1,84 @@
+from gradviz.analysis import naming, words
+from gradviz.analysis.drawing import Drawing
+from gradviz.kinds.base import Rule
+from gradviz.model.facts import BackwardPass, Fact, FailedCall
+from gradviz.model.findings import Finding
+from gradviz.model.records import Site, Value
+from gradviz.source import places
+
+_ABOUT_AUTOGRAD = ("grad", "backward", "leaves", "leaf variable")
+_ADVICE = {
+    "implicitly created only for scalar outputs": "reduce the loss to one number, with `.mean()` or `.sum()`",
+    "Use tensor.detach().numpy()": "detach it if it is only logged; if the loss depends on it, stay in torch",
+    "differentiated Tensors does not require grad": "call `requires_grad_()` on it before the forward pass",
+    "graph leaves) support the deepcopy": "detach the tensors that the object stores, then copy it",
+    "incorrect number of gradients": "return one gradient, or None, for each argument of `forward`",
+    "not have been used in the graph": "differentiate with respect to the very tensor that went into the "
+    "forward pass",
+}
+
+
+class AutogradError(Rule):
+    """PyTorch raised an autograd error that no other rule explains.
+
+    The finding gives the message, the line, and what was observed: the tensors involved and how far
+    backward got. It exists so that a failed run never shows a clean result.
+    """
+
+    kind = "autograd-error"
+    facts = (BackwardPass, FailedCall)
+    error_texts = (
+        "grad can be implicitly created only for scalar outputs",
+        "Can't call numpy() on Tensor that requires grad",
+        "One of the differentiated Tensors does not require grad",
+    )
+
+    def observe(self, fact: Fact) -> None:
+        if not isinstance(fact, BackwardPass | FailedCall) or fact.error is None:
+            return
+        error = fact.error
+        if error in self.report.explained_errors:
+            return
+        if isinstance(fact, BackwardPass):
+            values = (*fact.roots, *fact.targets)
+            self.add(fact.site, lambda: self._finding(error, fact.site, fact.step, values, fact))
+        elif any(phrase in error.lower() for phrase in _ABOUT_AUTOGRAD):
+            call = fact.call
+            self.add(call.site, lambda: self._finding(error, call.site, call.step, call.inputs, None))
+
+    def _finding(
+        self, error: str, site: Site, step: int, values: tuple[Value, ...], backward: BackwardPass | None
+    ) -> Finding:
+        drawing = Drawing(backward, values)
+        inner = [node for node in backward.nodes if node.leaf is None] if backward else []
+        ran = [node for node in inner if node.ran]
+        stuck = (backward and backward.failed_node) or next(
+            (node for node in inner if ran and not node.ran), None
+        )
+        tensors = [
+            f"{words.code(naming.text_of(value))} has shape {words.shape(value.shape)} and "
+            f"{'requires' if value.requires_grad else 'does not require'} grad"
+            for value in values[:3]
+        ]
+        return self.finding(
+            "error",
+            f"{words.code(naming.call_text(site, 'autograd'))} raised an autograd error",
+            places.of_site(site),
+            label="raised here; no rule traced it further back",
+            step=step,
+            names=map(naming.name_of, values),
+            related=[
+                stuck
+                and stuck.value
+                and naming.mention(stuck.value, "failed", "backward got no further than this")
+            ],
+            notes=[
+                error.splitlines()[0][:400],
+                *tensors,
+                f"backward ran {len(ran)} of {words.counted(len(inner), 'node')}" if ran else None,
+            ],
+            help=[advice for phrase, advice in _ADVICE.items() if phrase in error],
+            graph=drawing.graph,
+            culprit_node=drawing.first_id([stuck, *values]),
+            focus=drawing.ids_of([stuck, *values[:4]]),
+        )

@@ -1,0 +1,87 @@
+from collections import deque
+
+from gradviz.analysis import naming, words
+from gradviz.analysis.drawing import Drawing
+from gradviz.fixes.stale_gradient import for_stale
+from gradviz.kinds.base import Report, Rule
+from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
+from gradviz.model.findings import Finding
+from gradviz.model.records import Site
+from gradviz.source import places
+
+
+class StaleGradient(Rule):
+    """A step uses gradients that an earlier step already used.
+
+    Backward adds to `.grad`; it does not replace it. Unless the gradients are cleared between one step
+    and the next backward, each step applies the sum of all the gradients so far. Adding up several
+    backward passes before one step is gradient accumulation, and is healthy.
+
+    The culprit is the step.
+    """
+
+    kind = "stale-gradient"
+    facts = (BackwardPass, Update)
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self._backward: BackwardPass | None = None
+        self._passes: deque[Site] = deque(maxlen=64)
+        self._counted: tuple[object, int] | None = None
+
+    def observe(self, fact: Fact) -> None:
+        if isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
+            if self._backward is not None and self._backward.step != fact.step:  # by a step not reported
+                self._passes.clear()
+            self._backward = fact
+            self._passes.append(fact.site)
+        elif isinstance(fact, Update):
+            stale = [use for use in fact.leaves if use.reused_from is not None]
+            latest = self._backward.gradients if self._backward and self._passes else None
+            if latest is not None and not any(use.leaf in latest for use in fact.leaves):
+                stale = []  # it steps a model that is no longer in use, so the fault is in what it holds
+            # A hand-written step updates one leaf at a time, and counts once.
+            if stale and self._counted != (fact.optimizer, fact.step):
+                self._counted = fact.optimizer, fact.step
+                self.add(fact.optimizer, lambda: self._finding(fact, stale))
+            self._passes.clear()
+
+    def _finding(self, update: Update, stale: list[LeafUpdate]) -> Finding:
+        backward = self._backward
+        optimizer = update.optimizer and update.optimizer.name
+        leaves = naming.leaf_names(use.leaf for use in stale)
+        others = sum(use.has_gradient for use in update.leaves) - len(stale)
+        clear = (
+            words.code(f"{optimizer or 'optimizer'}.zero_grad()") if update.optimizer else "`.grad.zero_()`"
+        )
+        drawing = Drawing(backward)
+        values = (
+            [node for node in backward.nodes if node.leaf in {use.leaf for use in stale}] if backward else []
+        )
+        return self.finding(
+            "error",
+            f"{words.code(naming.call_text(update.site, 'the step'))} uses gradients that step "
+            f"{min(stale[0].reused_from or 0, update.step - 1)} already used",
+            places.of_site(update.site),
+            label="applies the old gradients again",
+            step=update.step,
+            names=[optimizer, *naming.one_per_layer(leaves)],
+            related=[
+                backward and naming.mention_site(backward.site, "backward", "adds to the old gradients")
+            ],
+            notes=[
+                f"nothing cleared the gradient of {naming.parameters(leaves)} since then, "
+                "and backward adds to what is there",
+                f"the gradients of {words.counted(others, 'other parameter')} were cleared"
+                if others
+                else None,
+            ],
+            help=[
+                f"call {clear} once for each step; each step then follows its own batch, "
+                "not the sum of all before it"
+            ],
+            fixes=for_stale(update, list(self._passes)),
+            graph=drawing.graph,
+            culprit_node=drawing.first_id(values),
+            focus=drawing.ids_of([*values[:4], *(backward.roots if backward else ())]),
+        )

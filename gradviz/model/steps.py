@@ -1,0 +1,70 @@
+"""How closely a step is looked at, and the summary that every step yields however that is."""
+
+from collections.abc import Set
+from enum import IntEnum
+from typing import final
+
+from msgspec import Struct
+
+from gradviz.model.records import Leaf, OptimizerRecord, Site
+
+
+class Detail(IntEnum):
+    """Each level includes those before it. Errors and non-finite values are looked for at all of them."""
+
+    SUMMARY = 0
+    """The `StepSummary` alone."""
+    GRADIENTS = 1
+    """A `BackwardPass` with each leaf's gradient norm, and the `Update` that follows it."""
+    GRAPH = 2
+    """The pass's nodes, the operands of losses, and the program's own reads of `.grad`."""
+    NODES = 3
+    """Each node's saved tensors, and the norms of its gradients."""
+
+
+@final
+class Descent(Struct, frozen=True):
+    """A backward pass that added to `.grad`.
+
+    `loss` is None unless it began at one number. `gradient_norm` is that of the `.grad` of all `leaves`
+    afterwards, so it includes what earlier passes left there. Both are without a GradScaler's factor.
+    """
+
+    site: Site
+    loss: float | None
+    gradient_norm: float
+    leaves: Set[Leaf]
+
+
+@final
+class Clearing(Struct, frozen=True):
+    """Gradients were zeroed or set to None. Those of `unused` had not been applied by any update."""
+
+    site: Site
+    leaves: Set[Leaf]
+    unused: Set[Leaf]
+
+
+@final
+class Stepping(Struct, frozen=True):
+    """An update applied the gradients of `leaves`. With no `optimizer`, it was written by hand.
+
+    There is a learning rate for each parameter group, which is None if it is not a plain number.
+    """
+
+    site: Site
+    optimizer: OptimizerRecord | None
+    leaves: Set[Leaf]
+    learning_rates: tuple[float | None, ...] = ()
+
+
+@final
+class StepSummary(Struct, frozen=True):
+    """What one step did with gradients, in order. Of a very long step, the first events are `omitted`.
+
+    A step ends with an optimizer's update or, with no optimizer, when the next backward begins.
+    """
+
+    step: int
+    events: tuple[Descent | Clearing | Stepping, ...]
+    omitted: int = 0

@@ -1,0 +1,62 @@
+"""Looks torch functions up in the table. No other code knows one by its name."""
+
+from functools import cache
+
+from gradviz.model.operators import Operator, Trait
+from gradviz.operators import table
+
+_FAMILIES = {trait: frozenset(names.split()) for trait, names in table.FAMILIES.items()}
+_HARMLESS = (Trait.VIEW, Trait.COPY, Trait.BOUNDED, Trait.CONSTANT, Trait.UNINITIALISED, Trait.FILL)
+_SAFE_DERIVATIVES = frozenset(table.SAFE_DERIVATIVES.split())
+
+# Origins of values that no call of a torch function accounts for.
+OUTSIDE = Operator("input", "input")
+GRADIENT = Operator("gradient", "gradient")
+REWRAPPED = Operator("Parameter", "Parameter")
+SET_DATA = Operator(".data =", ".data =")
+AUTOGRAD_GRAD = Operator("autograd.grad", "autograd.grad")
+OPTIMIZER_STEP = Operator("optimizer step", "optimizer step")
+
+
+@cache
+def operator(name: str) -> Operator:
+    """The operator for a function's `__name__`. A dunder keeps its underscores if the table has them."""
+    dunder = name.startswith("__") and not any(name in names for names in _FAMILIES.values())
+    shown = name.strip("_") if dunder else name
+    if dunder:
+        in_place = shown in table.IN_PLACE_DUNDERS.split()
+    else:
+        in_place = name.endswith("_") and not name.endswith("__")
+    family = shown[:-1] if in_place and not dunder else table.SPELLINGS.get(shown, shown)
+    traits = frozenset(trait for trait, names in _FAMILIES.items() if family in names)
+    return Operator(
+        name=shown,
+        family=family,
+        traits=traits | {Trait.QUERY} if name.startswith("is_") else traits,
+        in_place=in_place,
+        creates_nonfinite=traits.isdisjoint(_HARMLESS),
+        operands=0 if Trait.SHAPE_ONLY in traits else 1 if Trait.FIRST_ONLY in traits else None,
+        fills=Trait.FILL in traits,
+        view=Trait.VIEW in traits,
+        is_loss=Trait.LOSS in traits,
+    )
+
+
+@cache
+def custom_function(name: str) -> Operator:
+    """The operator for a subclass of `torch.autograd.Function`."""
+    return Operator(name, "custom function", creates_nonfinite=True)
+
+
+def has_safe_derivative(node_name: str) -> bool:
+    stem, backward, overload = node_name.rpartition("Backward")
+    return bool(backward) and stem in _SAFE_DERIVATIVES and (not overload or overload.isdigit())
+
+
+VIEWS, COPIES, CASTS = _FAMILIES[Trait.VIEW], _FAMILIES[Trait.COPY], _FAMILIES[Trait.CAST]
+BOUNDED, CONSTANTS, FILLS = _FAMILIES[Trait.BOUNDED], _FAMILIES[Trait.CONSTANT], _FAMILIES[Trait.FILL]
+UNINITIALISED, FROM_PYTHON = _FAMILIES[Trait.UNINITIALISED], _FAMILIES[Trait.FROM_PYTHON]
+TO_PYTHON, SOFTMAXES, SUMS = _FAMILIES[Trait.TO_PYTHON], _FAMILIES[Trait.SOFTMAX], _FAMILIES[Trait.SUM]
+ATTENTION, PRODUCTS, LAYERS = _FAMILIES[Trait.ATTENTION], _FAMILIES[Trait.PRODUCT], _FAMILIES[Trait.LAYER]
+ARITHMETIC, MIXING, LOSSES = _FAMILIES[Trait.ARITHMETIC], _FAMILIES[Trait.MIXING], _FAMILIES[Trait.LOSS]
+DISTANCE_LOSSES = _FAMILIES[Trait.DISTANCE_LOSS]

@@ -1,0 +1,82 @@
+"""All that gradviz knows about torch functions, by name. Unknown ones get the most careful treatment."""
+
+from gradviz.model.operators import Trait
+
+_ATTENTION = "multi_head_attention_forward scaled_dot_product_attention"
+_DISTANCE_LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss"
+_LAYERS = """
+    linear bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru
+    rnn_tanh rnn_relu lstm_cell gru_cell"""
+_PRODUCTS = "mul multiply div divide true_divide"
+_UNINITIALISED = "empty empty_like empty_strided new_empty new"
+
+FAMILIES: dict[Trait, str] = {
+    Trait.VIEW: """
+        view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t T mT H mH
+        movedim moveaxis swapaxes swapdims expand expand_as broadcast_to broadcast_tensors narrow select
+        getitem split split_with_sizes chunk tensor_split unbind diagonal unfold as_strided ravel
+        contiguous detach data real imag view_as_real view_as_complex cpu""",
+    Trait.COPY: """
+        clone deepcopy cat concat concatenate stack hstack vstack repeat repeat_interleave tile flip roll
+        rot90 gather index_select masked_select take take_along_dim triu tril embedding float double
+        pin_memory _pack_padded_sequence _pad_packed_sequence""",
+    Trait.CAST: "to type type_as half bfloat16 float double cuda cpu",
+    Trait.BOUNDED: """
+        relu relu6 leaky_relu gelu silu elu tanh sigmoid hardtanh hardsigmoid softsign sin cos atan erf abs
+        neg sign sgn round floor ceil trunc clamp clamp_min clamp_max clip max min maximum minimum amax
+        amin sort topk dropout dropout1d dropout2d dropout3d max_pool1d max_pool2d max_pool3d
+        adaptive_avg_pool1d adaptive_avg_pool2d avg_pool2d""",
+    Trait.CONSTANT: """
+        zeros ones eye arange linspace rand randn randint randperm zero normal uniform bernoulli
+        kaiming_uniform zeros_like ones_like rand_like randn_like randint_like new_zeros new_ones""",
+    Trait.UNINITIALISED: _UNINITIALISED,
+    Trait.FILL: "full full_like new_full fill fill_diagonal masked_fill index_fill where setitem pad",
+    Trait.FROM_PYTHON: "tensor as_tensor asarray new_tensor",
+    Trait.TO_PYTHON: "item tolist numpy array __float__ __int__",
+    Trait.SHARES_WITH_NUMPY: "numpy array",
+    Trait.SHAPE_ONLY: f"""{_UNINITIALISED}
+        zeros_like ones_like rand_like randn_like randint_like full_like new_zeros new_ones new_full""",
+    Trait.FIRST_ONLY: "to type_as view_as reshape_as expand_as",
+    Trait.SOFTMAX: "softmax log_softmax softmin gumbel_softmax logsumexp",
+    Trait.ATTENTION: _ATTENTION,
+    Trait.SUM: "add sub rsub subtract neg negative sum mean nansum nanmean",
+    Trait.PRODUCT: _PRODUCTS,
+    Trait.DIVISION: "div divide true_divide floor_divide addcdiv _foreach_div _foreach_addcdiv",
+    Trait.ARITHMETIC: f"add sub rsub subtract neg negative pow {_PRODUCTS}",
+    Trait.LAYER: _LAYERS,
+    Trait.MIXING: f"""{_LAYERS} {_ATTENTION}
+        matmul mm bmm addmm baddbmm einsum dot mv inv inverse solve cholesky""",
+    Trait.LOSS: f"""{_DISTANCE_LOSSES}
+        cross_entropy nll_loss ctc_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits
+        multilabel_soft_margin_loss""",
+    Trait.DISTANCE_LOSS: _DISTANCE_LOSSES,
+    Trait.ALIGNING_LOSS: "ctc_loss",
+    Trait.TAKES_LOG_PROBABILITIES: "nll_loss ctc_loss kl_div",
+    Trait.OVERWRITES: "copy",
+    Trait.ZEROES: "zero _foreach_zero",
+    Trait.WRITES_BY_INDEX: """
+        index_copy index_add index_put index_fill index_reduce scatter scatter_add scatter_reduce put
+        setitem""",
+    Trait.KEEPS_STATISTICS: "batch_norm instance_norm",
+    Trait.RENORMS_TABLE: "embedding embedding_bag",
+    Trait.UNVERSIONED: "data",
+    Trait.SETS_REQUIRES_GRAD: "requires_grad detach",
+    Trait.QUERY: """
+        dim size numel stride ndimension nelement element_size storage_offset data_ptr untyped_storage
+        get_device retain_grad share_memory _set_grad_enabled _is_view len repr format hash reduce_ex
+        setstate dir index __bool__ device _record_function_enter_new _record_function_exit
+        _has_compatible_shallow_copy_type""",
+    Trait.TENSOR_ATTRIBUTE: "data T mT H mH real imag",
+    Trait.REGISTERS_HOOK: "register_hook register_post_accumulate_grad_hook",
+}
+
+IN_PLACE_DUNDERS = "setitem iand ior ixor ilshift irshift iadd isub imul idiv ipow imod"
+SPELLINGS = {"rdiv": "div", "rtruediv": "div", "truediv": "div", "rpow": "pow", "rmatmul": "matmul"}
+
+SAFE_DERIVATIVES = """
+    Add Sub Rsub Mul Neg Addmm Baddbmm Mm Bmm Mv Dot T Transpose Permute View UnsafeView Reshape
+    ReshapeAlias Expand Squeeze Unsqueeze Select Slice Split SplitWithSizes UnsafeSplit Unbind Cat
+    Stack Clone Alias AsStrided Index Gather Sum Mean Relu LeakyRelu Gelu Silu Tanh Sigmoid Softmax
+    LogSoftmax NllLoss MseLoss Convolution Embedding NativeLayerNorm NativeBatchNorm NativeDropout
+    SafeSoftmax MaxPool2DWithIndices AvgPool2D MaskedFill Where Clamp MkldnnRnnLayer"""
+"""Backward nodes, without their `Backward0`, that give NaN or Inf only by overflow or when given some."""

@@ -1,0 +1,44 @@
+"""Where a trace came from, kept so that its code can be run again on request."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gradviz.model.findings import Finding
+from gradviz.model.places import Edit, Fix, Place
+from gradviz.verify.program import Execution, Program
+
+Origin = Callable[[Finding, Fix], Program]
+"""Gives the code that is needed to try a fix."""
+
+
+def of_cells(history: Sequence[Execution], ignore: tuple[str, ...] = (), block: int | None = None) -> Origin:
+    """The last of `history` is the traced cell."""
+    history = tuple(history)
+
+    def origin(finding: Finding, fix: Fix) -> Program:
+        from gradviz.verify.cells.needed import needed_cells
+
+        places: list[Place | Edit] = [finding.culprit, *fix.edits]
+        cells = needed_cells(history, {place.cell for place in places if place.cell is not None})
+        directory = cells[0].directory if cells[0].directory and Path(cells[0].directory).is_dir() else None
+        return Program(cells=cells, directory=directory or str(Path.cwd()), ignore=ignore, block=block)
+
+    return origin
+
+
+def of_this_script(directory: str, ignore: tuple[str, ...], block: int) -> Origin | None:
+    """None if Python was not started on a file or a module."""
+    main = sys.modules.get("__main__")
+    script, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+    if script is None or script.startswith("<"):
+        return None
+    program = Program(
+        script=str(Path(directory, script)),
+        module=spec.name.removesuffix(".__main__") if spec and spec.name != "__main__" else None,
+        arguments=tuple(sys.argv[1:]),
+        directory=directory,
+        ignore=ignore,
+        block=block,
+    )
+    return lambda finding, fix: program

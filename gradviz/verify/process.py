@@ -1,0 +1,142 @@
+"""Starts a scratch process, follows it, and leaves nothing of it running."""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from gradviz.model.storage import encode
+from gradviz.verify.program import Program, name_of
+from gradviz.verify.protocol import Done, Failed, Message, Position, Request
+from gradviz.verify.results import Replay
+
+IN_SCRATCH = "GRADVIZ_VERIFYING"
+_UNATTENDED = {IN_SCRATCH: "1", "MPLBACKEND": "Agg", "PYTHONBREAKPOINT": "0"}
+# Time for the step in progress to end, so that the steps so far can still be judged.
+_GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+_START = "import sys; sys.path.append(sys.argv[1]); from gradviz.verify.scratch.main import main; main()"
+
+
+class CannotRun(Exception):
+    """The run gave no result; the message says why."""
+
+
+def replay(
+    program: Program,
+    steps: int,
+    timeout: float,
+    on_position: Callable[[Position], None],
+    cancel: threading.Event,
+) -> Replay:
+    request = Request(program, steps, time.time() + timeout)
+    with tempfile.TemporaryFile() as output, ThreadPoolExecutor(1) as starter:
+        # On another thread, or an interrupt inside Popen would leave a process that nobody knows of.
+        starting = starter.submit(_start, program, output)
+        try:
+            return _follow(starting.result(), request, timeout, output, on_position, cancel)
+        finally:
+            _kill(starting.result())
+
+
+def _follow(
+    process: "subprocess.Popen[bytes]",
+    request: Request,
+    timeout: float,
+    output: IO[bytes],
+    on_position: Callable[[Position], None],
+    cancel: threading.Event,
+) -> Replay:
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_talk, args=(process.stdin, request, process.stdout, lines), daemon=True).start()
+    limit = time.monotonic() + timeout + min(timeout, _GRACE_SECONDS)
+    where = "while Python and PyTorch were starting"
+    while not cancel.is_set():
+        if time.monotonic() > limit:
+            raise CannotRun(f"the time limit of {timeout:g} s ran out {where}")
+        ended = process.poll() is not None
+        match _next_message(lines):
+            case Done(result):
+                return result
+            case Failed(reason):
+                raise CannotRun(reason)
+            case Position() as position:
+                where = _where(request.program, position)
+                on_position(position)
+            case None if ended:
+                raise CannotRun(_death(process.returncode, where, output))
+    raise CannotRun("it was cancelled")
+
+
+def _start(program: Program, output: IO[bytes]) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            cwd=program.directory,
+            env=os.environ | program.environment | _UNATTENDED,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise CannotRun(f"the scratch process did not start: {error}") from None
+
+
+def _talk(to: IO[bytes], request: Request, replies: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
+    """Leaves the process's input open: it ends itself when that closes, as when the kernel is killed."""
+    with suppress(OSError, ValueError), replies:
+        to.write(encode(request) + b"\n")
+        to.flush()
+        for line in replies:
+            lines.put(line)
+
+
+def _next_message(lines: "queue.SimpleQueue[bytes]") -> Message | None:
+    while True:
+        try:
+            message: Message = msgspec.json.decode(lines.get(timeout=_POLL_SECONDS), type=Message)
+        except queue.Empty:
+            return None
+        except msgspec.DecodeError:
+            continue  # printed while Python started, before the process took its output aside
+        return message
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """The whole group, since data loaders have workers."""
+    with suppress(ProcessLookupError, PermissionError):
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    with suppress(OSError):
+        assert process.stdin is not None
+        process.stdin.close()
+
+
+def _where(program: Program, position: Position) -> str:
+    part = name_of(program.cells[position.part]) if program.cells else "the script"
+    return f"in step {position.step} of {part}" if position.step else f"in {part}"
+
+
+def _death(status: int, where: str, output: IO[bytes]) -> str:
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        how += ", perhaps for lack of memory," if status == -signal.SIGKILL else ""
+    output.seek(max(output.seek(0, os.SEEK_END) - 400, 0))
+    printed = output.read().decode(errors="replace").strip().splitlines()
+    return f"the scratch process {how} {where}" + (f"; it last printed `{printed[-1]}`" if printed else "")

@@ -1,0 +1,156 @@
+"""The scratch process: runs one program under a trace, reports, and ends."""
+
+import builtins
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import IO, NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from gradviz import api
+from gradviz.capture.scratch import seed
+from gradviz.model.storage import encode
+from gradviz.verify.program import name_of
+from gradviz.verify.protocol import Done, Failed, Message, Position, Request
+from gradviz.verify.scratch.observer import Observer
+from gradviz.verify.scratch.overlay import Overlay
+
+_SECONDS_BETWEEN_POSITIONS = 0.2
+
+
+def main() -> None:
+    """Takes the standard streams aside first, so that the user's code can neither read nor garble them."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    request = msgspec.json.decode(requests.readline(), type=Request)
+    threading.Thread(target=_end_with_parent, args=(requests.fileno(),), daemon=True).start()
+    _Run(request, replies).run()
+
+
+def _end_with_parent(requests: int) -> None:
+    os.read(requests, 1)
+    if sys.platform != "win32":
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+class _Run:
+    def __init__(self, request: Request, replies: IO[bytes]) -> None:
+        self._request, self._program, self._replies = request, request.program, replies
+        self._overlay = Overlay(self._program.files)
+        self._observer = Observer(self._program.ignore, self._between_passes)
+        self._part = self._blocks = self._first_step = 0
+        self._position_due = 0.0
+
+    def run(self) -> NoReturn:
+        program = self._program
+        sys.path[:] = program.search_path
+        self._overlay.install()
+        api.replay_hook = self._claim_block
+        seed()
+        error = self._run_cells() if program.cells else self._run_script()
+        if program.block is None:
+            self._conclude(error)
+        raised = f", since the code raised `{_last_line(error)}`" if error else ""
+        self._end(Failed(f"the `with gradviz.trace()` block was never reached{raised}"))
+
+    def _run_script(self) -> BaseException | None:
+        program = self._program
+        sys.argv = [program.script or "", *program.arguments]
+        self._enter_part(0)
+        try:
+            if program.module:
+                runpy.run_module(program.module, run_name="__main__", alter_sys=True)
+            else:
+                self._execute(Path(sys.argv[0]).absolute())
+        except BaseException as error:
+            return error
+        return None
+
+    def _execute(self, script: Path) -> None:
+        code = self._overlay.code_of(str(script)) or compile(script.read_bytes(), str(script), "exec")
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        vars(module).update(__file__=str(script), __builtins__=builtins)
+        sys.path.insert(0, str(script.resolve().parent))
+        exec(code, vars(module))
+
+    def _run_cells(self) -> BaseException | None:
+        from gradviz.verify.scratch.shell import ScratchShell
+
+        shell = ScratchShell.create(self._overlay)
+        *earlier, last = self._program.cells
+        for part, cell in enumerate(earlier):
+            self._enter_part(part)
+            error = shell.replay(cell)
+            if error is not None and cell.failed is False:
+                if cell.traced:
+                    return error
+                # The trace that such a cell looked at does not exist here.
+                if "gradviz.last" in cell.text:
+                    continue
+                self._end(Failed(f"{name_of(cell)} raised `{_last_line(error)}`"))
+            if cell.traced:
+                self._observer.finish(error)
+        self._enter_part(len(earlier))
+        return shell.replay(last)
+
+    @property
+    def _in_last_part(self) -> bool:
+        return self._part >= len(self._program.cells) - 1
+
+    def _enter_part(self, part: int) -> None:
+        self._part, self._first_step = part, self._observer.steps
+        self._send(Position(part))
+        if self._program.block is None if self._in_last_part else self._program.cells[part].traced:
+            self._observer.start()
+
+    def _claim_block(self) -> api.Tracing | None:
+        """Stands in for the `with gradviz.trace()` block that is being verified."""
+        if not self._in_last_part:
+            return None
+        self._blocks += 1
+        if self._blocks - 1 != self._program.block:
+            return None
+        return api.Tracing(self._observer.snapshot, self._observer.start, self._conclude, None)
+
+    def _between_passes(self) -> None:
+        steps, now = self._observer.steps - self._first_step, time.time()
+        if now >= self._position_due:
+            self._position_due = now + _SECONDS_BETWEEN_POSITIONS
+            self._send(Position(self._part, steps))
+        if (self._in_last_part and steps >= self._request.steps) or now > self._request.deadline:
+            self._conclude(None, cut_short=True)
+
+    def _conclude(self, error: BaseException | None, *, cut_short: bool = False) -> NoReturn:
+        observer = self._observer
+        enough = self._in_last_part and observer.steps - self._first_step >= self._request.steps
+        observer.finish(error)
+        if fault := observer.snapshot().fault:
+            self._end(Failed(f"gradviz stopped tracing after a fault of its own: {fault}"))
+        if self._overlay.unused and error is None:
+            self._end(Failed(f"{min(self._overlay.unused)} was not imported, so its edit had no effect"))
+        replay = observer.replay()
+        self._end(Done(replace(replay, cut_short="steps" if enough else "time") if cut_short else replay))
+
+    def _send(self, message: Message) -> None:
+        self._replies.write(b"\n" + encode(message) + b"\n")
+        self._replies.flush()
+
+    def _end(self, message: Message) -> NoReturn:
+        """No exception is raised: a handler for it might save a half-trained model over a good one."""
+        self._send(message)
+        os._exit(0)
+
+
+def _last_line(error: BaseException) -> str:
+    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+    return next((line for line in lines if not line.startswith(" ") and "File " not in line), lines[0])[:300]

@@ -1,0 +1,131 @@
+"""Runs a program as a script, traced or not, and reads the answers written into the cases."""
+
+import contextlib
+import io
+import json
+import random
+import re
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+import gradviz
+from gradviz.verify.edits import apply_edits
+
+CASES = Path(__file__).parents[1] / "cases"
+EXAMPLES = {
+    "inplace-modified": ["next_word_lstm", "detector_input_optimisation", "gan_curve_generator"],
+    "graph-reused": ["stateful_autoencoder", "translator_on_cached_embeddings", "multitask_shared_trunk"],
+    "illegal-inplace": ["detection_head_priors", "grouped_regression_loss"],
+    "nonfinite": ["speech_ctc_padded", "exposure_srgb_curve", "air_quality_tabular"],
+    "loss-misuse": ["speech_ctc_time_axis", "flower_species"],
+    "graph-cut": ["triplet_face_embedder", "smooth_critic"],
+    "zero-gradient": ["attention_pooled_sentiment"],
+    "not-updated": ["configurable_depth_mlp"],
+    "stale-gradient": ["keyword_spotter"],
+    "graph-growth": ["low_rank_image_fit"],
+    "silent-mutation": ["curve_gan_plain_sgd", "gridworld_reinforce"],
+    "autograd-error": ["unreduced_loss"],
+}
+_MARK = re.compile(r"\s*# @(\w+)")
+
+
+@dataclass
+class Case:
+    name: str
+    code: str
+    expect: dict
+    marks: dict
+    path: str = ""
+
+    @classmethod
+    def parse(cls, name, text):
+        lines, expect, marks = text.splitlines(), {"kind": None}, {}
+        if lines[0].startswith("# expect:"):
+            expect, lines[0] = json.loads(lines[0].removeprefix("# expect:")), ""
+        for number, line in enumerate(lines, 1):
+            for role in _MARK.findall(line):
+                marks.setdefault(role, set()).add(number)
+        return cls(name, "".join(_MARK.sub("", line) + "\n" for line in lines), expect, marks)
+
+
+def _read(path):
+    return replace(Case.parse(path.stem, path.read_text()), path=path.relative_to(CASES).as_posix())
+
+
+def cases():
+    return [_read(path) for path in sorted(CASES.rglob("*.py"))]
+
+
+def case(name):
+    return _read(next(CASES.rglob(f"{name}.py")))
+
+
+@dataclass
+class Run:
+    variables: dict
+    error: BaseException | None
+    trace: gradviz.Trace | None
+    random_state: list
+
+    @property
+    def alarms(self):
+        assert self.trace.to_dict()["fault"] is None
+        return [finding for finding in self.trace.findings if finding.severity != "note"]
+
+    @property
+    def outcome(self):
+        """The error, the random state, and every number that the program left."""
+        numbers = {}
+        for name, value in self.variables.items():
+            is_module = isinstance(value, torch.nn.Module)
+            for index, tensor in enumerate([*value.parameters(), *value.buffers()] if is_module else [value]):
+                if isinstance(tensor, torch.Tensor):
+                    gradient = tensor.grad.to_dense() if tensor.is_leaf and tensor.grad is not None else None
+                    numbers[name, index] = repr((tensor.tolist(), gradient is not None and gradient.tolist()))
+        return repr(self.error), self.random_state, numbers
+
+
+def run(code, folder, traced=True, **options):
+    path = folder / "program.py"
+    path.write_text(code)
+    variables, error, trace = {"__name__": "__main__"}, None, None
+    torch.manual_seed(0)
+    random.seed(0)
+    with (
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        try:
+            with gradviz.trace(**options) if traced else contextlib.nullcontext() as trace:
+                exec(compile(code, str(path), "exec"), variables)
+        except Exception as raised:
+            error = raised
+    return Run(variables, error, trace, torch.get_rng_state().tolist())
+
+
+def assert_diagnosed(expected, result):
+    if expected.expect["kind"] is None:
+        assert [finding.title for finding in result.alarms] == []
+        return
+    assert [finding.kind for finding in result.alarms] == [expected.expect["kind"]], str(result.trace)
+    finding = result.alarms[0]
+    assert finding.culprit.line in expected.marks["culprit"], str(result.trace)
+    assert finding.phase == expected.expect.get("phase", finding.phase)
+    words = set(re.findall(r"\w+", " ".join(finding.names)))
+    assert {name.split(".")[-1] for name in expected.expect.get("names") or []} <= words
+    for role, lines in expected.marks.items():
+        assert role == "culprit" or lines & {place.line for place in finding.related if place.role == role}
+
+
+def apply(fix, code):
+    return apply_edits(code, fix.edits)
+
+
+def findings_text(result, folder):
+    """Without what differs between torch versions: its own line numbers, and its error at the end."""
+    text = str(result.trace).replace(f"{folder}/", "").rpartition("\ngradviz:")[0]
+    return re.sub(r"(torch/\S+\.py):\d+", r"\1", text)

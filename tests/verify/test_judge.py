@@ -1,0 +1,88 @@
+import pytest
+
+from gradviz.verify import judge, matching
+from gradviz.verify.edits import apply_edits
+from gradviz.verify.program import Program
+from tests.verify.programs import DETACH, LOOP, MODEL, RETAIN, fix_of
+
+BROKEN = MODEL + LOOP
+UNCLEARED = BROKEN.replace(*DETACH).replace("optimizer.zero_grad()", "pass")
+
+
+@pytest.fixture
+def tried(observe):
+    def run(code, *replacements):
+        fix, before = fix_of(code, *replacements), observe(code).replay()
+        return judge.compare(before.findings[0], fix, before, observe(apply_edits(code, fix.edits)).replay())
+
+    return run
+
+
+def test_the_right_fix_is_resolved_and_the_report_shows_the_learning(tried):
+    result = tried(BROKEN, DETACH)
+    assert result.outcome == "resolved"
+    assert result.after.losses[-1] < result.after.losses[0] / 10
+    assert set(result.after.moved) == set(result.after.with_gradients) >= {"rnn.weight_ih", "head.bias"}
+    text = " ".join(str(result).split())
+    assert "steps 1 (error) 12" in text
+    assert "parameters that moved 5 of 6 6 of 6" in text
+    assert "Every parameter that got gradients and moved still does." in text
+
+
+@pytest.mark.parametrize(
+    ("replacements", "outcome", "reason"),
+    [
+        ([RETAIN], "another finding", "inplace-modified"),
+        ([("range(12)", "range(13)")], "still there", "graph-reused"),
+        ([("head(state)", "head(state.detach())")], "another finding", "rnn"),
+        ([DETACH, ("optimizer.step()", "pass")], "another finding", ""),
+        ([DETACH, ("lr=0.1", "lr=0.0")], "another finding", ""),
+        ([("loss.backward()", "pass")], "another finding", ""),
+        ([("optimizer.step()", "optimizer.step(); break")], "another finding", "ends before step 1"),
+        ([("rnn(x, state)", "rnn(x, stat)")], "could not run", "NameError"),
+        (
+            [DETACH, ("x = torch.randn(5, 3)", "x = torch.randn(5, 3); rnn.requires_grad_(False)")],
+            "another finding",
+            "rnn",
+        ),
+    ],
+)
+def test_wrong_fixes_are_not_resolved(tried, replacements, outcome, reason):
+    result = tried(BROKEN, *replacements)
+    assert (result.outcome, reason in result.reason) == (outcome, True), result.reason
+
+
+def test_a_loss_that_rises_is_pointed_out(tried):
+    ascent = ("lr=0.1", "lr=0.001, maximize=True"), ("range(12)", "range(30)")
+    assert "With the fix, the loss did not fall in these 30 steps." in tried(BROKEN, DETACH, *ascent).notes
+
+
+def test_gradients_that_are_assigned_by_hand_count(tried):
+    weights = "optimizer.param_groups[0]['params']"
+    by_hand = f"for p in {weights}: (p.grad,) = torch.autograd.grad(loss, p, retain_graph=True)"
+    result = tried(BROKEN, DETACH, ("loss.backward()", by_hand))
+    assert (result.outcome, len(result.after.with_gradients)) == ("resolved", 6), result.reason
+
+
+def test_an_ignore_comment_cures_nothing(observe, tried):
+    line = observe(UNCLEARED).replay().findings[0].culprit.source.strip()
+    result = tried(UNCLEARED, (line, f"{line}  # gradviz: ignore"))
+    assert (result.outcome, "only hides" in result.reason) == ("still there", True)
+    assert tried(UNCLEARED, ("pass", "optimizer.zero_grad()")).outcome == "resolved"
+
+
+def test_a_fix_cannot_hide_the_fault_that_it_brings(observe, tried):
+    line = observe(UNCLEARED).replay().findings[0].culprit.source.strip()
+    careless = [DETACH, ("optimizer.zero_grad()", "pass"), (line, f"{line}  # gradviz: ignore")]
+    assert tried(BROKEN, *careless).outcome == "another finding"
+
+
+def test_a_finding_that_does_not_come_back_is_not_reproduced(observe):
+    finding = observe(BROKEN).replay().findings[0]
+    for code, outcome in (
+        (BROKEN.replace(*DETACH), "could not reproduce"),
+        (MODEL + "1 / 0", "could not run"),
+    ):
+        run = observe(code).replay()
+        assert matching.reproduction(finding, run) is None
+        assert judge.not_reproduced(finding, run, Program()).outcome == outcome
