@@ -9,6 +9,7 @@ In a notebook, run `%load_ext gradviz` and put `%%gradtrace` on top of a cell. A
 
 from typing import TYPE_CHECKING
 
+from gradviz import api
 from gradviz.api import Trace, last, load, trace
 from gradviz.model.errors import Stopped
 from gradviz.model.storage import TraceFileError
@@ -23,7 +24,7 @@ __all__ = ["Stopped", "Trace", "TraceFileError", "last", "load", "trace"]
 def load_ipython_extension(shell: "InteractiveShell") -> None:
     from gradviz.notebook import extension
 
-    extension.load(shell)
+    extension.load(shell, api.remember)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:

@@ -131,18 +131,11 @@ _first_directory = "."
 with suppress(OSError):
     _first_directory = str(Path.cwd())
 
-replay_hook: Callable[[], Tracing | None] | None = None
-"""Set in a verification's scratch process, which does the tracing of one block itself."""
-
 
 def remember(snapshot: Callable[[], TraceData], origin: Origin | None = None) -> Trace:
     """Make this the trace that `last` returns. Every entry point calls it."""
     global _latest
     _latest = Trace(snapshot, origin)
-    return _latest
-
-
-def latest() -> Trace | None:
     return _latest
 
 
@@ -156,8 +149,6 @@ def trace(*, stop: bool = False, ignore: str | Iterable[str] = ()) -> AbstractCo
 
     kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     session = Session(stop=stop, ignore=kinds)
-    if replay_hook is not None and (claimed := replay_hook()):
-        return claimed
     return Tracing(session.snapshot, session.start, session.finish, _origin_of_block(kinds))
 
 

@@ -119,5 +119,5 @@ def _describe_fix(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each run of --verify")
     parser.add_argument(
-        "--write", action="store_true", help="edit the files; with --verify, only if it is cured"
+        "--write", action="store_true", help="edit the files; with --verify, only if it works"
     )

@@ -2,7 +2,7 @@
 
 from gradviz.model.trace import TraceData
 
-NOT_CURED = 1
+NOT_FIXED = 1
 BAD_INPUT = 2
 FINDINGS = 3
 # What a shell reports for death by SIGINT and by SIGPIPE.

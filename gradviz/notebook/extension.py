@@ -5,13 +5,14 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from gradviz.notebook import history, registry
 from gradviz.notebook.magics import GradtraceMagics
+from gradviz.notebook.runs import Remember
 from gradviz.notebook.tracer import CellTracer
 from gradviz.verify import origin
 
 
-def load(shell: InteractiveShell) -> None:
+def load(shell: InteractiveShell, remember: Remember) -> None:
     if _tracer_of(shell) is None:
-        tracer = CellTracer(shell)
+        tracer = CellTracer(shell, remember)
         tracer.attach()
         shell.register_magics(GradtraceMagics(shell, tracer))
 

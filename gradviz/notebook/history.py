@@ -49,6 +49,10 @@ def next_block() -> int:
     return _blocks[len(_executions)] - 1
 
 
+def has_blocks() -> bool:
+    return _blocks[len(_executions)] > 0
+
+
 def length() -> int:
     return len(_executions)
 

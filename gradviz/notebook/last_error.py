@@ -7,10 +7,10 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
 
-from gradviz import api
 from gradviz.notebook import history, registry
 from gradviz.notebook.faults import contained
 from gradviz.notebook.output import CellOutput
+from gradviz.notebook.runs import Remember
 from gradviz.source.cells import Cell
 from gradviz.verify import origin
 
@@ -28,15 +28,14 @@ class LastError:
     It holds on to one only when it is an autograd error that a mistyped magic has displaced.
     """
 
-    def __init__(self, shell: InteractiveShell) -> None:
-        self._shell = shell
+    def __init__(self, shell: InteractiveShell, remember: Remember) -> None:
+        self._shell, self._remember = shell, remember
         self._outdated = False
         self._first_node: int | None = None
-        self._earlier_trace: api.Trace | None = None
         self._displaced: BaseException | None = None
 
     def cell_starts(self, cell: Cell) -> None:
-        self._first_node, self._earlier_trace = cell.first_node, api.latest()
+        self._first_node = cell.first_node
         current = self._current()
         self._displaced = current if current is not None and _is_from_autograd(current) else None
 
@@ -45,8 +44,6 @@ class LastError:
         return self._displaced or error if isinstance(error, UsageError) else error
 
     def cell_ended(self, error: BaseException | None, *, traced: bool) -> None:
-        traced_inside = api.latest() is not self._earlier_trace
-        self._earlier_trace = None
         if isinstance(error, UsageError):
             return
         if error is None:
@@ -56,7 +53,7 @@ class LastError:
                 self._displaced = None
             return
         self._outdated, self._displaced = False, None
-        if not traced and not traced_inside and _is_from_autograd(error):
+        if not traced and _is_from_autograd(error):
             print("gradviz: run %gradtrace in a new cell to see what caused this error", file=sys.stderr)
 
     def explain(self, cell: Cell | None) -> None:
@@ -81,7 +78,7 @@ class LastError:
                 print("gradviz: there is no recent error to explain")
             cells = history.until_last_failure(self._shell) if error else None
             failed_cell = origin.of_cells(cells) if cells else None
-            api.remember(lambda: trace, failed_cell)
+            self._remember(lambda: trace, failed_cell)
             CellOutput(self._shell, lambda: trace, failed_cell).close()
 
 

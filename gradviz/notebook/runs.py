@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
 
-from gradviz import api
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
@@ -22,14 +21,16 @@ if TYPE_CHECKING:
     from gradviz.session import Session
 
 Finish = Callable[[BaseException | None], None]
+Remember = Callable[[Callable[[], TraceData], Origin | None], object]
+"""Makes a trace the one that `gradviz.last` returns."""
 
 
-def trace_cell(shell: InteractiveShell, cell: Cell, options: Options) -> Finish:
+def trace_cell(shell: InteractiveShell, remember: Remember, cell: Cell, options: Options) -> Finish:
     """Start a trace whose output is shown at once."""
     session = _new_session(cell, options)
     cells = history.so_far()
     origin = of_cells(cells, options.ignore) if cells else None
-    api.remember(session.snapshot, origin)
+    remember(session.snapshot, origin)
     output = CellOutput(shell, session.snapshot, origin)
     output.open()
     session.start()
@@ -44,8 +45,8 @@ def trace_cell(shell: InteractiveShell, cell: Cell, options: Options) -> Finish:
 class Watch:
     """One session, resumed for each cell, so that evidence carries from one cell to the next."""
 
-    def __init__(self, shell: InteractiveShell, options: Options) -> None:
-        self._shell = shell
+    def __init__(self, shell: InteractiveShell, remember: Remember, options: Options) -> None:
+        self._shell, self._remember = shell, remember
         self._options = options
         self._session: Session | None = None
         self._cells = 0
@@ -63,7 +64,7 @@ class Watch:
         def open_output() -> None:
             with contained("a finding cannot be shown until the cell ends"):
                 if snapshot().findings:
-                    api.remember(session.snapshot, self._origin)
+                    self._remember(session.snapshot, self._origin)
                     output.open()
 
         def finish(error: BaseException | None) -> None:
@@ -71,14 +72,14 @@ class Watch:
             session.finish(error)
             if output.is_open or snapshot().findings:
                 self._origins |= {finding.id: origin for finding in snapshot().findings}
-                api.remember(session.snapshot, self._origin)
+                self._remember(session.snapshot, self._origin)
                 output.close()
 
         session.on_findings = open_output
         if resuming:
             session.resume(cell=cell.count, cell_id=cell.cell_id)
         else:
-            api.remember(session.snapshot, self._origin)
+            self._remember(session.snapshot, self._origin)
             session.start()
         return finish
 

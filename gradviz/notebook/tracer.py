@@ -24,6 +24,7 @@ class _Execution:
     raw_cell: str | None
     cell: Cell | None = None
     finish: runs.Finish | None = None
+    has_nested_trace: bool = False
     undo: ExitStack = field(default_factory=ExitStack)
 
 
@@ -39,10 +40,10 @@ class _Running(threading.local):
 
 
 class CellTracer:
-    def __init__(self, shell: InteractiveShell) -> None:
-        self._shell = shell
+    def __init__(self, shell: InteractiveShell, remember: runs.Remember) -> None:
+        self._shell, self._remember = shell, remember
         self._running = _Running()
-        self._last_error = LastError(shell)
+        self._last_error = LastError(shell, remember)
         self._watch: runs.Watch | None = None
         self._armed = False
 
@@ -64,7 +65,7 @@ class CellTracer:
         self._armed = True
 
     def watch(self, options: Options) -> None:
-        self._watch = runs.Watch(self._shell, options)
+        self._watch = runs.Watch(self._shell, self._remember, options)
 
     def unwatch(self) -> None:
         self._watch = None
@@ -89,7 +90,9 @@ class CellTracer:
         execution = _Execution(body, cell)
         if not any(outer.finish for outer in self._running.executions):
             with contained("this code runs untraced"):
-                execution.finish = runs.trace_cell(shell, cell, options)
+                execution.finish = runs.trace_cell(shell, self._remember, cell, options)
+        for outer in self._running.executions:
+            outer.has_nested_trace |= execution.finish is not None
         try:
             exec(statements, shell.user_global_ns, shell.user_ns)
             result = eval(value, shell.user_global_ns, shell.user_ns) if value else None
@@ -122,9 +125,9 @@ class CellTracer:
         armed, self._armed = self._armed, False
         if syntax.asks_for_trace(cell.text):
             options = syntax.requested_options(cell.text)
-            return runs.trace_cell(self._shell, cell, options) if options else None
+            return runs.trace_cell(self._shell, self._remember, cell, options) if options else None
         if armed:
-            return runs.trace_cell(self._shell, cell, Options())
+            return runs.trace_cell(self._shell, self._remember, cell, Options())
         return self._watch.trace_cell(cell) if self._watch else None
 
     def _after_cell(self, result: ExecutionResult | None) -> None:
@@ -137,7 +140,8 @@ class CellTracer:
         if not executions:
             history.cell_ended(failed=error is not None)
             with contained("%gradtrace may not know of this cell's error"):
-                self._last_error.cell_ended(error, traced=execution.finish is not None)
+                traced = execution.finish is not None or execution.has_nested_trace or history.has_blocks()
+                self._last_error.cell_ended(error, traced=traced)
 
 
 def _end(execution: _Execution, error: BaseException | None) -> None:

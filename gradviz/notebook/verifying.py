@@ -18,9 +18,8 @@ from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
 from gradviz.verify.origin import Origin
 from gradviz.verify.program import Program, warning
-from gradviz.verify.report import table
 from gradviz.verify.results import Replay, Verification
-from gradviz.verify.verify import TIMEOUT, Progress, step_limit, verify
+from gradviz.verify.trial import TIMEOUT, Progress, step_limit, verify
 
 TARGET = "gradviz.verify"
 MAX_TRACES = 64
@@ -107,7 +106,7 @@ class _Job:
             outcome=result.outcome,
             reason=result.reason,
             notes=result.notes,
-            table=table(result),
+            table=result.table(),
             before=_losses(result.before),
             after=_losses(result.after),
         )

@@ -1,1 +1,1 @@
-"""Applies a fix's edits, and verifies a fix by running the code again in a scratch process."""
+"""Applies a fix's edits, and verifies a fix by running the code again in `gradviz.scratch`."""

@@ -10,7 +10,7 @@ from gradviz.render.text import WIDTH
 from gradviz.verify.origin import Origin
 from gradviz.verify.program import warning
 from gradviz.verify.results import Verification
-from gradviz.verify.verify import Progress, verify
+from gradviz.verify.trial import Progress, verify
 
 
 def verify_aloud(

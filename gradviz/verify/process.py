@@ -26,7 +26,7 @@ _UNATTENDED = {IN_SCRATCH: "1", "MPLBACKEND": "Agg", "PYTHONBREAKPOINT": "0"}
 # Time for the step in progress to end, so that the steps so far can still be judged.
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
-_START = "import sys; sys.path.append(sys.argv[1]); from gradviz.verify.scratch.main import main; main()"
+_START = "import sys; sys.path.append(sys.argv[1]); from gradviz.scratch.main import main; main()"
 
 
 class CannotRun(Exception):

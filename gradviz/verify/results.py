@@ -1,13 +1,17 @@
 """What a scratch run reports, and the verdict on two of them."""
 
+from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct
 
 from gradviz.model.findings import Finding
 from gradviz.model.history import Reading
+from gradviz.render.characters import wrap
+from gradviz.render.text import WIDTH
 
 Outcome = Literal["resolved", "still there", "another finding", "could not reproduce", "could not run"]
+_TOPICS = ("Steps", "Loss", "Parameters with gradients", "Parameters that moved")
 
 
 class Replay(Struct, frozen=True, kw_only=True):
@@ -44,13 +48,49 @@ class Verification(Struct, frozen=True, kw_only=True):
     before: Replay | None = None
     after: Replay | None = None
 
-    def __str__(self) -> str:
-        from gradviz.verify.report import render_verification
+    def table(self) -> list[tuple[str, str, str]]:
+        """Rows of topic, value without the fix and value with it. There are none if nothing ran."""
+        if self.before is None:
+            return []
+        return list(zip(_TOPICS, _column(self.before), _column(self.after), strict=True))
 
-        return render_verification(self)
+    def __str__(self) -> str:
+        lines = ["\n  ".join(wrap(f"{self.outcome}: {self.reason}", WIDTH - 2))]
+        if rows := self.table():
+            rows = [("", "without the fix", "with the fix"), *rows]
+            topics, values = (max(len(row[column]) for row in rows) for column in (0, 1))
+            lines += ["", *(f"  {what.lower():{topics}}   {was:{values}}   {now}" for what, was, now in rows)]
+        if self.notes:
+            lines += ["", *("  note: " + "\n        ".join(wrap(note, WIDTH - 8)) for note in self.notes)]
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"<gradviz verification: {self.outcome}>"
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": str(self)}
+
+
+def _column(run: Replay | None) -> tuple[str, ...]:
+    if run is None:
+        return ("not run",) * len(_TOPICS)
+    total = len(run.parameters)
+    return (
+        f"{run.steps:,}{' (error)' if run.error else ''}",
+        _course([loss for loss in run.losses if loss is not None]),
+        f"{len(run.with_gradients)} of {total}",
+        f"{len(run.moved)} of {total}",
+    )
+
+
+def _course(losses: list[Reading]) -> str:
+    """From the first tenth of the run to the last, since single batches are noisy."""
+    if len(losses) < 2:
+        return _mean(losses) if losses else "none"
+    tenth = max(len(losses) // 10, 1)
+    return f"{_mean(losses[:tenth])} → {_mean(losses[-tenth:])}"
+
+
+def _mean(losses: list[Reading]) -> str:
+    numbers = [loss for loss in losses if isinstance(loss, float | int)]
+    return f"{fmean(numbers):.3g}" if len(numbers) == len(losses) else "not finite"

@@ -7,7 +7,7 @@ import { counted } from '../view/format';
 import { mount } from '../view/mount';
 import { IconButton } from '../view/parts/Icon';
 import { Workbench } from '../view/Workbench';
-import type { Cures } from './cure/controls';
+import type { ControlsInTrace } from './fixes/controls';
 import { EveryCellSwitch } from './EveryCellSwitch';
 import { labHost } from './host';
 import type { NotebookTraces } from './NotebookTraces';
@@ -17,7 +17,7 @@ interface Options {
   label: string;
   active: ReadonlySignal<NotebookTraces | null>;
   goTo: (notebook: NotebookTraces, place: Place) => void;
-  cures: Cures;
+  controlsIn: ControlsInTrace;
   traceCell: () => void;
   openInMainArea?: () => void;
 }
@@ -52,7 +52,7 @@ export class TracePanel extends Widget {
 }
 
 function Body(props: Options & { view: Signal<View> }) {
-  const { label, active, goTo, cures, traceCell, openInMainArea, view } = props;
+  const { label, active, goTo, controlsIn, traceCell, openInMainArea, view } = props;
   const notebook = active.value;
   const trace = notebook?.current.value;
   const host = useMemo(
@@ -63,9 +63,9 @@ function Body(props: Options & { view: Signal<View> }) {
         view,
         fit: 'panel',
         goTo: (place) => goTo(notebook, place),
-        cure: cures(trace, () => notebook.panel),
+        controlsFor: controlsIn(trace, () => notebook.panel),
       }),
-    [notebook, trace, view, goTo, cures],
+    [notebook, trace, view, goTo, controlsIn],
   );
   return (
     <div class="gv-root gv-sidebar" role="region" aria-label={label}>

@@ -6,7 +6,7 @@ const script = async () => (await import('built:workbench-text')).default;
 
 export function labHost(
   { feed, selection }: OpenTrace,
-  own: Pick<Host, 'view' | 'fit' | 'goTo' | 'cure'>,
+  own: Pick<Host, 'view' | 'fit' | 'goTo' | 'controlsFor'>,
 ): Host {
   return { feed, selection, maxBoxes: settings.maxGraphNodes, script, ...own };
 }

@@ -13,7 +13,7 @@ import { effect } from '@preact/signals';
 import iconMarkup from '../../style/icon.svg';
 import { serveGoTo } from '../view/goTo';
 import { adoptStyles } from '../view/mount';
-import { createCures, type Cures } from './cure/controls';
+import { createFixControls, type ControlsInTrace } from './fixes/controls';
 import { markNotebook, registerMarks } from './marks';
 import { Notebooks } from './Notebooks';
 import { goTo } from './places';
@@ -41,7 +41,7 @@ function nameAfterNotebook(panel: TracePanel, { active }: Notebooks): void {
 function addPanels(
   app: JupyterFrontEnd,
   notebooks: Notebooks,
-  cures: Cures,
+  controlsIn: ControlsInTrace,
   restorer: ILayoutRestorer | null,
 ) {
   const { commands, shell } = app;
@@ -50,7 +50,7 @@ function addPanels(
       label,
       active: notebooks.active,
       goTo: (notebook, place) => void goTo(app, notebook.panel, place),
-      cures,
+      controlsIn,
       traceCell: () => void commands.execute(TRACE_CELL),
       openInMainArea,
     });
@@ -110,14 +110,14 @@ const plugin: JupyterFrontEndPlugin<void> = {
     registerMarks(editors);
     const notebooks = new Notebooks(tracker, markNotebook);
     serveGoTo((place, origin) => void goTo(app, notebooks.around(origin), place));
-    const cures = createCures(app);
+    const controlsIn = createFixControls(app);
     renderers.addFactory(
       rendererFactory({
-        cureAt: (trace, output) => cures(trace, () => notebooks.around(output)),
+        controlsAt: (trace, output) => controlsIn(trace, () => notebooks.around(output)),
         onUse: (trace, output) => notebooks.choose(trace, output),
       }),
     );
-    addPanels(app, notebooks, cures, restorer);
+    addPanels(app, notebooks, controlsIn, restorer);
     registerTraceFiles(app, icon, restorer);
 
     app.commands.addCommand(TRACE_CELL, {

@@ -1,7 +1,7 @@
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 import { effect, signal } from '@preact/signals';
-import type { Cure } from '../model/cure';
+import type { ControlsFor } from '../model/fixes';
 import type { View } from '../model/selection';
 import { slimmed } from '../model/slim';
 import { counted } from '../view/format';
@@ -11,7 +11,7 @@ import { labHost } from './host';
 import { MIME_TYPE, traceFromOutput, type OpenTrace } from './traces';
 
 interface Options {
-  cureAt: (trace: OpenTrace, output: Element) => Cure;
+  controlsAt: (trace: OpenTrace, output: Element) => ControlsFor;
   /** The user has turned to this output. */
   onUse: (trace: OpenTrace, output: Element) => void;
 }
@@ -35,8 +35,8 @@ class TraceOutput extends Widget implements IRenderMime.IRenderer {
       this.clear();
       this.trace = trace;
       const view = signal<View>('findings');
-      const cure = this.options.cureAt(trace, this.node);
-      const host = labHost(trace, { view, fit: 'inline', goTo: goToFrom(this.node), cure });
+      const controlsFor = this.options.controlsAt(trace, this.node);
+      const host = labHost(trace, { view, fit: 'inline', goTo: goToFrom(this.node), controlsFor });
       this.cleanups = [mountWorkbench(this.node, host), keepWhenStalled(trace, model)];
     }
     return Promise.resolve();

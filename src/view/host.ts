@@ -1,7 +1,7 @@
 import type { ReadonlySignal, Signal } from '@preact/signals';
 import { createContext } from 'preact';
 import { useContext } from 'preact/hooks';
-import type { Cure } from '../model/cure';
+import type { ControlsFor } from '../model/fixes';
 import type { TraceFeed } from '../model/feed';
 import type { Selection, View } from '../model/selection';
 import type { Place } from '../model/trace';
@@ -18,7 +18,7 @@ export interface Host {
   maxBoxes?: ReadonlySignal<number>;
   goTo?: (place: Place) => void;
   /** Applies and verifies fixes. */
-  cure?: Cure;
+  controlsFor?: ControlsFor;
   /** The standalone workbench's text, for exporting a page. */
   script?: () => Promise<string | null>;
 }

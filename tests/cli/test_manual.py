@@ -17,7 +17,7 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
-def test_the_first_example_goes_from_failure_to_cure(tmp_path):
+def test_the_first_example_goes_from_failure_to_fix(tmp_path):
     (tmp_path / "train.py").write_text(blocks("python")[0])
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"
     statuses = [

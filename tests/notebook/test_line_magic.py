@@ -1,5 +1,7 @@
 """`%gradtrace` after an error, and `%gradtrace on`."""
 
+from textwrap import indent
+
 from tests.notebook.kernels import MODEL, OVERWRITE
 
 HINT = "run %gradtrace"
@@ -13,6 +15,9 @@ def test_only_an_untraced_autograd_error_gets_the_hint(kernel):
     (hint,) = kernel.run(OVERWRITE).printed("stderr").splitlines()
     assert HINT in hint
     assert HINT not in kernel.run(f"%%gradtrace\n{OVERWRITE}").printed("stderr")
+    assert HINT not in kernel.run(f"%%time\n%%gradtrace\n{OVERWRITE}").printed("stderr")
+    assert HINT not in kernel.run(f"with gradviz.trace():\n{indent(OVERWRITE, '    ')}").printed("stderr")
+    assert HINT in kernel.run(OVERWRITE).printed("stderr")
     assert HINT not in kernel.run("net(torch.ones(5))").printed("stderr")
 
 

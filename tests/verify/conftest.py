@@ -1,6 +1,6 @@
 import pytest
 
-from gradviz.verify.scratch.observer import Observer
+from gradviz.scratch.observer import Observer
 
 
 @pytest.fixture

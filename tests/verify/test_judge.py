@@ -64,7 +64,7 @@ def test_gradients_that_are_assigned_by_hand_count(tried):
     assert (result.outcome, len(result.after.with_gradients)) == ("resolved", 6), result.reason
 
 
-def test_an_ignore_comment_cures_nothing(observe, tried):
+def test_an_ignore_comment_resolves_nothing(observe, tried):
     line = observe(UNCLEARED).replay().findings[0].culprit.source.strip()
     result = tried(UNCLEARED, (line, f"{line}  # gradviz: ignore"))
     assert (result.outcome, "only hides" in result.reason) == ("still there", True)

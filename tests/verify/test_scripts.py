@@ -12,7 +12,7 @@ import pytest
 
 import gradviz
 from gradviz.verify.program import Program
-from gradviz.verify.verify import verify
+from gradviz.verify.trial import verify
 from tests.verify.programs import DETACH, LOOP, MODEL, fix_of
 
 SCRIPT = """\

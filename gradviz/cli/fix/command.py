@@ -9,7 +9,7 @@ from pathlib import Path
 from gradviz.cli import notebooks, terminal
 from gradviz.cli.fix import files, verification
 from gradviz.cli.invocation import Invocation
-from gradviz.cli.status import NOT_CURED, CommandError
+from gradviz.cli.status import NOT_FIXED, CommandError
 from gradviz.model import storage
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
@@ -49,14 +49,14 @@ def fix(path: Path, program: Invocation | None, options: Options) -> int:
     _list_others(trace, finding, index)
     if chosen is None or not chosen.edits:
         terminal.say(sys.stderr, "there is no edit to make; `gradviz report` shows the advice")
-        return NOT_CURED
+        return NOT_FIXED
 
     notebook = _notebook(trace, program)
     contents = _contents(chosen, notebook, program, write=options.write)
     if options.verify and program is not None:
-        if not verification.is_cured(program, trace, finding, chosen, options.timeout):
+        if not verification.is_resolved(program, trace, finding, chosen, options.timeout):
             terminal.say(sys.stdout, "nothing was written")
-            return NOT_CURED
+            return NOT_FIXED
         contents = _contents(chosen, notebook, program, write=options.write)  # minutes may have passed
     for file, content in contents.items():
         if options.write:

@@ -15,10 +15,10 @@ from gradviz.ranks.merge import name_ranks
 from gradviz.ranks.process import JOB_OF_ONE
 from gradviz.verify.program import Execution, Program, warning
 from gradviz.verify.results import Verification
-from gradviz.verify.verify import TIMEOUT, verify
+from gradviz.verify.trial import TIMEOUT, verify
 
 
-def is_cured(
+def is_resolved(
     invocation: Invocation, trace: TraceData, finding: Finding, fix: Fix, timeout: float | None
 ) -> bool:
     if timeout is not None and not timeout > 0:

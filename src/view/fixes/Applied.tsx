@@ -1,4 +1,4 @@
-import type { Applying, Rerun } from '../../model/cure';
+import type { Applying, Rerun } from '../../model/fixes';
 import { holderName } from '../../model/edits';
 import type { Finding, Place } from '../../model/trace';
 import { useHost } from '../host';

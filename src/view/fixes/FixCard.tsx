@@ -1,5 +1,5 @@
 import { useEffect, useRef, useState } from 'preact/hooks';
-import type { FixControls } from '../../model/cure';
+import type { FixControls } from '../../model/fixes';
 import type { Finding, Fix } from '../../model/trace';
 import { useHost } from '../host';
 import { Prose } from '../parts/Prose';
@@ -15,11 +15,11 @@ const SAFETY: Record<Fix['safety'], [string, string]> = {
 
 /** The best fix starts open. Apply is never in sight without its diff. */
 export function FixCard({ finding, fix }: { finding: Finding; fix: Fix }) {
-  const { cure } = useHost();
+  const { controlsFor } = useHost();
   const first = finding.fixes.indexOf(fix) === 0;
   const [opened, setOpened] = useState(first);
   const [safety, meaning] = SAFETY[fix.safety];
-  const controls = fix.edits.length > 0 ? cure?.(finding, fix) : undefined;
+  const controls = fix.edits.length > 0 ? controlsFor?.(finding, fix) : undefined;
   const inUse =
     controls && [controls.applying, controls.verifying].some(({ value }) => value.state !== 'idle');
   return (

@@ -1,4 +1,4 @@
-import type { Losses } from '../../model/cure';
+import type { Losses } from '../../model/fixes';
 import { formatNumber } from '../format';
 
 /** Both runs' losses on one scale, as a sparkline. */

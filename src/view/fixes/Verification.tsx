@@ -1,5 +1,5 @@
 import { useState } from 'preact/hooks';
-import type { FixControls, Outcome, Plan, Progress, Result } from '../../model/cure';
+import type { FixControls, Outcome, Plan, Progress, Result } from '../../model/fixes';
 import { counted } from '../format';
 import type { IconName } from '../parts/Icon';
 import { Prose } from '../parts/Prose';

@@ -60,4 +60,4 @@ export interface FixControls {
   cancel: () => void;
 }
 
-export type Cure = (finding: Finding, fix: Fix) => FixControls;
+export type ControlsFor = (finding: Finding, fix: Fix) => FixControls;

@@ -1,7 +1,7 @@
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { Kernel } from '@jupyterlab/services';
 import { signal } from '@preact/signals';
-import type { Plan, Progress, Result, Verifying } from '../../model/cure';
+import type { Plan, Progress, Result, Verifying } from '../../model/fixes';
 import type { Finding, Fix } from '../../model/trace';
 
 const TARGET = 'gradviz.verify';

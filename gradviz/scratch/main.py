@@ -8,20 +8,22 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 import msgspec
 from msgspec.structs import replace
 
+import gradviz
 from gradviz import api
 from gradviz.capture.scratch import seed
 from gradviz.model.storage import encode
+from gradviz.scratch.observer import Observer
+from gradviz.scratch.overlay import Overlay
 from gradviz.verify.program import name_of
 from gradviz.verify.protocol import Done, Failed, Message, Position, Request
-from gradviz.verify.scratch.observer import Observer
-from gradviz.verify.scratch.overlay import Overlay
 
 _SECONDS_BETWEEN_POSITIONS = 0.2
 
@@ -50,12 +52,13 @@ class _Run:
         self._observer = Observer(self._program.ignore, self._between_passes)
         self._part = self._blocks = self._first_step = 0
         self._position_due = 0.0
+        self._trace = api.trace
 
     def run(self) -> NoReturn:
         program = self._program
         sys.path[:] = program.search_path
         self._overlay.install()
-        api.replay_hook = self._claim_block
+        gradviz.trace = api.trace = self._trace_block
         seed()
         error = self._run_cells() if program.cells else self._run_script()
         if program.block is None:
@@ -84,7 +87,7 @@ class _Run:
         exec(code, vars(module))
 
     def _run_cells(self) -> BaseException | None:
-        from gradviz.verify.scratch.shell import ScratchShell
+        from gradviz.scratch.shell import ScratchShell
 
         shell = ScratchShell.create(self._overlay)
         *earlier, last = self._program.cells
@@ -113,13 +116,11 @@ class _Run:
         if self._program.block is None if self._in_last_part else self._program.cells[part].traced:
             self._observer.start()
 
-    def _claim_block(self) -> api.Tracing | None:
-        """Stands in for the `with gradviz.trace()` block that is being verified."""
-        if not self._in_last_part:
-            return None
-        self._blocks += 1
-        if self._blocks - 1 != self._program.block:
-            return None
+    def _trace_block(self, **options: Any) -> AbstractContextManager[api.Trace, None]:
+        """Stands in for `gradviz.trace`, and gives the block that is being verified to the observer."""
+        self._blocks += self._in_last_part
+        if not self._in_last_part or self._blocks - 1 != self._program.block:
+            return self._trace(**options)
         return api.Tracing(self._observer.snapshot, self._observer.start, self._conclude, None)
 
     def _between_passes(self) -> None:

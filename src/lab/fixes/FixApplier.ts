@@ -2,7 +2,7 @@ import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { isCodeCellModel, type ICellModel } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import { signal } from '@preact/signals';
-import type { Applying } from '../../model/cure';
+import type { Applying } from '../../model/fixes';
 import {
   applyEdits,
   differingSpan,

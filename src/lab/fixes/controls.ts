@@ -1,14 +1,17 @@
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import type { NotebookPanel } from '@jupyterlab/notebook';
-import type { Cure } from '../../model/cure';
+import type { ControlsFor } from '../../model/fixes';
 import type { OpenTrace } from '../traces';
 import { FixApplier } from './FixApplier';
 import { FixVerifier } from './FixVerifier';
 
-export type Cures = (trace: OpenTrace, notebook: () => NotebookPanel | null) => Cure;
+export type ControlsInTrace = (
+  trace: OpenTrace,
+  notebook: () => NotebookPanel | null,
+) => ControlsFor;
 
 /** A cell's output and the sidebar show the same state of each fix. */
-export function createCures(app: JupyterFrontEnd): Cures {
+export function createFixControls(app: JupyterFrontEnd): ControlsInTrace {
   const byTrace = new WeakMap<OpenTrace, Map<string, [FixApplier, FixVerifier]>>();
   return (trace, notebook) => (finding, fix) => {
     const known = byTrace.get(trace) ?? new Map<string, [FixApplier, FixVerifier]>();

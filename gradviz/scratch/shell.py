@@ -8,9 +8,9 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 from traitlets.config import Config
 
 from gradviz.notebook import registry
+from gradviz.scratch.overlay import Overlay
 from gradviz.verify.cells.magics import is_skipped, without_wrappers
 from gradviz.verify.program import Execution
-from gradviz.verify.scratch.overlay import Overlay
 
 
 class ScratchShell(InteractiveShell):
