@@ -1,6 +1,8 @@
 import errno
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -122,6 +124,51 @@ def test_a_failed_save_leaves_the_old_file_alone(tmp_path, monkeypatch):
         storage.save(overwritten_weight(), path)
     assert storage.load(path) == trace()
     assert list(tmp_path.iterdir()) == [path]
+
+
+HALTING_WRITER = """
+import fcntl, os, pathlib, sys
+from gradviz.model import storage
+module, name = sys.modules[sys.argv[2]], sys.argv[3]
+call = getattr(module, name)
+def halt(*arguments):
+    setattr(module, name, call)
+    print(flush=True)
+    sys.stdin.read()
+    call(*arguments)
+setattr(module, name, halt)
+storage.write_atomically(pathlib.Path(sys.argv[1]), b"theirs")
+"""
+halts = pytest.mark.parametrize("halt", ["fcntl.flock", "os.fsync", "os.replace"])
+
+
+def halted_writer(path, halt):
+    """A process that has a draft of `path`, and waits before this call until its input closes."""
+    command = [sys.executable, "-c", HALTING_WRITER, path, *halt.split(".")]
+    writer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert writer.stdout.readline()
+    return writer
+
+
+@halts
+def test_the_next_save_removes_the_draft_of_a_killed_writer(tmp_path, halt):
+    with halted_writer(tmp_path / "rank-1.gradtrace", halt) as writer:
+        writer.kill()
+    assert len(list(tmp_path.glob(".*.partial"))) == 1
+    (tmp_path / ".download.partial").touch()
+    storage.save(trace(), tmp_path / "rank-0.gradtrace")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".download.partial", "rank-0.gradtrace"]
+
+
+@halts
+def test_a_save_costs_a_living_writer_nothing(tmp_path, halt):
+    with halted_writer(tmp_path / "rank-1.gradtrace", halt) as writer:
+        (draft,) = tmp_path.iterdir()
+        storage.save(trace(), tmp_path / "rank-0.gradtrace")
+        assert draft.exists() == (halt != "fcntl.flock")  # until it is locked it is empty, and is made anew
+    assert writer.returncode == 0
+    assert (tmp_path / "rank-1.gradtrace").read_bytes() == b"theirs"
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_an_undecodable_file_name_can_be_saved():

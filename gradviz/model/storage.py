@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -14,9 +15,13 @@ import msgspec
 
 from gradviz.model.trace import FORMAT, TraceData
 
+if sys.platform != "win32":
+    import fcntl
+
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
 
+_DRAFT = ".gradviz-{}.partial"
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
@@ -52,24 +57,51 @@ def save(trace: TraceData, path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Write beside `path` and rename, so that a reader never finds half a file."""
+    """Write a draft and rename it, so that nobody reads half a file. Drafts of killed writers go first."""
     target = path.resolve()
     if target.exists() and not target.is_file():
         raise FileExistsError(f"cannot write {path}: it exists and is not a regular file")
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    for draft in target.parent.glob(_DRAFT.format("*")):
+        _remove_if_abandoned(draft)
+    try:
+        while not _write_and_rename(target, content):
+            pass
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _write_and_rename(target: Path, content: bytes) -> bool:
+    """False if another writer removed the draft in the instant before it was locked."""
+    draft = target.with_name(_DRAFT.format(uuid.uuid4().hex))
     try:
         with draft.open("xb") as file:
+            if sys.platform != "win32":
+                with suppress(OSError):  # where there are no locks, no draft counts as abandoned
+                    fcntl.flock(file, fcntl.LOCK_EX)
             with suppress(OSError):  # there may be no old file, or a file system without modes
                 shutil.copymode(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+            if sys.platform == "win32":
+                file.close()  # Windows renames no open file
+            with suppress(FileNotFoundError):
+                draft.replace(target)
+                return True
+        return False
     finally:
-        if draft.exists():
+        draft.unlink(missing_ok=True)
+
+
+def _remove_if_abandoned(draft: Path) -> None:
+    """A writer's lock ends with its process, however that ends. Windows removes no open file."""
+    with suppress(OSError):
+        if sys.platform == "win32":
             draft.unlink()
+        elif draft.is_file():
+            with draft.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                draft.unlink()
 
 
 def load(path: Path) -> TraceData:
