@@ -4,15 +4,19 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from gradviz.cli.status import CommandError
+from gradviz.verify.edits import Pieces, joined
 
 _BOM = b"\xef\xbb\xbf"
 _STRING_OR_NAN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)', re.DOTALL)
+_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
+_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.|.")
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,11 @@ def code_cells(path: Path, content: bytes) -> list[CodeCell]:
     return cells
 
 
-def with_sources(content: bytes, sources: Mapping[CodeCell, str]) -> bytes:
+def with_sources(content: bytes, sources: Mapping[CodeCell, Pieces]) -> bytes:
     for cell in sorted(sources, key=lambda cell: cell.span, reverse=True):
         start, stop = cell.span
-        content = content[:start] + _spelled_like(content[start:stop], sources[cell]) + content[stop:]
+        source = _spelled_like(content[start:stop].decode(), cell.text, sources[cell])
+        content = content[:start] + source.encode() + content[stop:]
     return content
 
 
@@ -107,13 +112,12 @@ def _offset_of_source(cell: bytes) -> int:
     return position
 
 
-def _spelled_like(old: bytes, text: str) -> bytes:
-    """As one string or a list of lines, with the indentation and line endings that `old` has."""
-
-    def quoted(part: str) -> bytes:
-        return json.dumps(part, ensure_ascii=old.isascii() and b"\\u" in old).encode()
-
-    if not old.startswith(b"["):
-        return quoted(text)
-    opening, closing = old[1 : old.index(b'"')], old[old.rindex(b'"') + 1 :]
-    return b"[" + opening + (b"," + opening).join(map(quoted, text.splitlines(keepends=True))) + closing
+def _spelled_like(old: str, text: str, pieces: Pieces) -> str:
+    """As one string or a list of lines, with the indentation, line endings and escapes that `old` has."""
+    kept, escapes = _CHARACTER.findall("".join(_STRING.findall(old))), old.isascii() and "\\u" in old
+    new = (json.dumps(p, ensure_ascii=escapes)[1:-1] if isinstance(p, str) else kept[p] for p in pieces)
+    if not old.startswith("["):
+        return f'"{"".join(new)}"'
+    opening, closing = old[1 : old.index('"')], old[old.rindex('"') + 1 :]
+    lines = (f'"{"".join(islice(new, len(line)))}"' for line in joined(text, pieces).splitlines(True))
+    return f"[{opening}{f',{opening}'.join(lines)}{closing}"

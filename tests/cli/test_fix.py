@@ -17,6 +17,11 @@ ACCENTED = "# größe\nif True:\n" + "".join(
 )
 
 
+def annotated(encoding, comment):
+    """Every line ends in this comment. Most hold two spellings of one character."""
+    return f"# coding: {encoding}\n".encode() + OVERWRITE.encode().replace(b"\n", b"  # " + comment + b"\n")
+
+
 @pytest.fixture
 def traced(tmp_path):
     def write_and_trace(content, name="my train.py"):
@@ -49,6 +54,12 @@ def test_it_shows_the_diff_and_writes_nothing(traced, command):
         pytest.param(ACCENTED.replace("\n", "\r\n", 2).encode(), id="mixed endings"),
         pytest.param(("# coding: latin-1\n" + ACCENTED).encode("latin-1"), id="coding line"),
         pytest.param(ACCENTED.rstrip().encode(), id="no last newline"),
+        pytest.param(annotated("cp932", b"\x87\x90\x81\xe0\xee\xf9\xfa\x54\x95\x5c"), id="cp932"),
+        pytest.param(annotated("cp932", b"\x87\x90\x81\xe0").replace(b"\n", b"\r\n"), id="cp932 and CRLF"),
+        pytest.param(annotated("cp950", b"\xa2\xcc\xa4\x51"), id="cp950"),
+        pytest.param(annotated("euc_jp", b"\x8f\xa2\xb7~"), id="euc_jp"),
+        pytest.param(annotated("iso2022_jp", "重み".encode("iso2022_jp")), id="shift states"),
+        pytest.param(annotated("iso2022_jp", b"\x1b$@=E\x1b(B") + b"\x1b(B", id="unusual shift states"),
     ],
 )
 def test_writing_changes_no_other_byte(content, traced, command):
@@ -57,6 +68,17 @@ def test_writing_changes_no_other_byte(content, traced, command):
     assert command("fix", "run.gradtrace", "--write").status == 0
     assert script.read_bytes() == content.replace(b"hidden += 1", b"hidden = hidden + 1")
     assert script.stat().st_mode & 0o777 == 0o750
+
+
+def test_an_edited_cell_keeps_its_escapes(command, tmp_path):
+    def saved(code):
+        escaped = r"\u00E9 é \/ / \u003c \ud83d\uDE00"
+        return notebook_of(code.replace("\n", "  # @\n")).replace("@", escaped).encode()
+
+    (tmp_path / "a.ipynb").write_bytes(saved(OVERWRITE))
+    commands.gradviz("run", "--save", "t", "a.ipynb", cwd=tmp_path, env={"IPYTHONDIR": str(tmp_path)})
+    assert command("fix", "t", "--write").status == 0
+    assert (tmp_path / "a.ipynb").read_bytes() == saved(FIXED)
 
 
 @pytest.mark.parametrize("changed", [OVERWRITE.replace("+= 1", "+= 2"), OVERWRITE + "print(hidden)\n"])

@@ -1,8 +1,11 @@
 import hashlib
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from gradviz.model.places import Edit
 from gradviz.verify.edits import CannotApply, apply_edits, edited_files
 from tests.verify.programs import fix_of
 
@@ -25,6 +28,25 @@ def test_edits_count_lines_of_the_original():
 )
 def test_line_endings_are_kept(text, expected):
     assert apply_edits(text, fix_of(TEXT, ("c = 3", "c = 4\nd = 5")).edits) == expected
+
+
+def test_each_line_of_a_long_edit_keeps_its_own_ending():
+    edit = replace(fix_of(TEXT, ("1", "1")).edits[0], stop=4, original=TEXT, text=TEXT.replace(" =", " +="))
+    assert apply_edits("a = 1\r\nb = 2\rc = 3\n", [edit]) == "a += 1\r\nb += 2\rc += 3\n"
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    *[st.lists(st.text("ab é", max_size=4), min_size=1, max_size=4)] * 2,
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_any_lines_can_replace_any_others(old, new, newline):
+    def text(lines, ending):
+        return "".join(line + ending for line in lines)
+
+    where = {"file": None, "cell": 1, "cell_id": None, "start": 2, "stop": 2 + len(old)}
+    edit = Edit(**where, original=text(old, "\n"), text=text(new, "\n"))
+    assert apply_edits(text(["a", *old, "b"], newline), [edit]) == text(["a", *new, "b"], newline)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """What a fix makes of each file, byte for byte."""
 
+import codecs
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 from gradviz.cli import notebooks
@@ -9,21 +11,17 @@ from gradviz.cli.status import CommandError
 from gradviz.model.places import Edit, Fix
 from gradviz.render.summary import document
 from gradviz.source import documents
-from gradviz.verify.edits import apply_edits, edited_files, read_source
+from gradviz.verify.edits import by_file, joined, pieces_after, read_source
 
 _CODE = (".py", ".pyw", ".ipynb")
 
 
 def new_contents(fix: Fix, notebook: Path | None) -> dict[Path, bytes]:
     """Writes nothing. `notebook` is the file that holds the cells which the fix edits."""
-    for edit in fix.edits:
-        if edit.file is not None:
-            _check_is_code(Path(edit.file))
-    contents = {path: _encoded_like(path, text) for path, text in edited_files(fix).items()}
+    contents = {path: _edited_file(path, edits) for path, edits in by_file(fix).items()}
     if in_cells := [edit for edit in fix.edits if edit.file is None]:
         if notebook is None:
             raise CommandError("the fix edits a cell, and the trace names no notebook: add `-- NAME.ipynb`")
-        _check_is_code(notebook)
         contents[notebook] = _edited_notebook(notebook, in_cells)
     return contents
 
@@ -46,15 +44,36 @@ def _check_is_code(path: Path) -> None:
         raise CommandError(f"cannot edit {path}: there is no such file here")
 
 
-def _encoded_like(path: Path, text: str) -> bytes:
-    encoding = read_source(path)[1]
+def _edited_file(path: Path, edits: list[Edit]) -> bytes:
+    _check_is_code(path)
+    content, (old, encoding) = path.read_bytes(), read_source(path)
+    pieces = pieces_after(old, edits)
+    new = joined(old, pieces)
     try:
-        return text.encode(encoding)
+        if old.encode(encoding) == content:
+            return new.encode(encoding)
+        # Some encodings, such as cp932, have two spellings for a character.
+        spelled = _spellings(content, encoding)
+        edited = b"".join(
+            each.encode(encoding) if isinstance(each, str) else spelled[each] for each in pieces
+        )
     except UnicodeEncodeError:
         raise CommandError(f"cannot edit {path}: the fix has characters that {encoding} lacks") from None
+    if (edited := edited + spelled[-1]).decode(encoding, "replace") != new:
+        raise CommandError(f"cannot edit {path}: in {encoding}, the edit would change the text around it")
+    return edited
+
+
+def _spellings(content: bytes, encoding: str) -> list[bytes]:
+    """The bytes of each character, and then those after the last."""
+    decoder, ends = codecs.getincrementaldecoder(encoding)(), [0]
+    for end in range(1, len(content) + 1):
+        ends += [end] * len(decoder.decode(content[end - 1 : end], final=end == len(content)))
+    return [content[start:end] for start, end in pairwise([*ends, len(content)])]
 
 
 def _edited_notebook(path: Path, edits: list[Edit]) -> bytes:
+    _check_is_code(path)
     content = path.read_bytes()
     cells = notebooks.code_cells(path, content)
     by_cell: defaultdict[CodeCell, list[Edit]] = defaultdict(list)
@@ -63,7 +82,7 @@ def _edited_notebook(path: Path, edits: list[Edit]) -> bytes:
         if cell is None:
             raise CommandError(f"{path} has changed since the trace: {document(edit)} is gone")
         by_cell[cell].append(edit)
-    return notebooks.with_sources(content, {cell: apply_edits(cell.text, by_cell[cell]) for cell in by_cell})
+    return notebooks.with_sources(content, {cell: pieces_after(cell.text, by_cell[cell]) for cell in by_cell})
 
 
 def _is_in(edit: Edit, cell: CodeCell) -> bool:
