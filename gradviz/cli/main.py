@@ -93,7 +93,9 @@ def _describe_run(parser: argparse.ArgumentParser) -> None:
         help="keep the trace in this file; under torchrun, in this folder",
     )
     parser.add_argument(
-        "--strict", action="store_true", help=f"exit with {FINDINGS} after an error or warning finding"
+        "--strict",
+        action="store_true",
+        help=f"exit with {FINDINGS} after an error, warning or missed check",
     )
     parser.add_argument(
         "--stop", action="store_true", help="raise gradviz.Stopped at the first error finding"

@@ -8,7 +8,6 @@ from gradviz import api
 from gradviz.cli.status import is_failing
 from gradviz.model.trace import TraceData
 from gradviz.render.text import render_text
-from gradviz.tracebacks import hide_tracer_frames
 
 _TRACE = pytest.StashKey[TraceData]()
 
@@ -18,19 +17,12 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     # Not at the top: conftest.py may set the environment up before torch is imported.
     from gradviz.session import Session
 
-    session, error = Session(), None
-    api.remember(session.snapshot)
-    session.start()
+    session = Session()
     try:
-        return (yield)
-    except BaseException as raised:
-        error = raised
-        raise
+        with api.Tracing(session.snapshot, session.start, session.finish, None):
+            return (yield)
     finally:
-        session.finish(error)
-        hide_tracer_frames(error)
-        error = None  # this frame is in the traceback, and a cycle would keep the test's tensors alive
-        if (trace := session.snapshot()).findings or trace.fault:
+        if (trace := session.snapshot()).findings or is_failing(trace):
             item.stash[_TRACE] = trace
 
 

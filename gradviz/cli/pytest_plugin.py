@@ -5,7 +5,7 @@ import pytest
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
     parser.getgroup("gradviz").addoption(
-        "--gradviz", action="store_true", help="trace each test, and fail it on an error or warning finding"
+        "--gradviz", action="store_true", help="trace each test, and fail it as `gradviz run --strict` would"
     )
 
 

@@ -1,6 +1,7 @@
 """How a command ends."""
 
 from gradviz.model.trace import TraceData
+from gradviz.render.summary import unchecked
 
 NOT_FIXED = 1
 BAD_INPUT = 2
@@ -15,5 +16,5 @@ class CommandError(Exception):
 
 
 def is_failing(trace: TraceData) -> bool:
-    """Whether there is an error or a warning. Notes fail nothing."""
-    return any(finding.severity != "note" for finding in trace.findings)
+    """Whether there is an error or a warning, or something unchecked that may hide one."""
+    return bool(unchecked(trace)) or any(finding.severity != "note" for finding in trace.findings)

@@ -1,5 +1,6 @@
 """The two ways to trace a cell: on its own, or as one of many under `%gradtrace on`."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from gradviz.notebook import history
 from gradviz.notebook.faults import contained
 from gradviz.notebook.output import CellOutput
 from gradviz.notebook.syntax import Options
+from gradviz.render.summary import unchecked
 from gradviz.source.cells import Cell
 from gradviz.verify.origin import Origin, of_cells
 from gradviz.verify.program import Program
@@ -53,11 +55,15 @@ class Watch:
         self._first = history.length()
         self._origins: dict[str, Origin] = {}
 
-    def trace_cell(self, cell: Cell) -> Finish:
+    def trace_cell(self, cell: Cell) -> Finish | None:
         session, resuming = self._session or _new_session(cell, self._options), self._session is not None
         self._session = session
         self._cells += 1
-        snapshot = _news_from_now(session, f"{session.id}-{self._cells}", cell)
+        before = session.snapshot()
+        if before.fault:
+            print("gradviz: not tracing after its own fault; `%gradtrace on` starts anew", file=sys.stderr)
+            return None
+        snapshot = _news_since(before, session, f"{session.id}-{self._cells}", cell)
         origin = of_cells(history.so_far(self._first), self._options.ignore)
         output = CellOutput(self._shell, snapshot, origin)
 
@@ -70,7 +76,7 @@ class Watch:
         def finish(error: BaseException | None) -> None:
             session.on_findings = None
             session.finish(error)
-            if output.is_open or snapshot().findings:
+            if output.is_open or snapshot().findings or unchecked(snapshot()) != unchecked(before):
                 self._origins |= {finding.id: origin for finding in snapshot().findings}
                 self._remember(session.snapshot, self._origin)
                 output.close()
@@ -89,12 +95,12 @@ class Watch:
         return origin(finding, fix)
 
 
-def _news_from_now(session: "Session", trace_id: str, cell: Cell) -> Callable[[], TraceData]:
-    """Snapshots with only the findings that appear or recur from now on.
+def _news_since(before: TraceData, session: "Session", trace_id: str, cell: Cell) -> Callable[[], TraceData]:
+    """Snapshots with only the findings that appear or recur after `before`.
 
     They get an id of their own, or the outputs of earlier cells would follow this cell's stream.
     """
-    known = {finding.id: finding.count for finding in session.snapshot().findings}
+    known = {finding.id: finding.count for finding in before.findings}
 
     def snapshot() -> TraceData:
         trace = session.snapshot()

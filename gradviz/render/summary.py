@@ -20,6 +20,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def unchecked(trace: TraceData) -> list[tuple[str, str]]:
+    """What should have been checked and was not, each with its heading. These weigh as much as a finding."""
+    gaps = [f"kind `{rule.kind}`, once its rule had failed ({rule.fault})" for rule in trace.failed_rules]
+    if trace.unseen_backward_calls:
+        calls = counted(trace.unseen_backward_calls, "backward call")
+        gaps.append(f"{calls} that ran out of the trace's sight, as on another thread")
+    stopped = [("gradviz fault", f"{trace.fault} (nothing after this was checked)")] if trace.fault else []
+    return stopped + [("not checked", gap) for gap in gaps]
+
+
 def is_all_clear(trace: TraceData) -> bool:
     """True only if a whole run was watched, backward included, and nothing was found or ignored."""
     return not (trace.findings or trace.ignored or _reservation(trace))
@@ -37,7 +47,7 @@ def verdict(trace: TraceData) -> str:
     if trace.findings:
         severities = Counter(finding.severity for finding in trace.findings)
         found = ", ".join(counted(number, severity) for severity, number in severities.items())
-        return f"{found}{within}{ignored}"
+        return f"{found}{within}{ignored}{'; part of the run was not checked' if unchecked(trace) else ''}"
     if reservation := _reservation(trace):
         return f"{reservation}{f' ({extent})' if extent else ''}{_processes(trace)}{ignored}"
     return f"{'nothing else found' if trace.ignored else 'no problems found'}{within}{ignored}"
@@ -48,13 +58,11 @@ def remarks(trace: TraceData) -> list[tuple[str, str]]:
     said = []
     if trace.error and trace.status != "interrupted":
         said.append(("raised", _first_sentence(trace.error) if trace.findings else _first_line(trace.error)))
-    if trace.status == "interrupted" and (trace.findings or trace.fault):
+    if trace.status == "interrupted" and (trace.findings or unchecked(trace)):
         said.append(("interrupted", "the run did not finish"))
-    if trace.status == "running" and trace.findings:
+    if trace.status == "running" and (trace.findings or unchecked(trace)):
         said.append(("unfinished", "the run had not ended when this was written"))
-    if trace.fault:
-        said.append(("gradviz fault", f"{trace.fault} (nothing after this was checked)"))
-    return said + [("not observed", spot) for spot in trace.blind_spots]
+    return said + unchecked(trace) + [("not observed", spot) for spot in trace.blind_spots]
 
 
 def explanation(finding: Finding, trace: TraceData) -> list[tuple[str, str]]:
@@ -112,6 +120,8 @@ def _reservation(trace: TraceData) -> str:
     """Why having no findings does not mean that all is well."""
     if trace.fault:
         return "no verdict: tracing stopped early"
+    if unchecked(trace):
+        return "no verdict: part of the run was not checked"
     if trace.missing_ranks:
         return "no verdict on the whole job: nothing found on the ranks that left a trace"
     if trace.status == "running":

@@ -88,6 +88,7 @@ class _Run:
 
     def _run_cells(self) -> BaseException | None:
         from gradviz.scratch.shell import ScratchShell
+        from gradviz.verify.cells.effects import effects_of
 
         shell = ScratchShell.create(self._overlay)
         *earlier, last = self._program.cells
@@ -98,7 +99,7 @@ class _Run:
                 if cell.traced:
                     return error
                 # The trace that such a cell looked at does not exist here.
-                if "gradviz.last" in cell.text:
+                if "gradviz.last" in effects_of(cell.text).functions:
                     continue
                 self._end(Failed(f"{name_of(cell)} raised `{_last_line(error)}`"))
             if cell.traced:
@@ -135,11 +136,14 @@ class _Run:
         observer = self._observer
         enough = self._in_last_part and observer.steps - self._first_step >= self._request.steps
         observer.finish(error)
-        if fault := observer.snapshot().fault:
-            self._end(Failed(f"gradviz stopped tracing after a fault of its own: {fault}"))
+        trace = observer.snapshot()
+        if trace.fault:
+            self._end(Failed(f"gradviz stopped tracing after a fault of its own: {trace.fault}"))
+        if rule := next(iter(trace.failed_rules), None):
+            self._end(Failed(f"gradviz's rule for {rule.kind} failed: {rule.fault}"))
         if self._overlay.unused and error is None:
             self._end(Failed(f"{min(self._overlay.unused)} was not imported, so its edit had no effect"))
-        replay = observer.replay()
+        replay = replace(observer.replay(), unseen_backward_calls=trace.unseen_backward_calls)
         self._end(Done(replace(replay, cut_short="steps" if enough else "time") if cut_short else replay))
 
     def _send(self, message: Message) -> None:
@@ -153,5 +157,6 @@ class _Run:
 
 
 def _last_line(error: BaseException) -> str:
-    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-    return next((line for line in lines if not line.startswith(" ") and "File " not in line), lines[0])[:300]
+    """A SyntaxError's indented excerpt comes first."""
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return next(line for line in lines if not line.startswith(" "))[:300]

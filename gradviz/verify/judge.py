@@ -109,6 +109,8 @@ def _notes(finding: Finding, fix: Fix, before: Replay, after: Replay) -> Iterato
     yield from _loss_notes(before, after)
     for old in matching.remaining(fix, before, after)[1]:
         yield f"Found both before and after: {_headline(old)}"
+    if after.unseen_backward_calls:
+        yield f"Not checked: {counted(after.unseen_backward_calls, 'backward call')} that ran out of sight."
     if after.error:
         yield f"Both runs end in the same error. {after.error}"
     if after.cut_short:

@@ -1,5 +1,9 @@
 """Recognises a finding in another run, where its id and line number may differ."""
 
+import io
+import tokenize
+from contextlib import suppress
+
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.source import comments
@@ -43,7 +47,17 @@ def _same_line(one: Finding, other: Finding) -> bool:
 
 def _line_of(finding: Finding) -> tuple[object, ...]:
     place = finding.culprit
-    return place.file, place.cell, place.function, place.source.partition("#")[0].strip()
+    return place.file, place.cell, place.function, _tokens(place.source)
+
+
+def _tokens(line: str) -> list[str]:
+    """The line without its comment. It may be a part of a statement, and end in the middle."""
+    tokens = []
+    with suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(line.strip()).readline):
+            if token.type != tokenize.COMMENT and token.string:
+                tokens.append(token.string)
+    return tokens
 
 
 def _share_evidence(one: Finding, other: Finding) -> bool:

@@ -26,6 +26,7 @@ class Replay(Struct, frozen=True, kw_only=True):
     steps: int = 0
     operations: int = 0
     backward_calls: int = 0
+    unseen_backward_calls: int = 0
     updates: int = 0
     error: str | None = None
     cut_short: Literal["steps", "time"] | None = None

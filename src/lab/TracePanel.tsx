@@ -3,6 +3,7 @@ import { signal, type ReadonlySignal, type Signal } from '@preact/signals';
 import { useMemo } from 'preact/hooks';
 import type { View } from '../model/selection';
 import type { Place } from '../model/trace';
+import { isPartlyUnchecked } from '../model/verdict';
 import { counted } from '../view/format';
 import { mount } from '../view/mount';
 import { IconButton } from '../view/parts/Icon';
@@ -97,9 +98,11 @@ function summaryOf({ feed }: OpenTrace): string {
   if (!trace) return 'Unreadable trace';
   const time = new Date(trace.started * 1000).toLocaleTimeString([], CLOCK);
   const { status, findings } = trace;
-  // "0 findings" would pass a run that did not finish for a healthy one.
-  const outcome =
-    findings.length > 0 || status === 'finished' ? [counted(findings.length, 'finding')] : [];
+  const unchecked = isPartlyUnchecked(trace);
+  // "0 findings" would pass a run that was not watched whole for a healthy one.
+  const counts = findings.length > 0 || (status === 'finished' && !unchecked);
+  const outcome = counts ? [counted(findings.length, 'finding')] : [];
+  if (unchecked) outcome.push('not all checked');
   if (status !== 'finished') outcome.push(feed.stalled.value?.toLowerCase() ?? status);
   return [trace.cell === null ? 'Trace' : `Cell ${trace.cell}`, ...outcome, time].join(' · ');
 }

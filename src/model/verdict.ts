@@ -2,10 +2,16 @@
 import type { TraceData } from './trace';
 
 /** Why having no findings does not mean that all is well. */
-export type Doubt = 'fault' | 'missing-ranks' | 'unfinished' | 'failed' | 'no-backward' | 'ignored';
+export type Doubt =
+  'fault' | 'unchecked' | 'missing-ranks' | 'unfinished' | 'failed' | 'no-backward' | 'ignored';
+
+/** Something should have been checked and was not. That weighs as much as a finding. */
+export const isPartlyUnchecked = (trace: TraceData) =>
+  Boolean(trace.fault) || trace.failed_rules.length > 0 || trace.unseen_backward_calls > 0;
 
 export function doubtAbout(trace: TraceData): Doubt | null {
   if (trace.fault) return 'fault';
+  if (isPartlyUnchecked(trace)) return 'unchecked';
   if (trace.missing_ranks.length > 0) return 'missing-ranks';
   if (trace.status === 'running' || trace.status === 'interrupted') return 'unfinished';
   if (trace.ignored > 0) return 'ignored';

@@ -12,6 +12,7 @@ import { NonfiniteView } from './nonfinite/NonfiniteView';
 import { Alert } from './parts/Message';
 import { StatusBar } from './StatusBar';
 import { Tabs, VIEW_NAMES } from './Tabs';
+import { Unchecked } from './Unchecked';
 import { useSize } from './useSize';
 import { VersionsView } from './versions/VersionsView';
 
@@ -45,9 +46,7 @@ export function Workbench({ host }: { host: Host }) {
       >
         {trace && <StatusBar trace={trace} />}
         {problem && <Alert text={problem} />}
-        {trace?.fault && (
-          <Alert text={`gradviz failed and stopped tracing; your code went on. ${trace.fault}`} />
-        )}
+        {trace && <Unchecked trace={trace} />}
         {trace &&
           (host.fit === 'panel' || hasEvidence(trace) ? (
             <Views trace={trace} arrangement={arrangement} />

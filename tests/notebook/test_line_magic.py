@@ -2,7 +2,10 @@
 
 from textwrap import indent
 
+import pytest
+
 from tests.notebook.kernels import MODEL, OVERWRITE
+from tests.render.samples import GAPS, with_gap
 
 HINT = "run %gradtrace"
 
@@ -76,6 +79,16 @@ def test_watching_shows_a_known_finding_when_it_recurs(kernel):
     first, second = kernel.run(OVERWRITE), kernel.run(OVERWRITE)
     assert kinds(first) == kinds(second) == ["inplace-modified"]
     assert first.trace["id"] != second.trace["id"]
+
+
+@pytest.mark.parametrize(("gap", "said"), GAPS, ids=["fault", "rule", "unseen"])
+def test_watching_shows_what_went_unchecked(kernel, gap, said):
+    kernel.run_ok("%gradtrace on")
+    first, second = kernel.run(with_gap(gap)), kernel.run("train_step()")
+    kernel.run("gap.stop()")
+    assert said in first.output["text/plain"]
+    assert not second.contents("display_data")
+    assert ("not tracing" in second.printed("stderr")) == ("fault" in gap)
 
 
 def test_watching_finds_the_line_in_a_timed_cell(kernel):

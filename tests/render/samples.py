@@ -3,7 +3,7 @@
 from gradviz.model.findings import Finding
 from gradviz.model.graph import Edge, Graph, Node, SavedTensor
 from gradviz.model.places import Edit, Fix, LibraryFrame, Place, Related
-from gradviz.model.trace import TraceData
+from gradviz.model.trace import FailedRule, TraceData
 
 MARKUP = '<img src=x onerror="a()"> </script> &amp; \\N \\" } 名前 $x$ \\'
 
@@ -108,4 +108,24 @@ def with_text_everywhere(text):
         fixes=(Fix(title=text, safety="safe", effect=text, edits=(edit,)),),
         graph=graph,
     )
-    return trace(found, error=text, fault=text, blind_spots=(text,))
+    failed = (FailedRule(kind=text, fault=text),)
+    return trace(found, error=text, fault=text, blind_spots=(text,), failed_rules=failed)
+
+
+GAPS = [
+    ({"fault": "KeyError: 3"}, "KeyError: 3 (nothing after this was checked)"),
+    ({"failed_rules": [{"kind": "graph-cut", "fault": "KeyError: 3"}]}, "once its rule had failed"),
+    ({"unseen_backward_calls": 2}, "2 backward calls that ran out of the trace"),
+]
+"""Fields that leave a run partly unchecked, and what a view then says."""
+
+
+def with_gap(fields):
+    """Code after which the snapshots of the sessions in a process have these fields, until `gap.stop()`."""
+    return (
+        "import msgspec, unittest.mock, gradviz.session\n"
+        "def snapshot(self, real=gradviz.session.Session.snapshot):\n"
+        f"    return msgspec.convert(msgspec.to_builtins(real(self)) | {fields!r}, type(real(self)))\n"
+        "gap = unittest.mock.patch('gradviz.session.Session.snapshot', snapshot)\n"
+        "gap.start();\n"
+    )

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from wcwidth import wcswidth
 
 from gradviz.model.places import LibraryFrame, Place
+from gradviz.model.trace import FailedRule
 from gradviz.render.text import render_text
 from tests.render.samples import at, finding, overwritten_weight, related, trace, with_text_everywhere
 
@@ -35,6 +36,8 @@ def test_a_clean_trace_is_one_line():
     ("fields", "said"),
     [
         ({"fault": "KeyError: 3"}, "tracing stopped early"),
+        ({"unseen_backward_calls": 2}, "not checked: 2 backward calls that ran out of the trace's sight"),
+        ({"failed_rules": (FailedRule(kind="graph-cut", fault="KeyError: 3"),)}, "kind `graph-cut`"),
         ({"status": "failed", "error": "ValueError: shape"}, "ValueError: shape"),
         ({"status": "interrupted"}, "interrupted"),
         ({"status": "running"}, "still running"),

@@ -1,8 +1,11 @@
 import pytest
+from msgspec.structs import replace
 
 from gradviz.verify import judge, matching
 from gradviz.verify.edits import apply_edits
 from gradviz.verify.program import Program
+from gradviz.verify.results import Replay
+from tests.render.samples import at, finding
 from tests.verify.programs import DETACH, LOOP, MODEL, RETAIN, fix_of
 
 BROKEN = MODEL + LOOP
@@ -75,6 +78,22 @@ def test_a_fix_cannot_hide_the_fault_that_it_brings(observe, tried):
     line = observe(UNCLEARED).replay().findings[0].culprit.source.strip()
     careless = [DETACH, ("optimizer.zero_grad()", "pass"), (line, f"{line}  # gradviz: ignore")]
     assert tried(BROKEN, *careless).outcome == "another finding"
+
+
+def test_lines_are_told_apart_by_their_code_and_not_their_comments():
+    def reproduces(line, other):
+        run = Replay(findings=(finding(culprit=at(other)),))
+        return matching.reproduction(finding(culprit=at(line)), run) is not None
+
+    assert reproduces("y = f(x['#1'],", "    y = f(x['#1'],  # the first")
+    assert not reproduces("y = x['#1'].log()", "y = x['#2'].log()")
+
+
+def test_backward_calls_out_of_sight_are_pointed_out(observe):
+    before = observe(BROKEN).replay()
+    after = replace(observe(BROKEN.replace(*DETACH)).replay(), unseen_backward_calls=3)
+    notes = judge.compare(before.findings[0], fix_of(BROKEN, DETACH), before, after).notes
+    assert "Not checked: 3 backward calls that ran out of sight." in notes
 
 
 def test_a_finding_that_does_not_come_back_is_not_reproduced(observe):

@@ -190,6 +190,8 @@ test('only a run that was watched whole, backward included, gets the tick', asyn
   const doubts = [
     { backward_calls: 0 },
     { fault: 'KeyError' },
+    { unseen_backward_calls: 1 },
+    { failed_rules: [{ kind: 'nonfinite', fault: 'KeyError' }] },
     { ignored: 1 },
     { missing_ranks: [1] },
   ];
@@ -199,6 +201,20 @@ test('only a run that was watched whole, backward included, gets the tick', asyn
     await expect(workbench.getByRole('heading', { name: 'No findings', exact: true })).toBeHidden();
   }
   await expect((await openPage(page, whole)).locator('.gv-icon-ok')).toBeVisible();
+});
+
+test('what was not checked is named above the views, with or without findings', async ({
+  page,
+}) => {
+  const gaps = {
+    unseen_backward_calls: 2,
+    failed_rules: [{ kind: 'graph-cut', fault: 'KeyError: <b>' }],
+  };
+  for (const trace of [{ format: 1, id: 'a', status: 'finished' }, traceOf('next_word_lstm')]) {
+    await expect((await openPage(page, { ...trace, ...gaps })).getByRole('alert')).toHaveText(
+      /^Not checked: kind graph-cut.*KeyError: <b>.*2 backward calls/,
+    );
+  }
 });
 
 test('past its size limit the graph stays folded, and says so', async ({ page }) => {

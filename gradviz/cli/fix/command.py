@@ -16,6 +16,7 @@ from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
 from gradviz.ranks import folders
 from gradviz.render.characters import visible
+from gradviz.render.summary import unchecked
 from gradviz.render.text import render_fix, render_headline
 from gradviz.verify.edits import CannotApply
 
@@ -37,6 +38,8 @@ def fix(path: Path, program: Invocation | None, options: Options) -> int:
         raise CommandError(f"--verify runs only a program that you name: add `-- {_example(trace)} ARGS`")
     if not trace.findings:
         terminal.say(sys.stdout, "nothing to fix: the trace has no findings")
+        for heading, gap in unchecked(trace):
+            terminal.say(sys.stdout, f"{heading}: {gap}")
         return 0
     editable = [any(fix.edits for fix in finding.fixes) for finding in trace.findings]
     finding = trace.findings[_choose(options.finding, editable, "finding", "the trace")]

@@ -19,7 +19,7 @@ from gradviz.model.findings import Finding
 from gradviz.ranks import folders
 from gradviz.ranks.process import Process
 from gradviz.render.characters import visible
-from gradviz.render.summary import location
+from gradviz.render.summary import location, unchecked
 from gradviz.render.text import render_headline
 from gradviz.tracebacks import hide_tracer_frames
 
@@ -77,6 +77,8 @@ def run(program: Invocation, options: Options) -> int:
         stderr.write(f"\n{terminal.diagnosis_for(stderr, trace)}\n")
         stderr.flush()
     if options.strict and is_clean_exit(error) and is_failing(trace):
+        if unchecked(trace):
+            terminal.say(stderr, "--strict fails a run that was not checked in full")
         return FINDINGS
     return _end_like_python(error)
 

@@ -30,7 +30,7 @@ class Effects:
     `later` gives, for each function or class, the names that its body reads when it is called.
     `calls` are called or passed to a call, and `stores` get an attribute or item assigned.
     `constants` are bound to what no call changes: modules, functions, classes, numbers and strings.
-    `seeds` are the functions that it calls to seed a random generator.
+    `functions` are those that it calls, as written, and `seeds` those that seed a random generator.
     """
 
     reads: set[str] = field(default_factory=set)
@@ -40,8 +40,12 @@ class Effects:
     later: dict[str, set[str]] = field(default_factory=dict)
     calls: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
-    seeds: set[str] = field(default_factory=set)
+    functions: set[str] = field(default_factory=set)
     affects_all: bool = False
+
+    @property
+    def seeds(self) -> set[str]:
+        return {function for function in self.functions if "seed" in function.rpartition(".")[2]}
 
 
 def effects_of(text: str) -> Effects:
@@ -153,8 +157,7 @@ class _Reader(ast.NodeVisitor):
             self._visit_magic(function.removeprefix("get_ipython()."), node)
             return
         self.effects.affects_all |= bool(_SETTING.fullmatch(function))
-        if "seed" in function.rpartition(".")[2]:
-            self.effects.seeds.add(function)
+        self.effects.functions.add(function)
         self._looking |= bool(_LOOKS.fullmatch(function))
         if not self._looking:
             self.effects.calls |= _names(node)

@@ -13,9 +13,7 @@ export function toRunAgain(
   const sources = cells.map(({ sharedModel }) => sharedModel.getSource());
   const indexes = cells.flatMap((cell, index) => (edited.includes(cell) ? [index] : []));
   const shownIn = cells.findIndex(({ id }) => id === tracedId);
-  // A bare %gradtrace explains another cell, the one that failed.
-  const explains = shownIn < 0 || /^\s*%gradtrace\s*$/m.test(sources[shownIn] ?? '');
-  const traced = explains ? lastToFail(cells) : shownIn;
+  const traced = shownIn < 0 ? lastToFail(cells) : shownIn;
   return cellsToRunAgain(sources, indexes, traced).map((index) => {
     const { id, sharedModel, executionCount: cell } = cells[index] as ICodeCellModel;
     const original = sharedModel.getSource();

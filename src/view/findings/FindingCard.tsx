@@ -1,3 +1,4 @@
+import { layerNamedBy } from '../../model/layers';
 import { annotationsOf, type Annotation } from '../../model/places';
 import type { View } from '../../model/selection';
 import type { Finding } from '../../model/trace';
@@ -107,15 +108,14 @@ function Remarks({ word, texts }: { word: 'note' | 'help'; texts: readonly strin
   );
 }
 
-const ABOUT_LEARNING = ['zero-gradient', 'not-updated', 'stale-gradient'];
-
 function EvidenceLinks({ finding }: { finding: Finding }) {
-  const { view } = useHost();
+  const { view, feed } = useHost();
+  const history = feed.trace.value?.history;
   const links: [View, string, boolean][] = [
     ['graph', 'See the graph', finding.graph !== null],
     ['versions', 'See the versions', finding.timelines.length > 0],
     ['nonfinite', 'See the NaN path', finding.path.length > 0],
-    ['gradients', 'See the gradients', ABOUT_LEARNING.includes(finding.kind)],
+    ['gradients', 'See the gradients', Boolean(history && layerNamedBy(finding, history))],
   ];
   return (
     <div class="gv-actions">

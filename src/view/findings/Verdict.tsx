@@ -5,6 +5,7 @@ import { useHost } from '../host';
 
 const TITLES: Record<Doubt, string> = {
   fault: 'No verdict',
+  unchecked: 'No verdict on the whole run',
   'missing-ranks': 'No verdict on the whole job',
   unfinished: 'No findings so far',
   failed: 'No autograd cause found',

@@ -52,7 +52,7 @@ function WhatToRun({ rerun: { edited, runAgain }, finding }: { rerun: Rerun; fin
       {runAgain.length > 1
         ? ', in that order: objects keep the code that they were made with.'
         : '.'}
-      {finding.kind === 'nonfinite' &&
+      {finding.phase !== null &&
         ' If bad values reached the weights, first run the cell that creates the model.'}
     </p>
   );

@@ -1,5 +1,6 @@
 import { useMemo, useState } from 'preact/hooks';
-import type { Finding, History } from '../../model/trace';
+import { layerNamedBy } from '../../model/layers';
+import type { History } from '../../model/trace';
 import { useHost } from '../host';
 import type { Axis } from './chart';
 import { Figure } from './Figure';
@@ -11,12 +12,6 @@ const MEASURES: [Measure, string][] = [
   ['gradient_norm', 'Gradient norm'],
   ['update_ratio', 'Update ÷ weight'],
 ];
-
-function layerNamedBy(finding: Finding | null, { layers }: History) {
-  return layers.find(({ name }) =>
-    finding?.names.some((each) => each === name || each.startsWith(`${name}.`)),
-  );
-}
 
 /** One measure of every layer, as lines and as a heat map. `pointed` is a step. */
 export function Layers(props: {
