@@ -1,75 +1,112 @@
 """Hands facts to the rules, and keeps what the views need besides their findings."""
 
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
-from gradviz.analysis import timelines
-from gradviz.analysis.drawing import Drawing
 from gradviz.analysis.history import HistoryKeeper
+from gradviz.analysis.overview import Overview
 from gradviz.kinds import KINDS
-from gradviz.kinds.base import Report, Rule
-from gradviz.model.facts import BackwardPass, Fact
+from gradviz.kinds.base import Rule
+from gradviz.model.errors import Stopped
+from gradviz.model.facts import Fact
 from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
+from gradviz.model.history import History
 from gradviz.model.steps import Detail
-from gradviz.source import comments
+from gradviz.model.trace import FailedRule
+from gradviz.report import MAX_PER_KIND, Report
 
-OVERVIEW_PASSES = 3
+Listener = Rule | HistoryKeeper | Overview
+
+
+def describe_fault(fault: Exception) -> str:
+    where = traceback.extract_tb(fault.__traceback__)[-1]
+    return f"{type(fault).__name__}: {fault} ({Path(where.filename).name}, line {where.lineno})"
 
 
 class Diagnosis:
+    """A listener that raises is switched off alone, and the others go on."""
+
     def __init__(self, ignore: Iterable[str] = ()) -> None:
-        self._ignore = frozenset(ignore)
-        if unknown := sorted(self._ignore - KINDS.keys()):
+        kinds = frozenset(ignore)
+        if unknown := sorted(kinds - KINDS.keys()):
             raise ValueError(f"unknown kind {unknown[0]!r}; the kinds are {', '.join(sorted(KINDS))}")
-        self.report = Report()
-        self.history = HistoryKeeper()
+        self.report = Report(kinds)
+        self._history, self._overview = HistoryKeeper(), Overview()
         self._rules = [rule(self.report) for rule in KINDS.values()]
-        self._listeners: dict[type, list[Rule]] = {}
-        for rule in self._rules:
-            for fact_type in rule.facts:
-                self._listeners.setdefault(fact_type, []).append(rule)
-        self._samplers = [rule for rule in self._rules if type(rule).needs is not Rule.needs]
+        self._faults: dict[Listener, str] = {}
         self._needs: Detail | None = None
-        self._ordinary: BackwardPass | None = None
-        self._passes = 0
-        self._drawn: tuple[BackwardPass, Graph, tuple[Timeline, ...]] | None = None
+        self._connect()
 
     def observe(self, fact: Fact) -> None:
-        for rule in self._listeners.get(type(fact), ()):
-            rule.observe(fact)
-        self._needs = None
-        self.history.observe(fact)
-        if (
-            isinstance(fact, BackwardPass)
-            and (fact.detail is Detail.NODES or fact.error is not None)
-            and fact.nodes
-            and not fact.nested
-            and self._passes < OVERVIEW_PASSES
-        ):
-            self._passes += fact.accumulates
-            if self._ordinary is None or len(fact.nodes) >= len(self._ordinary.nodes):
-                self._ordinary = fact
+        kind = type(fact)
+        if kind in self._changing_needs:
+            self._needs = None
+        for listener in self._listeners.get(kind, ()):
+            try:
+                listener.observe(fact)
+            except Exception as fault:
+                self._switch_off(listener, fault)
 
     def needs(self) -> Detail:
-        if self._needs is None:  # only a fact can change a rule's mind
-            self._needs = max(rule.needs() for rule in self._samplers)
+        """The most detail that any rule asks for. Only a fact that it hears can change a rule's mind."""
+        if self._needs is None:
+            most = Detail.SUMMARY
+            for rule in self._asking:
+                try:
+                    most = max(most, rule.needs())
+                except Exception as fault:
+                    self._switch_off(rule, fault)
+            self._needs = most
         return self._needs
 
     def findings(self) -> tuple[tuple[Finding, ...], int]:
         """The findings to show, and how many the user asked not to see."""
         found = self.report.findings()
-        shown = tuple(
-            f for f in found if f.kind not in self._ignore and not comments.ignores(f.culprit.source, f.kind)
-        )
+        shown = tuple(finding for finding in found if not self.report.is_ignored(finding))
         return shown, len(found) - len(shown)
 
     def overview(self) -> tuple[Graph | None, tuple[Timeline, ...]]:
-        """An ordinary step. It is drawn only when someone looks."""
-        backward = self._ordinary
-        if backward is None:
+        try:
+            return (None, ()) if self._overview in self._faults else self._overview.draw()
+        except Exception as fault:
+            self._switch_off(self._overview, fault)
             return None, ()
-        drawn = self._drawn
-        if drawn is None or drawn[0] is not backward:
-            drawing = Drawing(backward)
-            drawn = self._drawn = backward, drawing.graph, timelines.of_pass(backward, drawing)
-        return drawn[1:]
+
+    def history(self) -> History:
+        try:
+            return self._history.history()
+        except Exception as fault:
+            self._switch_off(self._history, fault)
+            return History()
+
+    def failed_rules(self) -> tuple[FailedRule, ...]:
+        failed = (rule for rule in self._rules if rule in self._faults)
+        return tuple(FailedRule(kind=rule.kind, fault=self._faults[rule]) for rule in failed)
+
+    def blind_spots(self) -> list[str]:
+        parts: dict[Listener, str] = {rule: f"The check for {rule.kind}" for rule in self._rules}
+        parts |= {self._history: "The plot of the steps", self._overview: "The graph of an ordinary step"}
+        failed = [
+            f"{part} was switched off after a fault in gradviz: {self._faults[listener]}"
+            for listener, part in parts.items()
+            if listener in self._faults
+        ]
+        crowded = sorted(self.report.crowded)
+        return failed + [f"Only the first {MAX_PER_KIND} findings of kind {k} are kept." for k in crowded]
+
+    def _connect(self) -> None:
+        everyone: list[Listener] = [*self._rules, self._history, self._overview]
+        working = [each for each in everyone if each not in self._faults]
+        kinds = {kind for each in working for kind in each.facts}
+        self._listeners = {kind: [each for each in working if kind in each.facts] for kind in kinds}
+        self._asking = [r for r in working if isinstance(r, Rule) and type(r).needs is not Rule.needs]
+        self._changing_needs = {kind for rule in self._asking for kind in rule.facts}
+
+    def _switch_off(self, listener: Listener, fault: Exception) -> None:
+        if isinstance(fault, Stopped):
+            raise fault
+        self._faults.setdefault(listener, describe_fault(fault))
+        self._needs = None
+        self._connect()

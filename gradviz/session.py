@@ -5,12 +5,10 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from gradviz.capture import postmortem
 from gradviz.capture.tracer import TORCH_VERSION, Tracer
-from gradviz.diagnosis import Diagnosis
-from gradviz.kinds.base import MAX_PER_KIND
+from gradviz.diagnosis import Diagnosis, describe_fault
 from gradviz.model.errors import Stopped
 from gradviz.model.facts import Fact
 from gradviz.model.findings import Finding
@@ -37,7 +35,7 @@ def explain(error: BaseException | None, namespace: dict[str, object]) -> TraceD
     try:
         postmortem.examine(error, namespace, diagnosis.observe)
     except Exception as raised:
-        fault = _describe_fault(raised)
+        fault = describe_fault(raised)
     findings, ignored = diagnosis.findings()
     return TraceData(
         id=uuid.uuid4().hex,
@@ -48,17 +46,13 @@ def explain(error: BaseException | None, namespace: dict[str, object]) -> TraceD
         fault=fault,
         findings=findings,
         ignored=ignored,
-        blind_spots=(_UNTRACED,),
+        blind_spots=(_UNTRACED, *diagnosis.blind_spots()),
+        failed_rules=diagnosis.failed_rules(),
     )
 
 
 def _describe_error(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()[:2000]
-
-
-def _describe_fault(fault: Exception) -> str:
-    where = traceback.extract_tb(fault.__traceback__)[-1]
-    return f"{type(fault).__name__}: {fault} ({Path(where.filename).name}, line {where.lineno})"
 
 
 class Session:
@@ -126,15 +120,7 @@ class Session:
             a is not b for a, b in zip(findings, self._findings, strict=True)
         ):
             self._findings = findings
-        try:
-            graph, timelines = diagnosis.overview()
-        except Exception as fault:
-            self._fail(fault)
-            graph, timelines = None, ()
-        crowded = [
-            f"Only the first {MAX_PER_KIND} findings of kind {kind} are kept."
-            for kind in sorted(diagnosis.report.crowded)
-        ]
+        (graph, timelines), history = diagnosis.overview(), diagnosis.history()
         sampled = [_SAMPLING] if self._tracer.backward.calls >= SAMPLED_FROM else []
         return TraceData(
             id=self.id,
@@ -151,10 +137,11 @@ class Session:
             fault=self._fault,
             findings=self._findings,
             ignored=ignored,
-            blind_spots=(*list(ledger.blind_spots), *crowded, *sampled),
+            blind_spots=(*list(ledger.blind_spots), *diagnosis.blind_spots(), *sampled),
             graph=graph,
             timelines=timelines,
-            history=diagnosis.history.history(),
+            history=history,
+            failed_rules=diagnosis.failed_rules(),
         )
 
     def _elapsed(self) -> float:
@@ -184,7 +171,7 @@ class Session:
         """Stops tracing for good. The user's code goes on."""
         self._tracer.active = False
         if self._fault is None and not isinstance(fault, Stopped):
-            self._fault = _describe_fault(fault)
+            self._fault = describe_fault(fault)
             print(
                 f"gradviz stopped tracing after a fault of its own; your code goes on. {self._fault}",
                 file=sys.stderr,

@@ -1,1 +1,1 @@
-"""What several rules need to turn facts into words and pictures: names, lineage, graphs, timelines."""
+"""The searches that several kinds share, and the names, words and pictures that show their results."""

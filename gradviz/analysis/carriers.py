@@ -78,6 +78,10 @@ def is_remade(carrier: Carrier, backward: BackwardPass) -> bool:
     return below and any(_is_repeated(span, backward.site) for span in naming.spans_of(made.site))
 
 
+def sites(carriers: list[Carrier]) -> list[Site]:
+    return [carrier.value.site for carrier in carriers]
+
+
 def is_running_total(carrier: Carrier) -> bool:
     return (
         not carrier.value.shape

@@ -3,11 +3,12 @@
 import ast
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from gradviz.analysis import naming
 from gradviz.model.records import Document, OptimizerRecord, Site
 from gradviz.source import names, order
-from gradviz.source.search import called, calls_of, keyword, parts, reads
+from gradviz.source.search import called, calls_of, index_of, keyword, parts, reads
 from gradviz.source.syntax import Span
 
 _TORCH_OPTIMIZERS = {
@@ -46,9 +47,14 @@ def optimizer_candidates(optimizer: OptimizerRecord, site: Site) -> list[Span]:
         live = [each for each in live if makers[each] != [each]] or live
     found = list(dict.fromkeys(maker for each in live for maker in makers[each])) or calls
     found = [each for each in found if each.document is found[0].document or name.isidentifier()]
-    if any(_RETUNES.search(document.code) for document in nearby):
+    if any(_may_retune(document) for document in nearby):
         return found
     return [each for each in found if not _contradicts(each, optimizer)] or found
+
+
+@lru_cache(maxsize=256)
+def _may_retune(document: Document) -> bool:
+    return any(map(_RETUNES.search, index_of(document).words))
 
 
 def _makers(binding: Span, name: str, calls: list[Span]) -> list[Span]:

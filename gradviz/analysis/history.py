@@ -37,6 +37,8 @@ class _Point:
 
 
 class HistoryKeeper:
+    facts = (BackwardPass, Update)
+
     def __init__(self) -> None:
         self._points: list[_Point] = []
         self._stride = 1

@@ -1,26 +1,57 @@
 """Walks from a value back to those it was computed from."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from gradviz import operators
+from gradviz.model.operators import Operator
 from gradviz.model.records import Value
 
 _REARRANGING = operators.VIEWS | operators.COPIES | operators.CASTS
 _LINEAR = operators.SUMS | operators.PRODUCTS | _REARRANGING | {"setitem"}
 
 
-def ancestors(starts: Iterable[Value], through: Callable[[Value], bool] = lambda _: True) -> list[Value]:
-    """The starts and all behind them, nearest first. The walk goes past only what it may go `through`."""
+MAX_WALK = 200_000
+
+
+def walk(starts: Iterable[Value], through: Callable[[Value], bool] = lambda _: True) -> Iterator[Value]:
+    """The starts and all behind them, nearest first. It goes past only what it may go `through`."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
-    for value in found:
-        if through(value):
-            for source in value.inputs:
-                if source not in seen:
-                    seen.add(source)
-                    found.append(source)
-    return found
+    for value in islice(found, MAX_WALK):
+        yield value
+        for source in value.inputs if through(value) else ():
+            if source not in seen:
+                seen.add(source)
+                found.append(source)
+
+
+def ancestors(starts: Iterable[Value], through: Callable[[Value], bool] = lambda _: True) -> list[Value]:
+    return list(walk(starts, through))
+
+
+def nearest(count: int, starts: Iterable[Value]) -> list[Value]:
+    return list(islice(walk(starts), count))
+
+
+def is_from_gradient(starts: Iterable[Value], within: int = 16) -> bool:
+    """Whether a `.grad` went into these values a few calls ago, as in a hand-written update."""
+    return any(value.op is operators.GRADIENT for value in nearest(within, starts))
+
+
+def past(value: Value, skip: Callable[[Operator], bool]) -> Value:
+    """The nearest value along first operands whose call is not one to `skip`."""
+    for _ in range(MAX_WALK):
+        if not value.inputs or not skip(value.op):
+            break
+        value = value.inputs[0]
+    return value
+
+
+def first_state(value: Value) -> Value:
+    """The call that allocated a value's memory, before all views of it and writes to it."""
+    return past(value, lambda op: op.view or op.in_place)
 
 
 def producer(value: Value) -> Value:

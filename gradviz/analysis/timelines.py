@@ -1,12 +1,12 @@
 """The life of a saved tensor, version by version."""
 
 from gradviz import operators
-from gradviz.analysis import naming
+from gradviz.analysis import lineage, naming
 from gradviz.analysis.drawing import Drawing, saved_name, saved_value
 from gradviz.model.facts import BackwardNode, BackwardPass, Saved
 from gradviz.model.findings import Timeline, VersionEvent
 from gradviz.model.places import Place
-from gradviz.model.records import Value, Write
+from gradviz.model.records import Write
 from gradviz.source import names, places
 
 MAX_WRITES_SHOWN = 4
@@ -35,14 +35,6 @@ def _initialises(write: Write) -> bool:
     return any(frame.code.co_name == "__init__" for frame in write.site.library)
 
 
-def first_state(value: Value) -> Value:
-    """The call that allocated a value's memory, before all views of it and writes to it."""
-    seen = {value}
-    while (value.op.view or value.op.in_place) and value.inputs and value.inputs[0] not in seen:
-        seen.add(value := value.inputs[0])
-    return value
-
-
 def of_saved(
     name: str,
     backward: BackwardPass,
@@ -56,7 +48,7 @@ def of_saved(
     own = saved_value(saved, node.value) or (culprit and culprit.target)
     later = writes_after(node, saved) or ([culprit] if culprit else [])
     events = []
-    origin = own and first_state(own)
+    origin = own and lineage.first_state(own)
     if origin is not None and origin.op is not operators.OUTSIDE and saved.leaf is None:
         place = naming.place_of(origin)
         events.append(
@@ -72,7 +64,7 @@ def of_saved(
         and write.clock <= node.number
         and (write.version or 0) <= (version or 0)
         and origin is not None
-        and first_state(write.target) is origin
+        and lineage.first_state(write.target) is origin
     ]
     events += [_written(write, name, False, drawing) for write in before[-MAX_WRITES_SHOWN:]]
     traced = node.value is not None and node.value.op is not operators.OUTSIDE

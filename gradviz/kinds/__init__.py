@@ -1,32 +1,20 @@
-"""One rule per kind of fault: facts in, findings out."""
+"""One folder or file per kind of fault: facts in, findings out. A new one is found by itself."""
 
-from gradviz.kinds.autograd_error import AutogradError
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Iterator
+
 from gradviz.kinds.base import Rule
-from gradviz.kinds.graph_cut import GraphCut
-from gradviz.kinds.graph_growth import GraphGrowth
-from gradviz.kinds.graph_reused import GraphReused
-from gradviz.kinds.illegal_inplace import IllegalInplace
-from gradviz.kinds.inplace_modified import InplaceModified
-from gradviz.kinds.loss_misuse import LossMisuse
-from gradviz.kinds.nonfinite import Nonfinite
-from gradviz.kinds.not_updated import NotUpdated
-from gradviz.kinds.silent_mutation import SilentMutation
-from gradviz.kinds.stale_gradient import StaleGradient
-from gradviz.kinds.zero_gradient import ZeroGradient
 
-# Rules see each fact in this order, so that a cause is reported before its symptoms.
-_RULES: tuple[type[Rule], ...] = (
-    InplaceModified,
-    GraphReused,
-    IllegalInplace,
-    LossMisuse,
-    SilentMutation,
-    Nonfinite,
-    GraphCut,
-    StaleGradient,
-    ZeroGradient,
-    NotUpdated,
-    GraphGrowth,
-    AutogradError,
-)
-KINDS: dict[str, type[Rule]] = {rule.kind: rule for rule in _RULES}
+
+def _rules() -> Iterator[type[Rule]]:
+    for kind in pkgutil.iter_modules(__path__, f"{__name__}."):
+        module = importlib.import_module(f"{kind.name}.rule" if kind.ispkg else kind.name)
+        for _, item in inspect.getmembers(module, inspect.isclass):
+            if issubclass(item, Rule) and not inspect.isabstract(item):
+                yield item
+
+
+KINDS = {rule.kind: rule for rule in sorted(_rules(), key=lambda rule: (rule.order, rule.kind))}
+"""In the order in which they hear a fact."""

@@ -4,6 +4,7 @@ from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardPass, Fact, FailedCall
 from gradviz.model.findings import Finding
 from gradviz.model.records import Site, Value
+from gradviz.report import raised
 from gradviz.source import places
 
 _ABOUT_AUTOGRAD = ("grad", "backward", "leaves", "leaf variable")
@@ -26,6 +27,7 @@ class AutogradError(Rule):
     """
 
     kind = "autograd-error"
+    order = 1000
     facts = (BackwardPass, FailedCall)
     error_texts = (
         "grad can be implicitly created only for scalar outputs",
@@ -36,15 +38,15 @@ class AutogradError(Rule):
     def observe(self, fact: Fact) -> None:
         if not isinstance(fact, BackwardPass | FailedCall) or fact.error is None:
             return
-        error = fact.error
-        if error in self.report.explained_errors:
+        error, site = fact.error, fact.site if isinstance(fact, BackwardPass) else fact.call.site
+        # An error that the user has accepted under its own kind is not news under this one.
+        if self.report.explaining(raised(site, error)):
             return
         if isinstance(fact, BackwardPass):
             values = (*fact.roots, *fact.targets)
-            self.add(fact.site, lambda: self._finding(error, fact.site, fact.step, values, fact))
+            self.add(site, lambda: self._finding(error, site, fact.step, values, fact))
         elif any(phrase in error.lower() for phrase in _ABOUT_AUTOGRAD):
-            call = fact.call
-            self.add(call.site, lambda: self._finding(error, call.site, call.step, call.inputs, None))
+            self.add(site, lambda: self._finding(error, site, fact.call.step, fact.call.inputs, None))
 
     def _finding(
         self, error: str, site: Site, step: int, values: tuple[Value, ...], backward: BackwardPass | None

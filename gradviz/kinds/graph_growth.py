@@ -5,13 +5,17 @@ from functools import partial
 from gradviz import operators
 from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
-from gradviz.fixes.graph_growth import for_growth
-from gradviz.kinds.base import Report, Rule
+from gradviz.analysis.rewrites.locate import stored_items
+from gradviz.analysis.rewrites.offer import need, offers, require, safe
+from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardPass, End, Fact, Holder, RetainedGraphs
 from gradviz.model.findings import Finding
+from gradviz.model.places import Fix
 from gradviz.model.records import Site
+from gradviz.report import Report, Symptom
 from gradviz.source import names, places
-from gradviz.source.search import called, calls_of, parts, reads, receiver
+from gradviz.source.edits import Patch
+from gradviz.source.search import called, calls_in, calls_of, following, parts, reads, receiver
 from gradviz.source.syntax import Span
 
 GRAPHS_WHILE_RUNNING = 5
@@ -31,6 +35,7 @@ class GraphGrowth(Rule):
     """
 
     kind = "graph-growth"
+    order = 110
     facts = (RetainedGraphs, BackwardPass, End)
 
     def __init__(self, report: Report) -> None:
@@ -86,15 +91,10 @@ class GraphGrowth(Rule):
                 self._report(holder, _repeats(holder), "batch")
 
     def _report(self, holder: Holder, graphs: int, unit: str) -> None:
-        failed = [*self.report.of_kind("graph-reused"), *self.report.of_kind("inplace-modified")]
-        symptom = any(
-            names.last_word(holder.name) == names.last_word(name) for each in failed for name in each.names
-        )
-        if (
-            holder.name not in self._bounded
-            and not symptom
-            and self._causes.setdefault(holder.newest.site, holder.name) == holder.name
-        ):
+        site = holder.newest.site
+        if holder.name in self._bounded or self.is_explained(Symptom.OLD_GRAPH.of([site])):
+            return
+        if self._causes.setdefault(site, holder.name) == holder.name:
             self.amend(holder.name, lambda _: self._finding(holder, graphs, unit))
             self.add(holder.name, partial(self._finding, holder, graphs, unit), graphs)
 
@@ -125,7 +125,7 @@ class GraphGrowth(Rule):
                 "run the loop under `torch.no_grad()` if it only evaluates" if unit == "batch" else None,
                 cure,
             ],
-            fixes=for_growth(holder, store),
+            fixes=partial(for_growth, holder, store),
             graph=drawing.graph,
             culprit_node=drawing.id_of(newest),
             focus=drawing.ids_of(lineage.ancestors([newest])[:5]),
@@ -170,3 +170,19 @@ def _keeps_graph(store: Span, variables: list[str]) -> bool:
     strips = [part for part in parts(store) if called(part) in _STRIPPING or part.text.startswith("float(")]
     stripped = {part.node for strip in strips for part in parts(strip)}
     return any(read.node not in stripped for name in variables for read in reads(store, name))
+
+
+def for_growth(holder: Holder, store: Span | None) -> tuple[Fix, ...]:
+    return offers(partial(_store_detached, holder, store))
+
+
+def _store_detached(holder: Holder, store: Span | None) -> Fix:
+    statement, patch = need(store), Patch()
+    name = names.stored_in(statement)[0].text
+    # A variable that backward is called on later needs its graph.
+    later = following(statement.statement)
+    require(not any(reads(each, name) for each in later if calls_in([each], "backward")))
+    for tensor in stored_items(statement, holder.newest):
+        patch.append(tensor, ".detach()")
+    effect = "The numbers and the training stay the same, and each graph is freed."
+    return safe(patch, "Store it without its graph", effect)

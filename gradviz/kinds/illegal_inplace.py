@@ -1,15 +1,23 @@
+import ast
+import textwrap
 from dataclasses import replace
+from functools import partial
 
 from gradviz import operators
-from gradviz.analysis import naming, words
+from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
-from gradviz.fixes.illegal_inplace import for_refusal
+from gradviz.analysis.rewrites import out_of_place
+from gradviz.analysis.rewrites.locate import call_at, own_call, torch_name
+from gradviz.analysis.rewrites.offer import need, offers, require, safe
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import Fact, FailedCall
 from gradviz.model.findings import Finding
-from gradviz.model.places import Related
-from gradviz.model.records import Value
-from gradviz.source import names
+from gradviz.model.places import Fix, Related
+from gradviz.model.records import Site, Value
+from gradviz.report import raised
+from gradviz.source import edits, names
+from gradviz.source.edits import Patch
+from gradviz.source.search import called, following, keyword, parts
 
 _ABOUT_WRITING = ("in-place", "inplace", "out=", "single memory location", "cannot resize variables")
 _VIEWS = {
@@ -31,6 +39,7 @@ class IllegalInplace(Rule):
     """
 
     kind = "illegal-inplace"
+    order = 30
     facts = (FailedCall,)
     error_texts = (
         "a leaf Variable that requires grad is being used in an in-place operation",
@@ -48,8 +57,8 @@ class IllegalInplace(Rule):
             return
         refusal = fact if fact.observed else _from_message(fact)
         if (target := refusal.target) is not None:
-            self.report.explained_errors.add(fact.error)
-            self.add(fact.call.site, lambda: self._finding(refusal, target))
+            site = fact.call.site
+            self.add(site, lambda: self._finding(refusal, target), explains=raised(site, fact.error))
 
     def _finding(self, refusal: FailedCall, target: Value) -> Finding:
         write = (
@@ -98,7 +107,7 @@ class IllegalInplace(Rule):
             if refusal.is_leaf
             else [],
             help=[cure],
-            fixes=for_refusal(refusal, write),
+            fixes=partial(for_refusal, refusal, write),
             graph=drawing.graph,
             culprit_node=drawing.id_of(write),
             focus=drawing.ids_of([refusal.base, target, write]),
@@ -156,3 +165,68 @@ def _objection(refusal: FailedCall, name: str, base: str | None) -> tuple[str, s
             "`clone()` it after expanding, or use `repeat`",
         )
     return f"{name}, {_VIEWS.get(refusal.view_kind or '', 'a view that autograd cannot follow')}", new_tensor
+
+
+def for_refusal(refusal: FailedCall, write: Value) -> tuple[Fix, ...]:
+    owner = need(refusal.base or refusal.target)
+    elsewhere, copy = partial(_refused_elsewhere, write), partial(_copy_first, write)
+    if not refusal.is_leaf or "out=" in refusal.error:
+        return offers(elsewhere, copy, most=1)
+    leaf = owner.leaf
+    updates = any(value.op is operators.GRADIENT for value in lineage.ancestors(write.inputs)[:16])
+    if updates or (leaf and (leaf.is_parameter or leaf.optimizer)):
+        in_forward = write.module is not None
+        return offers(
+            *(
+                [elsewhere, copy]
+                if in_forward and not _targets_attribute(write)
+                else [partial(_untracked, write.site)]
+            ),
+            most=1,
+        )
+    collects = any(source.requires_grad for source in write.inputs[1:])
+    return offers(*([partial(_plain_accumulator, owner)] if collects else []), elsewhere, copy, most=1)
+
+
+def _targets_attribute(write: Value) -> bool:
+    target = names.written(write.site)
+    return target is not None and isinstance(target.node, ast.Attribute)
+
+
+def _refused_elsewhere(write: Value) -> Fix:
+    patch = Patch()
+    out_of_place.rewrite(write, patch)
+    return safe(patch, "Make a new tensor in place of the write")
+
+
+def _copy_first(write: Value) -> Fix:
+    target, patch = need(names.written(write.site)), Patch()
+    require(isinstance(target.node, ast.Name) and not target.loop)
+    patch.insert_before(own_call(write).statement, f"{target.text} = {target.text}.clone()")
+    return safe(patch, f"Write to a copy of {words.code(target.text)}")
+
+
+def _untracked(site: Site) -> Fix:
+    """Takes in the neighbouring writes as well, which would fail next."""
+    statement, patch = call_at(site).statement, Patch()
+    run = [statement]
+    for later in following(statement):
+        in_place = isinstance(later.node, ast.Expr) and called(later.at(later.node.value)).endswith("_")
+        if not (in_place or (type(later.node) is type(statement.node) is ast.AugAssign)):
+            break
+        run.append(later)
+    body = textwrap.indent("".join(map(edits.lines_of, run)), edits.indent_unit(statement.document))
+    patch.replace_lines(statement, run[-1], f"with {torch_name(site)}.no_grad():\n{body}")
+    return safe(
+        patch, "Write under `no_grad`", "The values change, and the tensor goes on being trained from them."
+    )
+
+
+def _plain_accumulator(owner: Value) -> Fix:
+    made = naming.origin_of(owner) if owner.op is operators.OUTSIDE else call_at(owner.site)
+    call, patch = (
+        need(next((part for part in parts(need(made)) if keyword(part, "requires_grad")), None)),
+        Patch(),
+    )
+    patch.drop_keyword(call, "requires_grad")
+    return safe(patch, "Create it without `requires_grad`", "It gets its graph from what is put into it.")

@@ -1,13 +1,16 @@
+from functools import partial
+
 from gradviz import operators
-from gradviz.analysis import carriers, naming, timelines, words
+from gradviz.analysis import carriers, lineage, naming, timelines, words
 from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.drawing import Drawing, saved_name, saved_value
-from gradviz.fixes import old_graphs, overwritten
+from gradviz.analysis.rewrites import old_graphs, overwritten
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardNode, BackwardPass, Fact, Saved
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix, Related
 from gradviz.model.records import Write
+from gradviz.report import Symptom, raised
 from gradviz.source import places
 from gradviz.source.names import last_word
 from gradviz.source.search import calls_of
@@ -30,6 +33,7 @@ class InplaceModified(Rule):
     """
 
     kind = "inplace-modified"
+    order = 10
     facts = (BackwardPass,)
     error_texts = (
         "one of the variables needed for gradient computation has been modified by an inplace operation",
@@ -40,22 +44,24 @@ class InplaceModified(Rule):
             return
         if (saved := next((each for each in node.saved if each.expected is not None), None)) is not None:
             write = next(iter(timelines.writes_after(node, saved)), None)
-            self.report.explained_errors.add(fact.error)
-            self.add(write.site if write else fact.site, lambda: self._finding(fact, node, saved, write))
+            carried = _carried(fact, node)
+            evidence = raised(fact.site, fact.error) | Symptom.OLD_GRAPH.of(carriers.sites(carried))
+            build = partial(self._finding, fact, node, saved, write, carried)
+            self.add(write.site if write else fact.site, build, explains=evidence)
 
     def _finding(
-        self, backward: BackwardPass, node: BackwardNode, saved: Saved, write: Write | None
+        self,
+        backward: BackwardPass,
+        node: BackwardNode,
+        saved: Saved,
+        write: Write | None,
+        carried: list[Carrier],
     ) -> Finding:
         through = write and timelines.written_name(write)
         own = saved_value(saved, node.value) or (write and write.target)
-        origin = own and naming.name_of(timelines.first_state(own))
+        origin = own and naming.name_of(lineage.first_state(own))
         name = saved_name(saved, node.value) or origin or through
         tensor = words.code(name) if name else f"a tensor of shape {words.shape(saved.shape or ())}"
-        earlier = carriers.first_pass_after(backward, node)
-        old = node.number < backward.trace_clock or (
-            earlier is not None and earlier.site.is_like(backward.site)
-        )
-        carried = carriers.across_steps(backward, earlier) if old else []
         saver = node.value if node.value and node.value.op is not operators.OUTSIDE else None
         saved_at = saver and naming.mention(
             saver, "saved", f"saved at version {saved.expected}, in step {saver.step}"
@@ -104,12 +110,19 @@ class InplaceModified(Rule):
             ],
             notes=_notes(backward, node, saved, write, tensor, name, carried),
             help=_help(saved, write, tensor, carried, backward),
-            fixes=_fixes(backward, node, saved, write, carried),
+            fixes=partial(_fixes, backward, node, saved, write, carried),
             graph=drawing.graph,
             culprit_node=drawing.first_id([write and write.result, own, node]),
             focus=drawing.ids_of(focus),
             timelines=(timelines.of_saved(name or "tensor", backward, node, saved, write, drawing),),
         )
+
+
+def _carried(backward: BackwardPass, node: BackwardNode) -> list[Carrier]:
+    """The tensors that lead to the node, if it belongs to an earlier step."""
+    earlier = carriers.first_pass_after(backward, node)
+    is_old = node.number < backward.trace_clock or (earlier and earlier.site.is_like(backward.site))
+    return carriers.across_steps(backward, earlier) if is_old else []
 
 
 def _fixes(

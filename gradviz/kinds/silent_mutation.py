@@ -1,14 +1,20 @@
+from functools import partial
+
 from gradviz import operators
-from gradviz.analysis import naming, timelines, words
+from gradviz.analysis import lineage, naming, timelines, words
 from gradviz.analysis.drawing import Drawing, saved_name
-from gradviz.fixes import overwritten
-from gradviz.kinds.base import Report, Rule
+from gradviz.analysis.rewrites import overwritten
+from gradviz.analysis.rewrites.offer import need, offers, safe
+from gradviz.kinds.base import Rule
 from gradviz.model.facts import Fact, Mutation
 from gradviz.model.findings import Finding
+from gradviz.model.places import Fix
 from gradviz.model.records import Value
+from gradviz.report import Report
 from gradviz.source import names, places
-from gradviz.source.search import calls_of
-from gradviz.source.syntax import Span
+from gradviz.source.edits import Patch
+from gradviz.source.search import called, calls_of, parts
+from gradviz.source.syntax import Span, location
 
 
 class SilentMutation(Rule):
@@ -23,6 +29,7 @@ class SilentMutation(Rule):
     """
 
     kind = "silent-mutation"
+    order = 50
     facts = (Mutation,)
 
     def __init__(self, report: Report) -> None:
@@ -32,13 +39,13 @@ class SilentMutation(Rule):
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, Mutation) and (
-            origin := fact.write or (fact.alias and timelines.first_state(fact.alias))
+            origin := fact.write or (fact.alias and lineage.first_state(fact.alias))
         ):
             if any(frame.code.co_filename.endswith("gradcheck.py") for frame in origin.site.library):
                 return  # torch's finite differences put every value back
             if fact.backward.step != self._step:
                 self._step, self._counted = fact.backward.step, set()
-            cause = origin.site.frames[:1]
+            cause = location(origin.site)
             if cause not in self._counted:
                 self._counted.add(cause)
                 self.add(cause, lambda: self._finding(fact))
@@ -61,7 +68,7 @@ class SilentMutation(Rule):
                     f"this {write.optimizer.kind} step does not raise its parameters' versions, "
                     "so PyTorch's check cannot see it"
                 )
-            fixes = overwritten.for_conflict(backward, node, saved, write)
+            fixes = partial(overwritten.for_conflict, backward, node, saved, write)
             cure = f"write after the last backward that needs {tensor}, or write to a `clone()`"
         else:
             assert mutation.alias is not None
@@ -69,10 +76,8 @@ class SilentMutation(Rule):
                 f"{tensor} was changed outside torch after it was saved, so backward used the wrong values"
             )
             span, label = _alias_span(mutation.alias), "shares its memory with a NumPy array"
-            culprit, fixes = (
-                places.of_span(span) if span else naming.place_of(mutation.alias),
-                overwritten.for_alias(span),
-            )
+            culprit = places.of_span(span) if span else naming.place_of(mutation.alias)
+            fixes = partial(for_alias, span)
             how = "its contents differ from when it was saved, though no torch operation wrote to it"
             cure = (
                 "copy the data here, with `.copy()` or `.clone()`, "
@@ -103,7 +108,7 @@ class SilentMutation(Rule):
 
 def _alias_span(alias: Value) -> Span | None:
     """`from_numpy` cannot be observed, so go from the tensor's first use back to its definition."""
-    origin = timelines.first_state(alias)
+    origin = lineage.first_state(alias)
     given = names.argument(origin.site, origin.index) if origin.op is operators.OUTSIDE else None
     if given is None or "numpy" in given.text:
         return given or next(iter(naming.spans_of(origin.site)), None)
@@ -115,3 +120,20 @@ def _alias_span(alias: Value) -> Span | None:
     ]
     called = [call for call in calls if f"{getattr(call.scope, 'name', '?')}(" in made.text]
     return called[0] if called else calls[0] if len(calls) == 1 else made
+
+
+def for_alias(span: Span | None) -> tuple[Fix, ...]:
+    """`span` makes a tensor and an array share their memory."""
+
+    def copy() -> Fix:
+        whole, patch = need(span), Patch()
+        call = need(
+            next(
+                (p for p in parts(whole) if called(p) in ("from_numpy", "as_tensor", "asarray", "numpy")),
+                None,
+            )
+        )
+        patch.append(call, ".copy()" if called(call) == "numpy" else ".clone()")
+        return safe(patch, "Copy the data", "Backward then sees the values that the forward pass saw.")
+
+    return offers(copy)

@@ -2,7 +2,7 @@
 
 import re
 
-from gradviz.analysis.nonfinite import arrivals
+from gradviz.kinds.nonfinite import arrivals
 from gradviz.model.findings import Finding, PathStop
 
 MAY_BE_RECEIVED = (

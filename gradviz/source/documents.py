@@ -3,7 +3,7 @@
 import linecache
 import os
 import sysconfig
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from gradviz.model.records import Document
@@ -37,15 +37,25 @@ def read(filename: str) -> Document:
     return Document(path, None, None, text, text)
 
 
+@lru_cache(maxsize=256)
+def _shown_lines(document: Document) -> list[str]:
+    return [line.rstrip("\r") for line in document.text.split("\n")]
+
+
+def shown_text(document: Document, shown: int) -> str:
+    """A line as the editor shows and numbers it."""
+    lines = _shown_lines(document)
+    return lines[shown - 1] if 0 < shown <= len(lines) else ""
+
+
 def shown_line(document: Document, line: int) -> int:
     """The editor's number for a line of the code. IPython joins a magic that a backslash continues."""
     shown = line + document.line_offset
     if document.file is not None or "\\" not in document.text:
         return shown
-    text = [each.rstrip("\r") for each in document.text.split("\n")]
     for index, code in enumerate(document.code.split("\n")[: line - 1]):
         if "get_ipython()" in code and not code.endswith("\\"):
-            while (at := index + shown - line) < len(text) and text[at].endswith("\\"):
+            while shown_text(document, index + 1 + shown - line).endswith("\\"):
                 shown += 1
     return shown
 

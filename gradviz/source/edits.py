@@ -4,13 +4,15 @@ import ast
 import hashlib
 import re
 import textwrap
+from bisect import bisect
 from difflib import SequenceMatcher
+from functools import lru_cache
 from typing import NamedTuple
 
 from gradviz.model.places import Edit
 from gradviz.model.records import Document
-from gradviz.source.documents import shown_line
-from gradviz.source.syntax import Span, parse
+from gradviz.source.documents import shown_line, shown_text
+from gradviz.source.syntax import Span, Tree, parse, try_parse
 
 _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 
@@ -25,6 +27,7 @@ class _Change(NamedTuple):
     text: str
 
 
+@lru_cache(maxsize=16)
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
@@ -51,8 +54,11 @@ def indentation(statement: Span) -> str:
 
 
 def indent_unit(document: Document) -> str:
-    found = re.search(r":[ \t]*\n([ \t]+)\S", document.code)
-    return found[1] if found else "    "
+    """The indentation of the document's first block."""
+    tree = parse(document.code)
+    firsts = (block[0] for node in tree.root.body if (block := getattr(node, "body", None)))
+    indents = (tree.lines[first.lineno - 1][: first.col_offset] for first in firsts)
+    return next(filter(str.isspace, indents), "    ")
 
 
 def lines_of(statement: Span) -> str:
@@ -103,13 +109,13 @@ class Patch:
         if given := next((keyword for keyword in node.keywords if keyword.arg == name), None):
             self.replace(call.at(given.value), value)
             return
-        stop = _extent(call)[1] - 1
-        inside = call.document.code[_extent(call.at(node.func))[1] : stop].rstrip()
-        if "#" in inside.rsplit("\n", 1)[-1] or any(isinstance(arg, ast.GeneratorExp) for arg in node.args):
+        inside: list[ast.expr | ast.keyword] = [node.func, *node.args, *node.keywords]
+        start = max(_offset(call, each.end_lineno, each.end_col_offset) for each in inside)
+        tail = call.document.code[start : _extent(call)[1] - 1].rstrip()  # only punctuation and comments
+        if "#" in tail.rsplit("\n", 1)[-1] or any(isinstance(arg, ast.GeneratorExp) for arg in node.args):
             raise NoEdit
-        at = _extent(call.at(node.func))[1] + len(inside)
-        lead = "" if inside.endswith("(") else " " if inside.endswith(",") else ", "
-        self._add(call.document, at, at, f"{lead}{name}={value}")
+        lead = "" if len(inside) == 1 else " " if tail.endswith(",") else ", "
+        self._add(call.document, start + len(tail), start + len(tail), f"{lead}{name}={value}")
 
     def drop_keyword(self, call: Span, name: str) -> bool:
         keyword = next((each for each in _call(call).keywords if each.arg == name), None)
@@ -174,7 +180,7 @@ def _indented(code: str, indent: str) -> str:
 
 def _offset(span: Span, line: int | None, column: int | None) -> int:
     lines, index = span.tree.lines, (line or 1) - 1
-    return sum(len(each) + 1 for each in lines[:index]) + len(lines[index].encode()[:column].decode())
+    return span.tree.starts[index] + len(lines[index].encode()[:column].decode())
 
 
 def _extent(span: Span) -> tuple[int, int]:
@@ -187,25 +193,24 @@ def _line_end(statement: Span) -> int:
 
 
 def _edits(document: Document, changes: list[_Change]) -> list[Edit]:
-    code, pieces, position = document.code, [], 0
-    for start, stop, text in sorted(changes, key=lambda change: change[:2]):
+    changes.sort(key=lambda change: change[:2])
+    tree = parse(document.code)
+    top, bottom = _surroundings(tree, changes[0].start, max(change.stop for change in changes))
+    code, pieces, position = document.code[: tree.starts[bottom]], [], tree.starts[top]
+    for start, stop, text in changes:
         if start < position:
             raise NoEdit
         pieces += [code[position:start], text]
         position = stop
     changed = "".join([*pieces, code[position:]])
-    if not parse(changed).root.body:
-        raise NoEdit  # it no longer parses
-    old, new = (text.removesuffix("\n").split("\n") for text in (code, changed))
-    shown = dict(enumerate((line.rstrip("\r") for line in document.text.split("\n")), 1))
-    # By IPython.
-    rewritten = {
-        index for index, line in enumerate(old) if shown.get(shown_line(document, index + 1)) != line
-    }
+    if try_parse(changed) is None:
+        raise NoEdit
+    old, new = (text.removesuffix("\n").split("\n") for text in (code[tree.starts[top] :], changed))
+    shown = [shown_line(document, top + index + 1) for index in range(len(old) + 1)]
+    by_ipython = {index for index, line in enumerate(old) if shown_text(document, shown[index]) != line}
     edits = []
-    for start, stop, lines in _hunks(old, new, rewritten):
-        first = shown_line(document, start + 1) - 1
-        if not rewritten.isdisjoint(range(start, stop)):
+    for start, stop, lines in _hunks(old, new, by_ipython):
+        if not by_ipython.isdisjoint(range(start, stop)):
             raise NoEdit
         text, original = ("".join(line + "\n" for line in part) for part in (lines, old[start:stop]))
         edits.append(
@@ -213,8 +218,8 @@ def _edits(document: Document, changes: list[_Change]) -> list[Edit]:
                 file=document.file,
                 cell=document.cell,
                 cell_id=document.cell_id,
-                start=first + 1,
-                stop=first + 1 + stop - start,
+                start=shown[start],
+                stop=shown[start] + stop - start,
                 text=text,
                 original=original,
                 digest=digest(document.text),
@@ -223,22 +228,26 @@ def _edits(document: Document, changes: list[_Change]) -> list[Edit]:
     return edits
 
 
+def _surroundings(tree: Tree, start: int, stop: int) -> tuple[int, int]:
+    """The lines of the top-level statements between two offsets, and of a neighbour on either side."""
+    body, first, last = tree.root.body, bisect(tree.starts, start), bisect(tree.starts, stop)
+    above = bisect(body, first - 1, key=lambda node: node.end_lineno or 0) - 2
+    below = bisect(body, last, key=lambda node: node.lineno)
+    top = body[above].end_lineno if above >= 0 else 0
+    return top or 0, (body[below].end_lineno if below < len(body) else None) or len(tree.lines)
+
+
 def _hunks(old: list[str], new: list[str], avoid: set[int]) -> list[tuple[int, int, list[str]]]:
     """The changed stretches. None is empty on either side, so each can be checked against the source."""
     bounds: list[list[int]] = []
-    for tag, start, stop, new_start, new_stop in SequenceMatcher(
-        None, old, new, autojunk=False
-    ).get_opcodes():
+    matcher = SequenceMatcher(None, old, new, autojunk=False)
+    for tag, start, stop, new_start, new_stop in matcher.get_opcodes():
         if tag == "equal":
             continue
         if start == stop or new_start == new_stop:
             up = start > 0 and new_start > 0 and start - 1 not in avoid
-            start, new_start, stop, new_stop = (
-                start - up,
-                new_start - up,
-                stop + (not up),
-                new_stop + (not up),
-            )
+            start, new_start = start - up, new_start - up
+            stop, new_stop = stop + (not up), new_stop + (not up)
         if bounds and start <= bounds[-1][1]:
             bounds[-1][1], bounds[-1][3] = stop, new_stop
         else:

@@ -1,10 +1,12 @@
 """Follows data through plain Python, where no tensor carries it: from `.item()` to a later use."""
 
 import ast
+from functools import lru_cache
 
-from gradviz.model.records import Site
-from gradviz.source.names import passed_as, stored_in, without_index
-from gradviz.source.syntax import Function, Span, span_of, statements
+from gradviz.model.records import Document, Site
+from gradviz.source.names import passed_as, stored_in, value_of, without_index
+from gradviz.source.search import parts
+from gradviz.source.syntax import Function, Scope, Span, span_of, statements
 
 
 def shared_depth(first: Site, second: Site) -> int:
@@ -49,23 +51,26 @@ def _in_caller(wanted: list[Span | None], call: Span | None) -> list[Span | None
 
 def sources(span: Span) -> list[Span]:
     """The expression and every one in its function whose value it may depend on."""
-    stores = [
-        ({without_index(target).text for target in stored_in(statement)}, statement.at(value))
-        for statement in statements(span.document, span.scope)
-        if isinstance(
-            value := getattr(statement.node, "value", getattr(statement.node, "iter", None)), ast.expr
-        )
-    ]
+    stores = _stores(span.document, span.scope)
     found, seen = [span], set[str]()
     for part in found:
         fresh = _variables(part) - seen
         seen |= fresh
-        found += [value for bound, value in stores if bound & fresh and value not in found]
+        found += [value for name in sorted(fresh) for value in stores.get(name, ())]
+    return list(dict.fromkeys(found))
+
+
+@lru_cache(maxsize=256)
+def _stores(document: Document, scope: Scope) -> dict[str, list[Span]]:
+    found: dict[str, list[Span]] = {}
+    for statement in statements(document, scope):
+        if (value := value_of(statement.node)) is not None:
+            for target in stored_in(statement):
+                found.setdefault(without_index(target).text, []).append(statement.at(value))
     return found
 
 
 def _variables(span: Span) -> set[str]:
-    nodes = [
-        node for node in ast.walk(span.node) if isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
-    ]
-    return {span.at(node).text for node in nodes}
+    return {
+        part.text for part in parts(span) if isinstance(part.node, ast.Name | ast.Attribute | ast.Subscript)
+    }

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from gradviz.model.records import Document, Site
 from gradviz.source.syntax import Function, Span, innermost, span_of, statements
@@ -70,19 +71,21 @@ def targets(statement: Span) -> list[Span]:
     return found
 
 
+def value_of(statement: ast.AST) -> ast.expr | None:
+    """What a statement assigns, evaluates or loops over."""
+    return getattr(statement, "value", None) or getattr(statement, "iter", None)
+
+
 def assigned_to(span: Span) -> list[Span]:
     """The variables that receive the value of exactly this expression."""
-    node, parent = span.node, span.tree.parents[span.node]
+    node = span.node
+    while isinstance(parent := span.tree.parents[node], ast.IfExp) and node is not parent.test:
+        node = parent
     if isinstance(node, ast.AugAssign):
         return [span.at(node.target)]
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         return [span]
-    if isinstance(parent, ast.IfExp) and node is not parent.test:
-        return assigned_to(span.at(parent))
-    if isinstance(parent, ast.Assign | ast.AnnAssign | ast.For) and node in (
-        getattr(parent, "value", None),
-        getattr(parent, "iter", None),
-    ):
+    if isinstance(parent, ast.Assign | ast.AnnAssign | ast.For) and node is value_of(parent):
         return targets(span.at(parent))
     if isinstance(parent, ast.Tuple) and isinstance(assign := span.tree.parents[parent], ast.Assign):
         left = assign.targets[0]
@@ -164,37 +167,50 @@ def stored_in(statement: Span) -> list[Span]:
 def is_fresh_start(statement: Span) -> bool:
     """Whether a statement sets a variable to something that no tensor with a graph went into."""
     node = statement.node
-    if not isinstance(node, ast.Assign | ast.AnnAssign) or isinstance(
-        targets(statement)[0].node, ast.Subscript
-    ):
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return False
+    if any(isinstance(target.node, ast.Subscript) for target in targets(statement)[:1]):
         return False
     variables = [part.id for part in ast.walk(node.value or node) if isinstance(part, ast.Name)]
     return set(variables) <= {"torch", "deque", "list", "dict", "defaultdict", "collections"}
 
 
+def stored_as(name: str, statement: Span) -> list[Span]:
+    """What a statement stores into, of the variables that go by this name's last word."""
+    return [target for target in stored_in(statement) if last_word(target.text) == last_word(name)]
+
+
 def bindings(name: str, documents: Iterable[Document]) -> Iterator[Span]:
     """Statements that bind or fill a variable of this name, from the last of each document up."""
-    word = last_word(name)
     for document in documents:
-        for statement in reversed(statements(document)):
-            if any(last_word(target.text) == word for target in stored_in(statement)):
-                yield statement
+        yield from _bindings_by_word(document).get(last_word(name), ())
 
 
-def definition(span: Span, callers: Iterable[Span | None] = ()) -> Span | None:
+@lru_cache(maxsize=256)
+def _bindings_by_word(document: Document) -> dict[str, list[Span]]:
+    found: dict[str, list[Span]] = {}
+    for statement in reversed(statements(document)):
+        for word in {last_word(target.text) for target in stored_in(statement)}:
+            found.setdefault(word, []).append(statement)
+    return found
+
+
+def definition(span: Span, callers: Iterable[Span] = ()) -> Span | None:
     """The statement that last bound the variable in `span`, following arguments up to the callers."""
-    node, scope = without_index(span).node, span.scope
-    if not isinstance(node, ast.Name | ast.Attribute):
-        return None
-    name = span.at(node).text
-    for statement in reversed(statements(span.document, scope)):
-        earlier = statement.node.lineno < span.statement.node.lineno
-        if earlier and statement.scope is scope and any(bound.text == name for bound in targets(statement)):
-            return statement
-    caller, *further = [*callers, None]
-    if isinstance(scope, Function) and caller is not None and (passed := passed_as(name, scope, caller)):
-        return definition(passed, further) or passed
-    return next(bindings(name, [span.document]), None)
+    passed = None
+    for caller in (*callers, None):
+        variable, scope, line = without_index(span), span.scope, span.statement.node.lineno
+        if not isinstance(variable.node, ast.Name | ast.Attribute):
+            return passed
+        for statement in bindings(variable.text, [span.document]):
+            earlier = statement.node.lineno < line and statement.scope is scope
+            if earlier and any(bound.text == variable.text for bound in targets(statement)):
+                return statement
+        given = passed_as(variable.text, scope, caller) if caller and isinstance(scope, Function) else None
+        if given is None:
+            break
+        span = passed = given
+    return next(bindings(variable.text, [span.document]), passed)
 
 
 def passed_as(parameter: str, function: Function, call: Span) -> Span | None:

@@ -18,7 +18,7 @@ def _leads_to(statement: Span, later: Span) -> bool:
         if outer.contains(later) or not isinstance(outer.node, ast.With):
             break
         outermost = outer
-    return any(sibling.contains(later) for sibling in outermost.block)
+    return outermost.is_beside(later)
 
 
 def has_run(statement: Span, position: Span | None) -> bool:
@@ -37,7 +37,7 @@ def is_ahead(statement: Span, position: Span) -> bool:
         return False
     if shared and isinstance(shared[0].node, ast.If):
         ours = statement.enclosing[statement.enclosing.index(shared[0]) - 1]
-        return _start(ours) > _start(position) or not any(each.contains(position) for each in ours.block)
+        return _start(ours) > _start(position) or not ours.is_beside(position)
     return _start(statement) > _start(position)
 
 
@@ -45,7 +45,9 @@ def overrides(later: Span, earlier: Span, position: Span | None = None) -> bool:
     """Whether `later` stores to the same variables as `earlier`, after it and before `position`."""
     if position is not None and _start(later) > _start(position):
         return False
-    stored = [[ast.unparse(node) for node in getattr(each.node, "targets", ())] for each in (later, earlier)]
-    if not stored[0] or stored[0] != stored[1] or later.scope is not earlier.scope:
+    if _start(earlier) >= _start(later) or later.scope is not earlier.scope or not later.is_beside(earlier):
         return False
-    return _start(earlier) < _start(later) and any(each.contains(earlier) for each in later.block)
+    ours, theirs = (
+        [each.at(node).text for node in getattr(each.node, "targets", ())] for each in (later, earlier)
+    )
+    return bool(ours) and ours == theirs

@@ -7,18 +7,11 @@ from msgspec.structs import asdict, replace
 
 from gradviz.model.places import LibraryFrame, Place, Related
 from gradviz.model.records import Document, Frame, Site
-from gradviz.source.documents import shown_line
-from gradviz.source.syntax import Function, Span, position, span_of
+from gradviz.source.documents import shown_line, shown_text
+from gradviz.source.syntax import Span, position, span_of
 
 MAX_LIBRARY_FRAMES = 4
-_PLUMBING = {
-    "_wrapped_call_impl",
-    "_call_impl",
-    "handle_torch_function",
-    "decorate_context",
-    "wrapper",
-    "inner",
-}
+_PLUMBING = set("_wrapped_call_impl _call_impl handle_torch_function decorate_context wrapper inner".split())
 _THIN_WRAPPERS = {"_tensor.py", "functional.py", "__init__.py"}
 
 
@@ -28,8 +21,7 @@ def of_document(document: Document, line: int | None = None) -> Place:
     if line is None:
         return place
     shown = shown_line(document, line)
-    lines = document.text.split("\n")
-    return replace(place, line=shown, source=lines[shown - 1].rstrip("\r") if 0 < shown <= len(lines) else "")
+    return replace(place, line=shown, source=shown_text(document, shown))
 
 
 def of_span(span: Span) -> Place:
@@ -38,9 +30,7 @@ def of_span(span: Span) -> Place:
     method = node.func if isinstance(node, ast.Call) else None
     if isinstance(method, ast.Attribute) and method.end_lineno and method.end_lineno != line:
         line, start = method.end_lineno, (method.end_col_offset or 0) - len(method.attr.encode())
-    place = of_document(span.document, line)
-    scope = span.scope
-    place = replace(place, function=scope.name if isinstance(scope, Function) else None)
+    place = replace(of_document(span.document, line), function=span.function_name)
     code = span.tree.lines[line - 1].rstrip()
     if not place.source.rstrip().endswith(code):  # IPython rewrote the line, so its columns mean nothing
         return place

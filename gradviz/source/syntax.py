@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
+from types import CodeType
 from typing import final
 
 from gradviz.model.records import Document, Frame, Site
@@ -17,21 +19,38 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Scope = Function | ast.Lambda | ast.Module
 
 
+Position = tuple[int | None, int | None, int | None, int | None]
+"""Line, end line, column and end column. Columns count UTF-8 bytes."""
+
+_NEAR = 64
+_MAX_TABLES = 256
+_tables: dict[int, tuple[CodeType, list[Position]]] = {}
+
+
+def try_parse(code: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the user saw them when it was compiled
+            return ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
 class Tree:
-    """A parsed document, with links from each node to its parent."""
+    """A parsed document, with links from each node to its parent. `starts` are the offsets of its lines."""
 
     def __init__(self, code: str) -> None:
         self.lines = code.split("\n")
-        try:
-            with warnings.catch_warnings(action="ignore"):  # the user saw them when it was compiled
-                self.root = ast.parse(code)
-        except (SyntaxError, ValueError):
-            self.root = ast.Module([], [])
-        self.parents = {child: node for node in ast.walk(self.root) for child in ast.iter_child_nodes(node)}
+        self.starts = list(accumulate((len(line) + 1 for line in self.lines), initial=0))
+        self.root = try_parse(code) or ast.Module([], [])
+        self.parents: dict[ast.AST, ast.AST] = {}
         self.ending_on: dict[int | None, list[Located]] = {}
-        for node in self.parents:
-            if isinstance(node, Located):
-                self.ending_on.setdefault(node.end_lineno, []).append(node)
+        nodes: list[ast.AST] = [self.root]
+        for parent in nodes:
+            for node in ast.iter_child_nodes(parent):
+                self.parents[node] = parent
+                nodes.append(node)
+                if isinstance(node, Located):
+                    self.ending_on.setdefault(node.end_lineno, []).append(node)
 
 
 @lru_cache(maxsize=256)
@@ -56,7 +75,9 @@ class Span:
         """The node on one line, spelled as the user did unless it runs over several."""
         node = self.node
         if node.lineno != node.end_lineno:
-            return ast.unparse(node).split("\n")[0]
+            with suppress(RecursionError):
+                return ast.unparse(node).split("\n")[0]
+            return self.tree.lines[node.lineno - 1].strip()
         return self.tree.lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
 
     def ancestors(self) -> Iterator[ast.AST]:
@@ -95,10 +116,32 @@ class Span:
     @property
     def block(self) -> list[Span]:
         """This statement and its siblings."""
-        lists = (
-            items for _, items in ast.iter_fields(self.tree.parents[self.node]) if isinstance(items, list)
+        return [self.at(node) for node in self._siblings()]
+
+    def is_beside(self, other: Span) -> bool:
+        """Whether `other` is in this statement's block, at any depth."""
+        parents = self.tree.parents
+        level = (node for node in (other.node, *other.ancestors()) if parents.get(node) is parents[self.node])
+        return any(
+            isinstance(node, ast.stmt) and self.at(node)._siblings() is self._siblings() for node in level
         )
-        return [self.at(node) for node in next(items for items in lists if self.node in items)]
+
+    def _siblings(self) -> list[ast.stmt]:
+        fields = ast.iter_fields(self.tree.parents[self.node])
+        blocks = (items for _, items in fields if isinstance(items, list) and items)
+        starts = (
+            each for each in blocks if isinstance(each[0], ast.stmt) and each[0].lineno <= self.node.lineno
+        )
+        return max(starts, key=lambda block: block[0].lineno)
+
+    @property
+    def owner(self) -> ast.ClassDef | None:
+        """The innermost class around this node."""
+        return next((node for node in self.ancestors() if isinstance(node, ast.ClassDef)), None)
+
+    @property
+    def function_name(self) -> str | None:
+        return scope.name if isinstance(scope := self.scope, Function) else None
 
     @property
     def scope(self) -> Scope:
@@ -118,9 +161,22 @@ class Span:
         return other.node is self.node or self.node in other.ancestors()
 
 
-def position(frame: Frame) -> tuple[int | None, int | None, int | None, int | None]:
-    """The instruction's line, end line, column and end column. Columns count UTF-8 bytes."""
-    return next(islice(frame.code.co_positions(), max(frame.offset, 0) // 2, None), (None,) * 4)
+def position(frame: Frame) -> Position:
+    """Python finds a position only by decoding all before it, so long code gets a table."""
+    code, index = frame.code, max(frame.offset, 0) // 2
+    if index < _NEAR:
+        return next(islice(code.co_positions(), index, None), (None,) * 4)
+    if (known := _tables.get(id(code))) is None:  # by id, since hashing code reads all of it
+        if len(_tables) >= _MAX_TABLES:
+            _tables.clear()
+        shared: dict[Position, Position] = {}
+        known = _tables[id(code)] = code, [shared.setdefault(each, each) for each in code.co_positions()]
+    return known[1][index] if index < len(known[1]) else (None,) * 4
+
+
+def location(site: Site, depth: int | None = 1) -> Hashable:
+    """A key for the user's innermost expression at a site, or with no `depth` for their whole stack."""
+    return tuple([(frame.document, position(frame)) for frame in site.frames[:depth]])
 
 
 def span_of(frame: Frame) -> Span | None:
@@ -134,7 +190,7 @@ def innermost(site: Site) -> Span | None:
 
 
 @lru_cache(maxsize=4096)
-def _span_at(document: Document, where: tuple[int | None, ...]) -> Span | None:
+def _span_at(document: Document, where: Position) -> Span | None:
     line, end_line, column, end_column = where
     if line is None or column is None:
         return None
@@ -152,6 +208,7 @@ def _span_at(document: Document, where: tuple[int | None, ...]) -> Span | None:
     return Span(document, tree, node.iter if isinstance(node, ast.For | ast.AsyncFor) else node)
 
 
+@lru_cache(maxsize=256)
 def statements(document: Document, within: ast.AST | None = None) -> list[Span]:
     """The statements of a document or of a part of it, in the order that they are written."""
     tree = parse(document.code)

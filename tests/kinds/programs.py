@@ -72,7 +72,9 @@ class Run:
 
     @property
     def alarms(self):
-        assert self.trace.to_dict()["fault"] is None
+        data = self.trace.to_dict()
+        assert (data["fault"], data["failed_rules"]) == (None, [])
+        assert not any("after a fault in gradviz" in spot for spot in data["blind_spots"])
         return [finding for finding in self.trace.findings if finding.severity != "note"]
 
     @property

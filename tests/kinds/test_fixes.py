@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradviz.fixes.offer import FAILED
+from gradviz.analysis.rewrites.offer import FAILED
 from tests.kinds import loops
 from tests.kinds.programs import apply, case, cases, run
 

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from gradviz.analysis.nonfinite.arrivals import UNINITIALISED, WRITTEN_UNSEEN
+from gradviz.kinds.nonfinite.arrivals import UNINITIALISED, WRITTEN_UNSEEN
 from gradviz.model import storage
 from gradviz.model.findings import Finding, PathStop
 from gradviz.model.places import Place

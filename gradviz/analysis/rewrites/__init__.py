@@ -1,0 +1,1 @@
+"""How fixes are tried, and the edits that several kinds offer."""

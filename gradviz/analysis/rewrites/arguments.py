@@ -1,0 +1,36 @@
+"""Edits to what a call is given."""
+
+import ast
+
+from gradviz.analysis.constructions import constructions
+from gradviz.analysis.rewrites.locate import definitions
+from gradviz.analysis.rewrites.offer import safe
+from gradviz.model.places import Fix
+from gradviz.model.records import Site, Value
+from gradviz.source import flow
+from gradviz.source.edits import Patch
+from gradviz.source.search import keyword, reads
+from gradviz.source.syntax import Span
+
+
+def not_reentrant(site: Site) -> Fix:
+    patch = Patch()
+    for call in constructions("checkpoint", site) or constructions("checkpoint_sequential", site):
+        patch.set_keyword(call, "use_reentrant", "False")
+    return safe(patch, "Checkpoint with `use_reentrant=False`")
+
+
+def detach_for(statement: Span, variable: Span, patch: Patch) -> None:
+    """Detaches a variable wherever a statement's value depends on it."""
+    for use in {use for part in flow.sources(statement) for use in reads(part, variable.text)}:
+        if not variable.statement.contains(use) and not use.parent.text.endswith(".detach"):
+            patch.append(use, ".detach()")
+
+
+def set_axis(value: Value, axis: int, patch: Patch) -> None:
+    for call in definitions(value):
+        numbers = [arg for arg in call.arguments if isinstance(arg.node, ast.Constant | ast.UnaryOp)]
+        if numbers and not keyword(call, "dim"):
+            patch.replace(numbers[-1], str(axis))
+        else:
+            patch.set_keyword(call, "dim", str(axis))

@@ -1,0 +1,100 @@
+"""Finds the code that a fix is to edit, and gives the fix up if it is not there."""
+
+import ast
+import re
+
+from gradviz.analysis import naming
+from gradviz.analysis.constructions import constructions
+from gradviz.analysis.rewrites.offer import need, require
+from gradviz.model.records import Site, Value
+from gradviz.source import flow, names
+from gradviz.source.edits import NoEdit
+from gradviz.source.search import called, calls_in, following
+from gradviz.source.syntax import Span, innermost, span_of
+
+
+def call_at(site: Site) -> Span:
+    """The user's innermost expression at a site."""
+    return need(innermost(site))
+
+
+def own_call(value: Value) -> Span:
+    """The expression for a call that the user made directly, and not through a layer."""
+    require(not naming.in_library_module(value))
+    return call_at(value.site)
+
+
+def operand(value: Value, position: int) -> Span:
+    return need(names.argument(value.site, position))
+
+
+def argument(call: Span, position: int = 0) -> Span:
+    """A call's positional argument as written."""
+    require(0 <= position < len(call.arguments))
+    return call.arguments[position]
+
+
+def step_after(statement: Span) -> Span | None:
+    """The statement that steps an optimizer, if one follows a backward in its block."""
+    return next((later for later in following(statement) if calls_in([later], "step")), None)
+
+
+def side_by_side(first: Site, second: Site) -> tuple[Span, Span]:
+    """The statements, in one block, from which two calls were made."""
+    depth = flow.shared_depth(first, second)
+    require(depth)
+    one, other = (need(span_of(site.frames[-depth])).statement for site in (first, second))
+    for ours in one.enclosing:
+        for theirs in other.enclosing:
+            if ours != theirs and theirs in ours.block:
+                return ours, theirs
+    raise NoEdit
+
+
+def stored_items(statement: Span, kept: Value) -> list[Span]:
+    """What a statement stores: the whole expression, or the item of a tuple or record that is `kept`."""
+    stored = statement if isinstance(statement.node, ast.Call) else need(statement.part("value"))
+    if isinstance(statement.node, ast.Expr | ast.Call):
+        stored = argument(stored, len(stored.arguments) - 1)
+    node = stored.node
+    if isinstance(node, ast.Tuple | ast.List | ast.Dict):
+        items = node.values if isinstance(node, ast.Dict) else node.elts
+    elif isinstance(node, ast.Call) and re.match("[A-Z]|dict$", called(stored)):
+        items = [*node.args, *(each.value for each in node.keywords)]
+    else:
+        return [stored]
+    made = naming.spans_of(kept.site)
+    known = {target.text for span in made for target in names.targets(span.statement)}
+    found = [span for span in map(statement.at, items) if span.text in known or span in made]
+    require(found)
+    return found
+
+
+def torch_name(site: Site) -> str:
+    """`torch`, if the code at a site can use that name."""
+    document = call_at(site).document
+    candidates = [document] if document.file else naming.documents_near(site)
+    require(
+        any(
+            re.search(r"^\s*import .*\btorch(\.\w+)*\s*(,|$|#)", each.code, re.MULTILINE)
+            for each in candidates
+        )
+    )
+    return "torch"
+
+
+def layer_constructions(value: Value) -> list[Span]:
+    """Where the layer that made a call was built; all of its class if its name does not tell."""
+    module = need(value.module)
+    calls = constructions(module.kind, value.site)
+    word = names.last_word(module.name or "")
+    named = [
+        call for call in calls if any(names.last_word(t.text) == word for t in names.targets(call.statement))
+    ]
+    require(calls)
+    return named or calls
+
+
+def definitions(value: Value) -> list[Span]:
+    """The calls that decide what an operation does: its layer's construction, or the call itself."""
+    return layer_constructions(value) if naming.in_library_module(value) else [call_at(value.site)]

@@ -1,0 +1,103 @@
+"""Edits that make a tensor anew in every step, in place of computing it once and keeping it."""
+
+import ast
+
+from gradviz import operators
+from gradviz.analysis import lineage, naming
+from gradviz.analysis.carriers import Carrier
+from gradviz.analysis.rewrites.offer import need, require
+from gradviz.model.facts import BackwardPass
+from gradviz.model.records import NO_NODE
+from gradviz.source import edits, names
+from gradviz.source.edits import Patch
+from gradviz.source.search import following, parts, reads
+from gradviz.source.syntax import Span, statements
+
+
+def in_every_step(carrier: Carrier, backward: BackwardPass, patch: Patch) -> None:
+    if any(_forget_memo(span, patch) for span in naming.spans_of(carrier.value.site)):
+        return
+    require(carrier.spans and isinstance(carrier.spans[0].statement.node, ast.Assign))
+    if isinstance(carrier.spans[0].node, ast.Name):
+        _move_down(carrier, backward, patch)
+    else:
+        _inline(carrier.spans[0], patch)
+
+
+def _forget_memo(span: Span, patch: Patch) -> bool:
+    """Removes a caching decorator, or an `if` that runs a call only the first time."""
+    decorators = span.scope.decorator_list if isinstance(span.scope, ast.FunctionDef) else []
+    for decorator in map(span.at, decorators):
+        if "cached_property" in decorator.text:
+            patch.replace(decorator, "property")
+            return True
+        if "cache" in decorator.text:
+            patch.delete_line(decorator)
+            return True
+    guard = span.statement.parent
+    stored = {names.last_word(target.text) for target in names.targets(span.statement)}
+    if (
+        not isinstance(guard.node, ast.If)
+        or guard.node.orelse
+        or not any(word in guard.text for word in stored)
+    ):
+        return False
+    patch.replace_lines(guard, guard, "".join(edits.lines_of(guard.at(each)) for each in guard.node.body))
+    return True
+
+
+def _move_down(carrier: Carrier, backward: BackwardPass, patch: Patch) -> None:
+    """Moves the statements that made a carrier, from the first with a graph, into what runs every step."""
+    name, made = carrier.spans[0].text, carrier.spans[0].statement
+    uses = (
+        span
+        for site in (backward.site, *(user.site for user in carrier.users))
+        for span in naming.spans_of(site)
+    )
+    top = need(next(filter(None, (_repeated_body(use, made) for use in uses)), None))
+    apart, header = top.document is not made.document, top.parent.part("iter")
+    early = [each for each in following(made) if apart or (each.node.end_lineno or 0) < top.node.lineno]
+    early = [each for each in early if not isinstance(each.node, ast.FunctionDef | ast.ClassDef)]
+    require(not any(reads(each, name) for each in (*early, header) if each))
+    moved = {made}
+    for value in lineage.ancestors([carrier.value], lambda value: value.first_node != NO_NODE):
+        if value.first_node != NO_NODE and value.op is not operators.OUTSIDE:
+            moved.update(
+                span.statement for span in naming.spans_of(value.site) if span.statement in made.block
+            )
+    ordered = sorted(moved, key=lambda statement: statement.node.lineno)
+    for statement in ordered:
+        makes_leaf = "Parameter" in statement.text or "requires_grad" in statement.text
+        require(isinstance(statement.node, ast.Assign) and not makes_leaf)
+        patch.delete(statement)
+    patch.insert_before(top, "".join(map(edits.lines_of, ordered)))
+
+
+def _repeated_body(use: Span, made: Span) -> Span | None:
+    """The first statement of the innermost loop or closure around a use, if that lies below `made`."""
+    for node in use.ancestors():
+        if isinstance(node, ast.For | ast.While) or (
+            isinstance(node, ast.FunctionDef) and not node.args.args
+        ):
+            outer = use.at(node)
+            in_earlier_cell = isinstance(made.scope, ast.Module) and made.document is not use.document
+            visible = made.scope in outer.ancestors() or in_earlier_cell
+            return use.at(node.body[0]) if visible and not outer.contains(made) else None
+    return None
+
+
+def _inline(target: Span, patch: Patch) -> None:
+    """Replaces the uses of an attribute by the expression that its constructor assigned."""
+    owner = target.at(
+        need(next((node for node in target.ancestors() if isinstance(node, ast.ClassDef)), None))
+    )
+    value, uses = need(target.statement.part("value")), reads(owner, target.text)
+    variables = {part.text for part in parts(value) if isinstance(part.node, ast.Name)}
+    require(uses and target.text.startswith("self.") and variables <= {"self", "torch", "F", "math"})
+    outside = (
+        part for each in statements(target.document) if not owner.contains(each) for part in parts(each)
+    )
+    if not any(part.text.endswith("." + names.last_word(target.text)) for part in outside):
+        patch.delete(target.statement)
+    for use in uses:
+        patch.replace(use, edits.atom(value))

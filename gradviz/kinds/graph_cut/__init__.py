@@ -1,0 +1,1 @@
+"""A loss, a term or a parameter has lost its gradient path."""

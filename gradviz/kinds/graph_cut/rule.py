@@ -1,0 +1,276 @@
+import ast
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from gradviz.analysis import lineage, naming, words
+from gradviz.analysis.drawing import Drawing
+from gradviz.kinds.base import Rule
+from gradviz.kinds.graph_cut import causes, cuts, dead_terms
+from gradviz.kinds.graph_cut.fixes import for_cut
+from gradviz.model.facts import BackwardPass, End, Fact, Update
+from gradviz.model.findings import Finding
+from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.steps import Detail
+from gradviz.report import Evidence, Report, Symptom, raised
+from gradviz.source import names, places
+from gradviz.source.syntax import Span, location, statements
+
+STEPS_WITHOUT_GRADIENT = 3
+_HIDING = "setting `requires_grad=True` on the loss would hide the error, and nothing would learn"
+
+
+@dataclass(slots=True)
+class _Starving:
+    """Leaves whose only way to a loss is through one cut."""
+
+    cut: Value
+    backward: BackwardPass
+    leaves: dict[Leaf, None] = field(default_factory=dict)
+    steps: int = 0
+
+
+class Harm(NamedTuple):
+    """What a cut does, and to whom. `total` is the sum that a dead term goes into."""
+
+    consequence: str
+    names: list[str]
+    total: Value | None = None
+
+
+class GraphCut(Rule):
+    """The loss, one of its terms, or a parameter that took part has lost its gradient path.
+
+    `detach()`, `.data`, `.item()`, NumPy, `torch.tensor(...)`, `no_grad`, integer casts and `argmax`
+    all pass values on without their graph. Most such cuts are deliberate, so gradviz reports one only
+    when backward fails for it, when a term added to the loss can give no gradient, or when it is the
+    only path to a parameter that an optimizer is trying to train. Setting `requires_grad=True` after
+    a cut starts a new graph: the error goes away, and nothing before the cut learns.
+
+    The culprit is the cutting line.
+    """
+
+    kind = "graph-cut"
+    order = 70
+    facts = (BackwardPass, Update, End)
+    error_texts = (
+        "element 0 of tensors does not require grad and does not have a grad_fn",
+        "One of the differentiated Tensors appears to not have been used in the graph",
+    )
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self._reached: set[Leaf] = set()
+        self._starving: dict[Hashable, _Starving] = {}
+        self._updated = False
+
+    def observe(self, fact: Fact) -> None:
+        if isinstance(fact, BackwardPass) and fact.error is not None:
+            self._explain_error(fact, fact.error)
+        elif isinstance(fact, BackwardPass):
+            self._reached.update(fact.gradients)
+            if fact.detail >= Detail.GRAPH and fact.accumulates and not fact.nested:
+                self._reached = {leaf for leaf in self._reached if leaf.alive() is not None}
+                self._find_dead_terms(fact)
+                self._find_starving(fact)
+        else:
+            if isinstance(fact, Update):
+                self._updated = True
+                if self._starving:  # gradients can also be assigned by hand
+                    self._reached.update(use.leaf for use in fact.leaves if use.has_gradient and use.by_hand)
+            for cause, starving in list(self._starving.items()):
+                self._review(cause, starving, fact)
+
+    def _explain_error(self, backward: BackwardPass, error: str) -> None:
+        has_no_graph = "does not require grad and does not have a grad_fn" in error
+        if not has_no_graph and "not have been used in the graph" not in error:
+            return
+        evidence = raised(backward.site, error)
+        if not backward.observed:
+            build = partial(self._unseen_cut, backward, has_no_graph)
+        elif found := _behind_the_loss(backward) if has_no_graph else _before_the_targets(backward):
+            build = partial(self._finding, *found, backward)
+            evidence |= _new_leaves(found[0], backward)
+        elif dead := next((root for root in backward.roots if not root.requires_grad), None):
+            build = partial(self._nothing_trainable, backward, dead)
+        else:
+            return
+        self.add(backward.site, build, explains=evidence)
+
+    def _find_dead_terms(self, backward: BackwardPass) -> None:
+        for term in dead_terms.find(backward):
+            starved = naming.leaf_names(
+                leaf for leaf in cuts.leaves_behind(term.cut) if leaf not in self._reached
+            )
+            harm = Harm(
+                f"so the term {words.code(term.name)} adds to the loss and trains nothing",
+                [term.name, *starved],
+                term.total,
+            )
+            build = partial(self._finding, term.cut, harm, backward)
+            self.add(_cause(term.cut), build, explains=_new_leaves(term.cut, backward))
+
+    def _find_starving(self, backward: BackwardPass) -> None:
+        used = {source.leaf for value in backward.recent for source in value.inputs if source.leaf}
+        waiting = {leaf for leaf in used - self._reached if leaf.optimizer or not self._updated}
+        for search in (partial(cuts.behind, backward.roots), cuts.behind_numbers):
+            for cut in search(backward) if waiting else ():
+                leaves = [leaf for leaf in cuts.leaves_behind(cut) if leaf in waiting]
+                waiting.difference_update(leaves)
+                if leaves and not cuts.is_set_up(cut, backward):
+                    starving = self._starving.setdefault(_cause(cut), _Starving(cut, backward))
+                    starving.leaves.update(dict.fromkeys(leaves))
+                if not waiting:
+                    break
+
+    def _review(self, cause: Hashable, starving: _Starving, fact: Fact) -> None:
+        """A leaf that gets a gradient later, or is kept up to date by other means, was cut off on purpose."""
+        leaves = [leaf for leaf in starving.leaves if leaf not in self._reached and not leaf.rewritten]
+        if not leaves:
+            if starving.steps >= STEPS_WITHOUT_GRADIENT:
+                self.retract(cause)
+            del self._starving[cause]
+            return
+        trained = [leaf for leaf in leaves if leaf.optimizer and leaf.optimizer.steps]
+        if isinstance(fact, Update):
+            starving.steps += any(leaf.optimizer is fact.optimizer for leaf in trained)
+        hidden = not self._updated and any(root.leaf for root in starving.backward.roots)
+        if starving.steps >= STEPS_WITHOUT_GRADIENT or (isinstance(fact, End) and (starving.steps or hidden)):
+            starved = naming.leaf_names(trained or leaves)
+            harm = Harm(f"so no gradient reaches {naming.parameters(starved)}", naming.one_per_layer(starved))
+            build = partial(self._finding, starving.cut, harm, starving.backward)
+            evidence = None if self.has(cause) else _new_leaves(starving.cut, starving.backward)
+            self.add(cause, build, max(starving.steps, 1), evidence)
+
+    def _finding(self, cut: Value, harm: Harm, backward: BackwardPass) -> Finding:
+        manner, switch, span = causes.of_cut(cut), causes.grad_switch(cut), causes.blamed_span(cut)
+        source = next(source for source in cut.inputs if source.requires_grad)
+        revived, site = cuts.revival(cut, backward), cuts.site_of(cut)
+        written = names.abbreviate(span) if span else naming.call_text(site, cut.op.name)
+        notes, cures = [], [manner.cure]
+        if revived is not None:
+            notes.append(
+                "`requires_grad=True` after the cut only hides the error: it starts a new graph, "
+                "with no link to the old one"
+            )
+        elif backward.error is not None and not backward.targets:
+            notes.append(_HIDING)
+        if backward.error is None and harm.total is None:
+            cures.append(
+                "if these parameters are meant to stay fixed, freeze them with `requires_grad_(False)`"
+            )
+        involved = [naming.operand_text(cut, source), naming.name_of(cut), naming.name_of(source)]
+        drawing = Drawing(backward, [cut, *filter(None, [revived])])
+        return self.finding(
+            "warning" if backward.error is None else "error",
+            f"{words.code(written)} {manner.cause}, {harm.consequence}",
+            places.of_span(span) if span else places.of_site(site, naming.module_of(cut)),
+            label="the graph ends here",
+            step=backward.step,
+            names=[*harm.names[:1], *involved, *harm.names[1:]],
+            related=[
+                switch and naming.mention_span(switch[0], "disabled", "gradients are switched off here"),
+                naming.mention(cut, "cut", "runs without gradients") if manner.tag == "left-off" else None,
+                naming.mention(revived, "revived", "a new graph starts here")
+                if revived and revived is not cut
+                else None,
+                harm.total and naming.mention(harm.total, "loss", "added to the loss as a constant"),
+                naming.mention_site(backward.site, "backward", "backward starts here"),
+            ],
+            notes=notes,
+            help=cures,
+            fixes=partial(for_cut, manner.tag, cut, backward, revived),
+            graph=drawing.graph,
+            culprit_node=drawing.id_of(cut),
+            focus=drawing.ids_of([source, cut, revived, *backward.roots]),
+        )
+
+    def _unseen_cut(self, backward: BackwardPass, has_no_graph: bool) -> Finding:
+        loss = naming.text_of(backward.roots[0])
+        lack = "has no graph" if has_no_graph else "has no path to a tensor that it is differentiated by"
+        return self.finding(
+            "error",
+            f"{words.code(loss)} {lack}: something on the way to it dropped the gradient",
+            places.of_site(backward.site),
+            label="fails here",
+            names=[loss],
+            notes=[
+                "a cut leaves nothing behind to inspect; `detach`, `.item()`, NumPy, "
+                "`argmax` and `no_grad` all make one",
+                _HIDING,
+            ],
+            help=["run the cell under `%%gradtrace` to see the cutting line"],
+        )
+
+    def _nothing_trainable(self, backward: BackwardPass, root: Value) -> Finding:
+        sources = [value for value in lineage.ancestors([root]) if not value.inputs]
+        frozen = [value for value in sources if value.op.family == "requires_grad"]
+        span = None if frozen else _last_freeze(backward.site)
+        weights = [value.names[0] for value in sources if value.names and (value.module or value in frozen)]
+        loss = naming.text_of(root)
+        drawing = Drawing(backward, frozen)
+        return self.finding(
+            "error",
+            f"nothing that {words.code(loss)} was computed from requires grad",
+            naming.place_of(frozen[-1])
+            if frozen
+            else places.of_span(span)
+            if span
+            else naming.place_of(root),
+            label="frozen here" if frozen or span else "has no graph",
+            step=backward.step,
+            names=[loss, *naming.one_per_layer(weights)],
+            related=[naming.mention_site(backward.site, "backward", "backward starts here")],
+            notes=[_HIDING],
+            help=["call `requires_grad_(True)` on what should be trained, before the forward pass"],
+            graph=drawing.graph,
+            culprit_node=drawing.id_of(root),
+            focus=drawing.ids_of([*frozen[:3], root]),
+        )
+
+
+def _cause(cut: Value) -> Hashable:
+    """Every layer under one `no_grad` is a cut of its own, but they have one cause."""
+    switch = causes.grad_switch(cut)
+    return switch[0] if switch else location(cuts.site_of(cut))
+
+
+def _new_leaves(cut: Value, backward: BackwardPass) -> Evidence:
+    """Parameters that are made from the values after a cut are new in every step because of it."""
+    return Symptom.NEW_LEAVES.of(value.leaf.site for value in cuts.restarts(cut, backward) if value.leaf)
+
+
+def _behind_the_loss(backward: BackwardPass) -> tuple[Value, Harm] | None:
+    dead = [root for root in backward.roots if not root.requires_grad]
+    found = cuts.behind(dead, backward) or cuts.behind(backward.escapes[-1:], backward)
+    if not dead or not found:
+        return None
+    cut = min(found, key=lambda cut: not any(leaf.optimizer for leaf in cuts.leaves_behind(cut)))
+    loss = naming.text_of(dead[0])
+    return cut, Harm(
+        f"so {words.code(loss)} has no gradient", [loss, *naming.leaf_names(cuts.leaves_behind(cut))]
+    )
+
+
+def _before_the_targets(backward: BackwardPass) -> tuple[Value, Harm] | None:
+    """The cut that keeps `autograd.grad` from the tensors that it was asked about."""
+    reached = {node.value for node in backward.nodes}
+    lost = [target for target in backward.targets if target not in reached]
+    for cut in cuts.behind(backward.roots, backward):
+        if not set(lost).isdisjoint(lineage.ancestors(cut.inputs)):
+            named = [naming.text_of(target) for target in lost]
+            return cut, Harm(f"so no gradient reaches {words.listed_code(named, 1)}", named)
+    return None
+
+
+def _last_freeze(site: Site) -> Span | None:
+    for document in naming.documents_near(site):
+        for statement in reversed(statements(document)):
+            simple = isinstance(statement.node, ast.Assign | ast.Expr)
+            if simple and any(
+                text in statement.text.replace(" ", "")
+                for text in (".requires_grad=False", "requires_grad_(False)")
+            ):
+                return statement
+    return None

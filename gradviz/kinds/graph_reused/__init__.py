@@ -1,0 +1,1 @@
+"""Backward reached a graph that was already freed."""

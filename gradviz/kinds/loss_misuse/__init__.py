@@ -1,0 +1,1 @@
+"""A loss was given something other than what it expects."""

@@ -1,0 +1,80 @@
+from functools import partial
+
+from gradviz import operators
+from gradviz.analysis import lineage, naming, words
+from gradviz.analysis.drawing import Drawing
+from gradviz.kinds.base import Rule
+from gradviz.kinds.loss_misuse import causes
+from gradviz.kinds.loss_misuse.causes import Misuse
+from gradviz.kinds.loss_misuse.fixes import for_misuse
+from gradviz.model.facts import BackwardPass, Fact, LossCall
+from gradviz.model.findings import Finding
+from gradviz.model.records import Value
+from gradviz.model.steps import Detail
+from gradviz.report import Symptom
+from gradviz.source.syntax import location
+
+
+class LossMisuse(Rule):
+    """A loss was given something other than what it expects, and computes the wrong thing in silence.
+
+    `nll_loss`, `ctc_loss` and `kl_div` take log-probabilities, normalised over the classes.
+    `cross_entropy` and `binary_cross_entropy_with_logits` take raw scores and normalise them
+    themselves. A prediction of shape `[N, 1]` and a target of shape `[N]` broadcast to `[N, N]`, which
+    compares every prediction with every target. All of them take the prediction first. gradviz measures
+    the values that the loss is given.
+
+    The culprit is the loss call. The line that prepared its input is shown with it.
+    """
+
+    kind = "loss-misuse"
+    order = 40
+    facts = (LossCall, BackwardPass)
+    error_texts = ("Using a target size that is different to the input size",)
+
+    def observe(self, fact: Fact) -> None:
+        if isinstance(fact, BackwardPass):
+            for difference in causes.broadcast_differences(fact) if fact.detail >= Detail.GRAPH else ():
+                self._report(difference, causes.of_broadcast(*difference.inputs), fact)
+        elif isinstance(fact, LossCall) and fact.value.requires_grad:
+            if (misuse := causes.of_call(fact)) is not None:
+                self._report(fact.value, misuse, fact.used_by)
+            if fact.alignment is not None and (misuse := causes.of_alignment(fact.alignment)) is not None:
+                self._report(fact.value, misuse, fact.used_by)
+
+    def _report(self, loss: Value, misuse: Misuse, backward: BackwardPass | None) -> None:
+        cause = location((misuse.prepared or loss).site), misuse.tag
+        behind = lineage.walk([loss], lambda value: value.requires_grad and value.leaf is None)
+        harmed = [loss.site, *(value.leaf for value in behind if value.leaf)]
+        evidence = Symptom.WRONG_LOSS.of(harmed) if misuse.severity == "error" else None
+        self.add(cause, lambda: self._finding(loss, misuse, backward), explains=evidence)
+
+    def _finding(self, loss: Value, misuse: Misuse, backward: BackwardPass | None) -> Finding:
+        prepared = misuse.prepared
+        drawing = Drawing(backward, filter(None, [loss, prepared]))
+        by = (
+            words.code(loss.op.name)
+            if loss.op.family in operators.LOSSES
+            else words.code(naming.call_text(loss.site, "the loss"))
+        )
+        return self.finding(
+            misuse.severity,
+            f"{by} {misuse.problem}",
+            naming.place_of(loss),
+            label="called here",
+            step=loss.step,
+            names=[
+                *(naming.operand_text(loss, source) for source in loss.inputs[:2]),
+                prepared and naming.name_of(prepared),
+            ],
+            related=[
+                prepared
+                and naming.mention(prepared, "prepared", f"{words.code(prepared.op.name)} is applied here")
+            ],
+            notes=[misuse.evidence],
+            help=[misuse.cure],
+            fixes=partial(for_misuse, misuse.tag, loss, prepared, misuse.axis),
+            graph=drawing.graph,
+            culprit_node=drawing.id_of(loss),
+            focus=drawing.ids_of([prepared, *loss.inputs[:2], loss]),
+        )

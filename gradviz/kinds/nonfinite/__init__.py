@@ -1,0 +1,1 @@
+"""NaN or Inf did damage: where they were born, and why."""

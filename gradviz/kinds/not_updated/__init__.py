@@ -1,0 +1,1 @@
+"""A parameter gets gradients and never changes."""

@@ -1,0 +1,202 @@
+"""Fixes that get a parameter into the optimizer, or its gradient to the step."""
+
+import ast
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from gradviz.analysis import naming, words
+from gradviz.analysis.rewrites.locate import argument, call_at, step_after, torch_name
+from gradviz.analysis.rewrites.offer import changing, need, offers, require
+from gradviz.model.places import Fix
+from gradviz.model.records import Leaf, OptimizerRecord, Site
+from gradviz.source import edits, names, order
+from gradviz.source.edits import Patch
+from gradviz.source.search import called, calls_in, following, index_of, parts, reads, receiver, uncalled
+from gradviz.source.syntax import Span, statements
+
+MAX_OWNERS = 6
+_LEARNS = "These parameters are then trained like the others."
+
+
+class Neglect(NamedTuple):
+    """Parameters that are not updated. `site` is the line at fault, and `binding` one that hides them."""
+
+    leaves: list[Leaf]
+    site: Site | None
+    backward: Site
+    optimizer: OptimizerRecord | None
+    construction: Span | None
+    binding: Span | None
+    trained_modules: set[str]
+
+
+def for_neglect(tag: str, neglect: Neglect) -> tuple[Fix, ...]:
+    attempts: dict[str, list[Callable[[Neglect], Fix]]] = {
+        "missing": [_register, _build_later, _include, _add_group],
+        "recreated": [_build_once],
+        "cleared": [lambda each: _clear_elsewhere(need(each.site), each.backward)],
+        "no-step": [lambda each: _add_step(need(need(each.optimizer).name), each.backward)],
+        "rebound": [lambda each: _update_in_place(need(each.site))],
+    }
+    return offers(*(partial(attempt, neglect) for attempt in attempts.get(tag, [])), most=1)
+
+
+def _register(neglect: Neglect) -> Fix:
+    binding, patch = need(neglect.binding), Patch()
+    attribute = "self." + names.last_word(names.stored_in(binding)[0].text)
+    owner = next((node for node in binding.ancestors() if isinstance(node, ast.ClassDef)), None)
+    assigned = (
+        each for each in statements(binding.document, owner) if each.text.startswith(attribute + " =")
+    )
+    value = need(need(next(assigned, None)).part("value"))
+    nn = "nn" if re.search(r"(?<![.\w])nn\.", binding.document.code) else torch_name(neglect.backward) + ".nn"
+    if called(value) in ("to", "cuda", "double", "float", "half") and "Parameter(" in receiver(value):
+        inner = need(value.part("func", "value"))
+        require(called(inner) == "Parameter")
+        patch.append(argument(inner), edits.source(value).removeprefix(edits.source(inner)))
+        patch.unwrap(value, inner)
+    elif isinstance(value.node, ast.List | ast.ListComp | ast.Dict | ast.DictComp):
+        layers = all(leaf.name and not leaf.name.endswith("]") for leaf in neglect.leaves)
+        shape = "Dict" if isinstance(value.node, ast.Dict | ast.DictComp) else "List"
+        patch.wrap(value, f"{nn}.{'Module' if layers else 'Parameter'}{shape}(", ")")
+    else:
+        require(not any(leaf.is_parameter for leaf in neglect.leaves) and "requires_grad" in value.text)
+        patch.wrap(value, f"{nn}.Parameter(", ")")
+    return changing(patch, f"Register {words.code(attribute)} with its module", _LEARNS)
+
+
+def _build_later(neglect: Neglect) -> Fix:
+    """The optimizer was given the right model, which changed afterwards."""
+    model, built = receiver(argument(need(neglect.construction))), need(neglect.construction).statement
+    require(
+        model
+        and all(leaf.name and leaf.name.startswith((model + ".", model + "[")) for leaf in neglect.leaves)
+    )
+    outer = (span.statement.enclosing[-1] for span in naming.spans_of(neglect.backward))
+    at_top = isinstance(built.scope, ast.Module)
+    training = need(
+        next((s for s in outer if s.scope is built.scope or (at_top and s.scope is s.tree.root)), None)
+    )
+    require(order.has_run(built, training if training.scope is built.scope else None))
+    name, apart = names.targets(built)[0].text, built.document is not training.document
+    before = [each for each in following(built) if apart or each.node.lineno < training.node.lineno]
+    moved = [built, *(each for each in before if isinstance(each.node, ast.Assign) and reads(each, name))]
+    require(len(moved) <= len(before) or apart)
+    patch = Patch()
+    for statement in moved:
+        patch.delete(statement)
+    patch.insert_before(training, "".join(map(edits.lines_of, moved)))
+    return changing(patch, "Make the optimizer once the model is complete", _LEARNS)
+
+
+def _owners(neglect: Neglect) -> list[str]:
+    """Items for a list of the missing leaves: whole layers, where none of theirs is trained yet."""
+    found: dict[str, None] = {}
+    for leaf in neglect.leaves:
+        layer = leaf.module.name if leaf.is_parameter and leaf.module else None
+        whole = layer and leaf.name and leaf.name.startswith(layer) and layer not in neglect.trained_modules
+        found[f"*{layer}.parameters()" if whole else need(leaf.name)] = None
+    require(len(found) <= MAX_OWNERS)
+    return list(found)
+
+
+def _is_built_lazily(neglect: Neglect) -> bool:
+    """A layer that the first forward pass makes does not exist yet where the optimizer is built."""
+    nearby = list(
+        naming.documents_near(neglect.backward, neglect.optimizer.documents if neglect.optimizer else ())
+    )
+    layers = [leaf.module.name for leaf in neglect.leaves if leaf.module and leaf.module.name]
+    scopes = (binding.scope for layer in layers for binding in names.bindings(layer, nearby))
+    return any(getattr(scope, "name", "") == "forward" for scope in scopes)
+
+
+def _include(neglect: Neglect) -> Fix:
+    given, patch = argument(need(neglect.construction)), Patch()
+    require(not any(isinstance(part.node, ast.Dict) for part in parts(given)))
+    nearby = list(naming.documents_near(neglect.backward, [given.document]))
+    require(not _is_built_lazily(neglect))
+    in_method = given.text.startswith("self.")
+    owners = [re.sub(r"\w+", "self", each, count=1) if in_method else each for each in _owners(neglect)]
+    for owner in owners:
+        word = names.first_word(owner.lstrip("*").removeprefix("self."))
+        defined = need(next(names.bindings(word, nearby), None))
+        require(defined.document is not given.document or defined.node.lineno < given.node.lineno)
+    patch.wrap(given, "[*", f", {', '.join(owners)}]")
+    return changing(patch, "Give them to the optimizer", _LEARNS)
+
+
+def _add_group(neglect: Neglect) -> Fix:
+    """Works wherever the optimizer was made, but a scheduler would not know the new group."""
+    name, owners, patch = need(need(neglect.optimizer).name), _owners(neglect), Patch()
+    training = need(next(reversed(naming.spans_of(neglect.backward)), None)).statement.enclosing[-1]
+    nearby = list(naming.documents_near(neglect.backward))
+    for root in {names.first_word(each.lstrip("*")) for each in (name, *owners)}:
+        bound = list(names.bindings(root, nearby))
+        require(
+            any(each.scope is each.tree.root for each in bound) and not any(map(training.contains, bound))
+        )
+    require(not _is_built_lazily(neglect))
+    require(not any("lr_scheduler" in index_of(document).words for document in nearby))
+    patch.insert_before(training, f'{name}.add_param_group({{"params": [{", ".join(owners)}]}})')
+    return changing(patch, "Give them to the optimizer", _LEARNS)
+
+
+def _build_once(neglect: Neglect) -> Fix:
+    call, patch = call_at(need(neglect.site)), Patch()
+    owner = need(next((node for node in call.ancestors() if isinstance(node, ast.ClassDef)), None))
+    init = need(
+        next((n for n in owner.body if isinstance(n, ast.FunctionDef) and n.name == "__init__"), None)
+    )
+    nodes = list(ast.walk(call.scope))
+    local = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self"}
+    local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    require(called(call)[:1].isupper() and not any(part.text in local for part in parts(call)))
+    word = names.last_word(next((each.text for each in names.assigned_to(call)), called(call).lower()))
+    patch.insert_after(call.at(init.body[-1]), f"self.{word} = {edits.source(call)}")
+    if call.statement.text.startswith(f"self.{word} ="):
+        patch.delete(call.statement)
+    else:
+        patch.replace(call, f"self.{word}")
+    return changing(patch, "Make it once, in `__init__`", _LEARNS)
+
+
+def _clear_elsewhere(clearing_site: Site, backward_site: Site) -> Fix:
+    clearing, backward, patch = call_at(clearing_site).statement, call_at(backward_site).statement, Patch()
+    require(calls_in([clearing], "zero_grad") and isinstance(clearing.node, ast.Expr))
+    patch.delete(clearing)
+    if clearing in following(backward):
+        patch.insert_before(backward, edits.lines_of(clearing))
+    else:
+        patch.insert_after(need(step_after(clearing)), edits.lines_of(clearing))
+    effect = "The step then has gradients to apply."
+    return changing(patch, "Clear the gradients where none is waiting", effect)
+
+
+def _add_step(optimizer: str, backward_site: Site) -> Fix:
+    backward, patch = call_at(backward_site).statement, Patch()
+    if forgotten := uncalled(following(backward), "step"):
+        patch.wrap(forgotten, "", "()")
+    else:
+        cleared = map(receiver, calls_in(backward.block, "zero_grad"))
+        local = next((each for each in cleared if names.last_word(each) == names.last_word(optimizer)), None)
+        require(local or optimizer.isidentifier())
+        # The step that is there may be a scheduler's, which must come second.
+        step, other = f"{local or optimizer}.step()", step_after(backward)
+        (patch.insert_before if other else patch.insert_after)(other or backward, step)
+        if local is None:
+            patch.insert_before(backward, f"{optimizer}.zero_grad()")
+    return changing(patch, "Take the step", "The gradients are then applied.")
+
+
+def _update_in_place(site: Site) -> Fix:
+    span, patch = call_at(site), Patch()
+    statement = span.statement
+    require(isinstance(statement.node, ast.Assign) and statement.part("value") == span)
+    sign = "-" if isinstance(getattr(span.node, "op", None), ast.Sub) else "+"
+    update = f"{names.targets(statement)[0].text} {sign}= {edits.source(need(span.part('right')))}"
+    if not any(isinstance(outer.node, ast.With) and "no_grad" in outer.text for outer in statement.enclosing):
+        update = f"with {torch_name(site)}.no_grad():\n{edits.indent_unit(span.document)}{update}"
+    patch.replace_lines(statement, statement, update)
+    return changing(patch, "Update in place", "The parameter itself then changes.")

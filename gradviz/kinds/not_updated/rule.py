@@ -1,0 +1,260 @@
+from functools import partial
+
+from gradviz.analysis import naming, words
+from gradviz.analysis.constructions import optimizer_candidates
+from gradviz.analysis.drawing import Drawing
+from gradviz.kinds.base import Rule
+from gradviz.kinds.not_updated.causes import PASSES_AT_END, PASSES_WHILE_RUNNING, Cause, Group, Life, Lives
+from gradviz.kinds.not_updated.fixes import Neglect, for_neglect
+from gradviz.kinds.not_updated.stalls import Stall, Stalls
+from gradviz.model.facts import BackwardPass, End, Fact, GradientDropped, LossCall, Update
+from gradviz.model.findings import Finding
+from gradviz.model.records import Leaf, Value
+from gradviz.model.steps import Detail
+from gradviz.report import Report, Symptom
+from gradviz.source import names, places
+from gradviz.source.search import calls_in
+from gradviz.source.syntax import Span, innermost
+
+PASSES_BETWEEN_REVIEWS = 8
+
+
+class NotUpdated(Rule):
+    """A parameter gets gradients and never changes.
+
+    It may be missing from the optimizer: kept in a plain list, replaced after the optimizer was made,
+    or hidden behind `.to(...)`. It may be made anew in every forward pass. Or its gradient is lost:
+    cleared between backward and the step, or never used, because the step is not called. Modules in
+    eval mode, and models whose input is what is being optimised, count as fixed on purpose.
+
+    Training that stops in mid-run is reported when the trace ends, if the training loop's gradients were
+    cleared unused at least 24 times since any parameter was last updated. A layer that is cut off in
+    mid-run while others go on learning is not reported, since a deliberate freeze looks the same.
+
+    The culprit is the line that lost the parameter or its gradient, or the optimizer's construction
+    where the parameter is missing from it. If several lines could have made the optimizer, they are
+    listed, and the finding is placed at backward.
+    """
+
+    kind = "not-updated"
+    order = 100
+    facts = (BackwardPass, Update, GradientDropped, LossCall, End)
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self._lives = Lives()
+        self._stalls = Stalls()
+        self._reported: set[Cause] = set()
+        self._idle_steps = 0
+        self._idle_step: Update | None = None
+        self._loss: Value | None = None
+
+    def observe(self, fact: Fact) -> None:
+        lives = self._lives
+        if isinstance(fact, BackwardPass):
+            before = lives.passes
+            lives.note_pass(fact)
+            self._stalls.note_pass(fact)
+            if lives.passes > before and lives.passes % PASSES_BETWEEN_REVIEWS == 0:
+                self._review(PASSES_WHILE_RUNNING)
+        elif isinstance(fact, GradientDropped):
+            lives.note_dropped(fact)
+            self._stalls.note_dropped(fact)
+        elif isinstance(fact, Update):
+            if not lives.passes and not any(use.has_gradient for use in fact.leaves):
+                self._idle_steps, self._idle_step = self._idle_steps + 1, fact
+            lives.note_update(fact)
+            self._stalls.note_update(fact)
+        elif isinstance(fact, End):
+            self._review(PASSES_AT_END)
+            if stall := self._stalls.lasting():
+                self.add("stall", partial(self._stalled, stall), stall.length)
+            if self._idle_steps >= PASSES_AT_END and self._idle_step and self._loss and not lives.passes:
+                self.add(self._idle_step.site, partial(self._no_backward, self._idle_step, self._loss))
+        elif isinstance(fact, LossCall) and fact.value.requires_grad and fact.used_by is None:
+            self._loss = fact.value
+
+    def needs(self) -> Detail:
+        return Detail.GRAPH if self._stalls.wants_sample() else Detail.SUMMARY
+
+    def _review(self, needed: int) -> None:
+        groups = self._lives.neglected(needed)
+        for cause, group in self._lives.recreated(needed).items():
+            if not self.is_explained(Symptom.NEW_LEAVES.of([cause.site])):
+                groups[cause] = group
+        for cause in self._reported - groups.keys():
+            self.retract(cause)
+        self._reported = set(groups)
+        for cause, group in groups.items():
+            self.add(cause, partial(self._finding, cause, group), self._lives.count(cause, group))
+
+    def _no_backward(self, step: Update, loss: Value) -> Finding:
+        name = naming.text_of(loss)
+        return self.finding(
+            "warning",
+            f"{words.code(naming.call_text(step.site, 'the step'))} has no gradients to apply, "
+            "as backward never ran",
+            places.of_site(step.site),
+            label="changes nothing",
+            names=[name, step.optimizer and step.optimizer.name],
+            related=[naming.mention(loss, "loss", "backward is never called on this")],
+            help=[f"call {words.code(name + '.backward()')} before the step, with its brackets"],
+        )
+
+    def _stalled(self, stall: Stall) -> Finding:
+        step = stall.idle_step or self._stalls.last_update(stall)
+        optimizer = step.optimizer and (step.optimizer.name or step.optimizer.kind)
+        named = words.code(optimizer or "the optimizer")
+        lost = naming.leaf_names(sorted(stall.lost, key=lambda leaf: leaf.order))
+        if stall.idle_step:
+            title, label, cure = _words(Cause("cleared"), naming.parameters(lost), named, len(lost) == 1)
+            title = f"from step {stall.first_step} on, {title}"
+            culprit = next(use.lost_at for use in step.leaves if use.lost_at)
+            other = naming.mention_site(step.site, "step", "finds no gradients")
+        else:
+            title = f"from step {stall.first_step} on, backward still runs but {named} takes no more steps"
+            label, cure = "no longer runs", "check the condition under which the step is taken"
+            culprit = step.site
+            other = naming.mention_site(stall.cleared_at, "cleared", "throws the gradients away")
+        return self.finding(
+            "warning",
+            title,
+            places.of_site(culprit),
+            label=label,
+            step=stall.first_step,
+            names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
+            related=[naming.mention_site(stall.backward.site, "backward", "computes the gradients"), other],
+            notes=[
+                f"gradients were cleared unused {stall.length:,} times, and none was applied up to the end"
+            ],
+            help=[cure],
+        )
+
+    def _finding(self, cause: Cause, group: Group) -> Finding:
+        leaves = sorted(group, key=lambda leaf: leaf.order)
+        life = group[leaves[0]]
+        lost = list(dict.fromkeys(name for leaf in leaves if (name := leaf.name or group[leaf].alias)))
+        if cause.tag == "recreated" and cause.site:
+            lost = [span.text for span in names.receivers(cause.site)] + lost
+        optimizer = cause.optimizer and (cause.optimizer.name or cause.optimizer.kind)
+        in_use = life.passed_over_at or life.backward_site
+        makers = optimizer_candidates(cause.optimizer, in_use) if cause.optimizer else []
+        built = makers[0] if len(makers) == 1 else None
+        title, label, cure = _words(
+            cause, naming.parameters(lost), words.code(optimizer or "the optimizer"), len(lost) == 1
+        )
+        is_unplaced = cause.tag == "missing" and built is None
+        if is_unplaced:
+            label = "computes gradients that no step applies"
+        wrapping = _wrapping(cause, leaves[0])
+        if wrapping is not None:
+            label = "a new parameter each time, which the optimizer does not hold"
+            cure = (
+                "compute with the tensor as it is, or `copy_` it into the parameter under `torch.no_grad()`"
+            )
+        hidden, why = _hiding(leaves, life)
+        nearby = naming.documents_near(
+            life.backward_site, cause.optimizer.documents if cause.optimizer else ()
+        )
+        binding = next(names.bindings(hidden, nearby), None) if hidden else None
+        notes, cures = [why], [f"register {words.code(hidden)} with its module" if hidden else cure]
+        if cause.tag == "no-effect" and cause.optimizer and "lr" in cause.optimizer.settings:
+            notes.append(f"the learning rate is {words.number(cause.optimizer.settings['lr'])}")
+        if cause.tag == "missing":
+            cures.append(
+                "if they are meant to stay fixed, freeze them with `requires_grad_(False)`, "
+                "which also saves the work"
+            )
+        computed = naming.mention_site(life.backward_site, "backward", "computes the gradients")
+        trained = self._lives.trained_modules()
+        neglect = Neglect(leaves, cause.site, life.backward_site, cause.optimizer, built, binding, trained)
+        sample = self._lives.sample
+        blamed = wrapping if cause.site else built
+        drawing = Drawing(sample)
+        nodes = [node for node in sample.nodes if node.leaf in group] if sample else []
+        return self.finding(
+            "warning",
+            title,
+            places.of_span(blamed) if blamed else places.of_site(cause.site or life.backward_site),
+            label=label,
+            step=life.first_step,
+            names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
+            related=[
+                binding
+                and naming.mention_span(binding, "created", "not registered as a parameter or submodule"),
+                computed if cause.site is not life.backward_site and not is_unplaced else None,
+                *(
+                    naming.mention_span(each, "created", "the optimizer may have been made here")
+                    for each in makers
+                    if is_unplaced
+                ),
+            ],
+            notes=notes,
+            help=cures,
+            fixes=partial(for_neglect, cause.tag, neglect),
+            graph=drawing.graph,
+            culprit_node=drawing.first_id(nodes),
+            focus=drawing.ids_of([*nodes[:4], *(sample.roots if sample else ())]),
+        )
+
+
+def _wrapping(cause: Cause, leaf: Leaf) -> Span | None:
+    """`Parameter(x)` cannot be observed, so a leaf that it makes is first seen where it is used."""
+    use = innermost(cause.site) if cause.tag == "recreated" and cause.site else None
+    if use is None or not leaf.name:
+        return None
+    bound = (each for each in names.bindings(leaf.name, [use.document]) if each.scope is use.scope)
+    calls = calls_in((each for each in bound if not each.contains(use)), "Parameter")
+    return next(iter(calls), None)
+
+
+def _hiding(leaves: list[Leaf], life: Life) -> tuple[str | None, str | None]:
+    """The attribute that hides these leaves from `parameters()`, and how it does."""
+    if hidden := next((leaf.unregistered for leaf in leaves if leaf.unregistered and leaf.name), None):
+        return hidden, f"{words.code(hidden)} is a plain attribute, so `parameters()` does not look into it"
+    if leaves[0].name is None and life.alias:
+        return (
+            life.alias,
+            f"{words.code(life.alias)} is computed from a parameter, by `.to()` or the like, "
+            "and so is not a parameter itself",
+        )
+    return None, None
+
+
+def _words(cause: Cause, lost: str, optimizer: str, single: bool) -> tuple[str, str, str]:
+    """The title, the label and the cure."""
+    gets, it, is_ = ("gets", "it", "is") if single else ("get", "them", "are")
+    return {
+        "missing": (
+            f"{lost} {gets} gradients but {is_} not in {optimizer}",
+            f"made without {it}",
+            f"make the optimizer after the model is complete, and include {it}",
+        ),
+        "recreated": (
+            f"{lost} {is_} made anew in every step, "
+            f"so what {'it learns' if single else 'they learn'} is thrown away",
+            "new random weights each time",
+            f"make {it} once, in `__init__`, before the optimizer",
+        ),
+        "cleared": (
+            f"the gradients of {lost} are cleared before {optimizer} can use them",
+            "runs between backward and the step",
+            "clear the gradients before backward, or after the step",
+        ),
+        "no-step": (
+            f"{lost} {gets} gradients, but {optimizer} never takes a step",
+            "the gradients are never applied",
+            "call the optimizer's `step()` after backward",
+        ),
+        "no-effect": (
+            f"the steps of {optimizer} leave {lost} unchanged",
+            "changes nothing",
+            "raise the learning rate, or keep the parameters in float32, "
+            "where small updates are not rounded away",
+        ),
+        "rebound": (
+            f"this update makes a new tensor and leaves {lost} unchanged",
+            "the result is not a leaf, so it gets no `.grad`",
+            "update in place, with `-=` under `torch.no_grad()`",
+        ),
+    }[cause.tag]

@@ -1,0 +1,1 @@
+"""One operation turns the whole gradient to zero."""

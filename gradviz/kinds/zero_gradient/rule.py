@@ -1,0 +1,136 @@
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from gradviz.analysis import naming, words
+from gradviz.analysis.drawing import Drawing
+from gradviz.kinds.base import Rule
+from gradviz.kinds.zero_gradient import zero_sources
+from gradviz.kinds.zero_gradient.fixes import for_blocker
+from gradviz.model.facts import BackwardPass, End, Fact
+from gradviz.model.findings import Finding
+from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.steps import Detail
+from gradviz.report import Report, Symptom
+
+# Steps in a row, while running and at the end. Zero-initialised layers take a few steps to wake up.
+FROM_THE_START = (6, 3)
+AFTER_LEARNING = (24, 5)
+CONVERGED = 1e-4
+
+
+@dataclass(slots=True)
+class _Streak:
+    """A run of steps in which a leaf's gradient was zero throughout."""
+
+    first_step: int
+    last_step: int
+    from_the_start: bool
+    steps: int = 1
+    examined: bool = False
+    blocker: Value | None = None
+    backward: BackwardPass | None = None
+
+
+class ZeroGradient(Rule):
+    """One operation turns the whole gradient to zero, so the parameters before it never learn.
+
+    The graph is intact, but a derivative on it is 0 for every element, step after step: `round` and
+    `sign`, a ReLU or clamp whose inputs all lie in the flat part, a saturated `tanh`, a softmax over an
+    axis of size 1, a mask of zeros. Zeros that go away, as with zero-initialised adapters, and terms of
+    the loss that are satisfied, are not reported.
+
+    The culprit is that operation.
+    """
+
+    kind = "zero-gradient"
+    order = 90
+    facts = (BackwardPass, End)
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self._streaks: dict[Leaf, _Streak] = {}
+        self._drowned: dict[Leaf, Value] = {}
+        self._learned: set[Leaf] = set()
+        self._reported: set[Site] = set()
+
+    def needs(self) -> Detail:
+        is_due = any(streak.steps >= 2 and not streak.examined for streak in self._streaks.values())
+        return Detail.GRAPH if is_due else Detail.SUMMARY
+
+    def observe(self, fact: Fact) -> None:
+        if isinstance(fact, BackwardPass):
+            if not fact.gradients or not math.isfinite(sum(fact.gradients.values())):
+                return
+            self._follow(fact)
+            if fact.detail >= Detail.GRAPH and self._streaks:
+                self._examine(fact)
+        if self._streaks or self._reported:
+            self._review(isinstance(fact, End))
+
+    def _follow(self, backward: BackwardPass) -> None:
+        if backward.detail >= Detail.GRAPH:
+            self._learned = {leaf for leaf in self._learned if leaf.alive() is not None}
+            self._streaks = {
+                leaf: streak for leaf, streak in self._streaks.items() if leaf.alive() is not None
+            }
+        if backward.nodes:
+            self._drowned = zero_sources.behind_constants(backward)
+        for leaf, norm in backward.gradients.items():
+            if norm and leaf not in self._drowned:
+                self._learned.add(leaf)
+                self._streaks.pop(leaf, None)
+            elif (streak := self._streaks.get(leaf)) is None:
+                self._streaks[leaf] = _Streak(backward.step, backward.step, leaf not in self._learned)
+            elif streak.last_step != backward.step:
+                streak.steps, streak.last_step = streak.steps + 1, backward.step
+
+    def _examine(self, backward: BackwardPass) -> None:
+        found = zero_sources.find(backward)
+        for node in backward.nodes:
+            if node.leaf is not None and (streak := self._streaks.get(node.leaf)) is not None:
+                streak.examined = streak.steps >= 2
+                blocker = self._drowned.get(node.leaf) or found.get(node)
+                converged = not streak.from_the_start and abs(backward.loss or 0.0) < CONVERGED
+                streak.blocker, streak.backward = (None, None) if converged else (blocker, backward)
+
+    def _review(self, at_end: bool) -> None:
+        groups: dict[Site, dict[Leaf, _Streak]] = {}
+        for leaf, streak in self._streaks.items():
+            if streak.blocker is not None and (leaf.is_parameter or leaf.optimizer or not self._learned):
+                needed = (FROM_THE_START if streak.from_the_start else AFTER_LEARNING)[at_end]
+                if streak.steps >= needed or (
+                    at_end and streak.blocker.op.family in zero_sources.STEP_FUNCTIONS
+                ):
+                    groups.setdefault(streak.blocker.site, {})[leaf] = streak
+        for site in self._reported - groups.keys():
+            self.retract(site)
+        self._reported = set(groups)
+        for site, group in groups.items():
+            if not self.is_explained(Symptom.WRONG_LOSS.of(group)):
+                self.add(site, partial(self._finding, group), max(each.steps for each in group.values()))
+
+    def _finding(self, group: dict[Leaf, _Streak]) -> Finding:
+        streak = next(iter(group.values()))
+        blocker, backward = streak.blocker, streak.backward
+        assert blocker is not None and backward is not None
+        starved = naming.leaf_names(sorted(group, key=lambda leaf: leaf.order))
+        tag, why, cure = zero_sources.reason(blocker)
+        since = "every step" if streak.from_the_start else f"every step since step {streak.first_step}"
+        drawing = Drawing(backward, [blocker])
+        leaves = [node for node in backward.nodes if node.leaf in group]
+        return self.finding(
+            "warning",
+            f"{words.code(naming.call_text(blocker.site, blocker.op.name))} turns the whole gradient "
+            f"of {naming.parameters(starved)} to zero",
+            naming.place_of(blocker),
+            label=f"a gradient arrives at {words.code(blocker.op.name)}, and none leaves",
+            step=streak.first_step,
+            names=[*naming.one_per_layer(starved)[:6], naming.name_of(blocker), *starved],
+            notes=[why, f"the gradient was 0 in {since}"],
+            help=[cure],
+            fixes=partial(for_blocker, tag, blocker, starved),
+            graph=drawing.graph,
+            culprit_node=drawing.id_of(blocker),
+            focus=drawing.ids_of([*leaves[:2], *blocker.inputs[:1], blocker, *backward.roots]),
+        )

@@ -1,0 +1,98 @@
+"""The findings of one trace: one per root cause, with the symptoms that each accounts for."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from gradviz.model.findings import WORST_FIRST, Finding
+from gradviz.model.records import Site
+from gradviz.source import comments
+from gradviz.source.syntax import location
+
+MAX_PER_KIND = 20
+MAX_EVIDENCE = 4096
+
+Key = tuple[str, Hashable]
+"""A kind, and one of its root causes."""
+Evidence = set[tuple["Symptom", Hashable]]
+
+
+class Symptom(Enum):
+    """What one fault can do that another rule would report. Each is said of particular records."""
+
+    ERROR = auto()
+    """A line raised this error."""
+    WRONG_LOSS = auto()
+    """The loss at a site computes the wrong thing, and these leaves follow it."""
+    NEW_LEAVES = auto()
+    """A site makes new leaves in every step."""
+    OLD_GRAPH = auto()
+    """The tensors made at a site keep an old graph."""
+
+    def of(self, records: Iterable[Hashable]) -> Evidence:
+        """Sites count as one if the user's part of their stacks is the same."""
+        return {(self, location(each, None) if isinstance(each, Site) else each) for each in records}
+
+
+def raised(site: Site, error: str) -> Evidence:
+    return Symptom.ERROR.of([(location(site), error)])
+
+
+@dataclass(slots=True)
+class _Entry:
+    finding: Finding
+    count: int
+    evidence: Evidence = field(default_factory=set)
+
+
+class Report:
+    """`made` counts the findings so far, and `revision` moves when more than a count changes."""
+
+    def __init__(self, ignore: Iterable[str] = ()) -> None:
+        self.crowded: set[str] = set()
+        self.made = self.revision = 0
+        self._ignore = frozenset(ignore)
+        self._entries: dict[Key, _Entry] = {}
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
+    def add(self, key: Key, build: Callable[[], Finding], count: int | None) -> None:
+        if (entry := self._entries.get(key)) is not None:
+            entry.count = entry.count + 1 if count is None else count
+        elif sum(kind == key[0] for kind, _ in self._entries) >= MAX_PER_KIND:
+            self.crowded.add(key[0])
+        else:
+            finding = build()  # first, so that an interrupt or a fault in it changes nothing
+            self.made, self.revision = self.made + 1, self.revision + 1
+            self._entries[key] = _Entry(replace(finding, id=f"{key[0]}-{self.made}"), count or 1)
+
+    def explain(self, key: Key, evidence: Evidence) -> None:
+        if (entry := self._entries.get(key)) is not None:
+            entry.evidence = entry.evidence | evidence if len(entry.evidence) < MAX_EVIDENCE else evidence
+
+    def amend(self, key: Key, change: Callable[[Finding], Finding]) -> None:
+        if (entry := self._entries.get(key)) is not None:
+            entry.finding = replace(change(entry.finding), id=entry.finding.id)
+            self.revision += 1
+
+    def retract(self, key: Key) -> None:
+        if self._entries.pop(key, None) is not None:
+            self.revision += 1
+
+    def explaining(self, evidence: Evidence) -> list[Finding]:
+        """The findings, ignored or not, that account for any of this."""
+        return [entry.finding for entry in self._entries.values() if not evidence.isdisjoint(entry.evidence)]
+
+    def is_ignored(self, finding: Finding) -> bool:
+        return finding.kind in self._ignore or comments.ignores(finding.culprit.source, finding.kind)
+
+    def findings(self) -> list[Finding]:
+        """Worst first; among equals, what was observed first, since causes come before symptoms."""
+        entries = list(self._entries.values())
+        for entry in entries:
+            if entry.finding.count != entry.count:
+                entry.finding = replace(entry.finding, count=entry.count)
+        return sorted((each.finding for each in entries), key=lambda each: WORST_FIRST.index(each.severity))
