@@ -1,10 +1,9 @@
 """The public API. Torch, IPython and the widget libraries are imported only by what needs them."""
 
-import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -16,8 +15,7 @@ from gradviz.model.trace import TraceData
 from gradviz.render.summary import verdict
 from gradviz.render.text import render_text
 from gradviz.tracebacks import hide_tracer_frames
-from gradviz.verify import origin as origins
-from gradviz.verify.origin import Origin
+from gradviz.verify.origin import Origin, of_block_in_script
 from gradviz.verify.results import Verification
 
 if TYPE_CHECKING:
@@ -53,12 +51,10 @@ class Trace:
         `.html` is one self-contained page with every view. `.dot` and `.svg` hold the graph of the
         first finding that has one, or else of an ordinary step; `.svg` needs Graphviz's `dot` program.
         """
-        from gradviz.render.dot import render_dot, render_svg
-        from gradviz.render.html import render_page
+        from gradviz.render.exports import EXPORTS
 
-        renderers = {".html": render_page, ".dot": render_dot, ".svg": render_svg}
         target = Path(path)
-        render = renderers.get(target.suffix.lower())
+        render = EXPORTS.get(target.suffix.lower().removeprefix("."))
         if render is None:
             raise ValueError(f"cannot export {target}: its name must end in .html, .dot or .svg")
         storage.write_atomically(target, render(self._snapshot()).encode())
@@ -125,11 +121,6 @@ class Tracing(AbstractContextManager[Trace, None]):
 
 
 _latest: Trace | None = None
-_blocks = itertools.count()
-# A script may change directory later on, and would do so again from there.
-_first_directory = "."
-with suppress(OSError):
-    _first_directory = str(Path.cwd())
 
 
 def remember(snapshot: Callable[[], TraceData], origin: Origin | None = None) -> Trace:
@@ -158,7 +149,7 @@ def _origin_of_block(ignore: tuple[str, ...]) -> Origin | None:
 
         if origin := extension.origin_of_block(ignore):
             return origin
-    return origins.of_this_script(_first_directory, ignore, next(_blocks))
+    return of_block_in_script(ignore)
 
 
 def last() -> Trace:

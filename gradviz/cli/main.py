@@ -4,15 +4,18 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gradviz import __version__
-from gradviz.cli import report, terminal
+from gradviz.cli import terminal
 from gradviz.cli.invocation import Invocation
 from gradviz.cli.run import command as run
 from gradviz.cli.status import BAD_INPUT, BROKEN_PIPE, FINDINGS, INTERRUPTED, CommandError
 from gradviz.model.storage import TraceFileError
+
+_PROGRAM = "(SCRIPT | NOTEBOOK | -m MODULE) [ARGS ...]"
+_TRACE = "a trace, or a folder with one per rank"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,10 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _read_trace(given: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if given.command == "report":
-        return report.report(given.trace, given.format)
+    # Imported late, to keep graphviz and the like out of the programs that `gradviz run` starts.
+    from gradviz.cli import report
     from gradviz.cli.fix import command as fix
 
+    if given.command == "report":
+        return report.report(given.trace, given.format)
     program = Invocation.of(given.program) if given.program else None
     options = fix.Options(given.finding, given.fix, given.verify, given.timeout, given.write)
     try:
@@ -65,61 +70,29 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gradviz {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add_command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+    def command(name: str, summary: str, usage: str | None = None) -> Callable[..., argparse.Action]:
+        added = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        if name != "run":
+            added.add_argument("trace", type=Path, metavar="PATH", help=_TRACE)
+        return added.add_argument
 
-    _describe_run(
-        add_command(
-            "run",
-            "Run a script, module or notebook, and write its diagnosis to stderr.",
-            "gradviz run [OPTIONS] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS ...]",
-        )
-    )
-    _describe_report(add_command("report", "Print a saved trace, or the merge of a folder of ranks."))
-    _describe_fix(
-        add_command(
-            "fix",
-            "Show a finding's fix as a diff. Nothing is run or written unless you ask.",
-            "gradviz fix PATH [OPTIONS] [-- (SCRIPT | NOTEBOOK | -m MODULE) [ARGS ...]]",
-        )
-    )
+    summary = "Run a script, module or notebook, and write its diagnosis to stderr."
+    add = command("run", summary, f"gradviz run [OPTIONS] {_PROGRAM}")
+    add("--save", metavar="PATH", help="keep the trace in this file; under torchrun, in this folder")
+    add("--strict", action="store_true", help=f"exit with {FINDINGS} after an error, warning or missed check")
+    add("--stop", action="store_true", help="raise gradviz.Stopped at the first error finding")
+    add("--ignore", action="append", default=[], metavar="KIND", help="count this kind but do not report it")
+    add("-m", dest="module", action="store_true", help="the program is a module's name")
+    add("program", nargs=argparse.REMAINDER, help="the program, then its own arguments")
+
+    add = command("report", "Print a saved trace, or the merge of a folder of ranks.")
+    add("--format", choices=("text", "json", "html", "dot", "svg"), default="text", help="default: text")
+
+    summary = "Show a finding's fix as a diff. Nothing is run or written unless you ask."
+    add = command("fix", summary, f"gradviz fix PATH [OPTIONS] [-- {_PROGRAM}]")
+    add("--finding", type=int, metavar="N", help="from 1; default: the first with an edit")
+    add("--fix", type=int, metavar="N", help="from 1; default: its first with an edit")
+    add("--verify", action="store_true", help="run the program after -- without and with the fix")
+    add("--timeout", type=float, metavar="SECONDS", help="for each run of --verify")
+    add("--write", action="store_true", help="edit the files; with --verify, only if it works")
     return parser
-
-
-def _describe_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--save",
-        metavar="PATH",
-        help="keep the trace in this file; under torchrun, in this folder",
-    )
-    parser.add_argument(
-        "--strict",
-        action="store_true",
-        help=f"exit with {FINDINGS} after an error, warning or missed check",
-    )
-    parser.add_argument(
-        "--stop", action="store_true", help="raise gradviz.Stopped at the first error finding"
-    )
-    parser.add_argument(
-        "--ignore", action="append", default=[], metavar="KIND", help="count this kind but do not report it"
-    )
-    parser.add_argument("-m", dest="module", action="store_true", help="the program is a module's name")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the program, then its own arguments")
-
-
-def _describe_report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path, metavar="PATH", help="a trace, or a folder with one per rank")
-    parser.add_argument("--format", choices=report.FORMATS, default="text", help="default: text")
-
-
-def _describe_fix(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path, metavar="PATH", help="a trace, or a folder with one per rank")
-    parser.add_argument("--finding", type=int, metavar="N", help="from 1; default: the first with an edit")
-    parser.add_argument("--fix", type=int, metavar="N", help="from 1; default: its first with an edit")
-    parser.add_argument(
-        "--verify", action="store_true", help="run the program after -- without and with the fix"
-    )
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each run of --verify")
-    parser.add_argument(
-        "--write", action="store_true", help="edit the files; with --verify, only if it works"
-    )

@@ -4,9 +4,10 @@ import os
 from contextlib import suppress
 from typing import TextIO
 
+from gradviz.model.findings import Finding
 from gradviz.model.trace import TraceData
 from gradviz.render.characters import visible
-from gradviz.render.text import WIDTH, render_text
+from gradviz.render.text import WIDTH, render_headline, render_text
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -22,10 +23,11 @@ def diagnosis_for(stream: TextIO, trace: TraceData) -> str:
     return render_text(trace, colour=wants_colour(stream), width=width)
 
 
-def say(stream: TextIO, message: str) -> None:
+def say(stream: TextIO, message: str, about: Finding | None = None) -> None:
     """One line in one write, so that ranks do not interleave. A closed stream is no reason to fail."""
     with suppress(OSError, ValueError):
-        stream.write(f"gradviz: {visible(message)}\n")
+        headline = render_headline(about, colour=wants_colour(stream)) if about else ""
+        stream.write(f"gradviz: {visible(message)}{headline}\n")
         stream.flush()
 
 

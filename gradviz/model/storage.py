@@ -21,6 +21,7 @@ if sys.platform != "win32":
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
 
+_TOO_LARGE = f"it is larger than the limit of {MAX_BYTES // 2**20} MiB"
 _DRAFT = ".gradviz-{}.partial"
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
@@ -52,7 +53,7 @@ def to_json_data(value: msgspec.Struct | dict[str, object]) -> dict[str, Any]:
 def save(trace: TraceData, path: Path) -> None:
     content = encode(trace)
     if len(content) > MAX_BYTES:
-        raise TraceFileError(f"cannot save {path}: {_too_large()}")
+        raise TraceFileError(f"cannot save {path}: {_TOO_LARGE}")
     write_atomically(path, content)
 
 
@@ -110,7 +111,7 @@ def load(path: Path) -> TraceData:
         if not stat.S_ISREG(status.st_mode):
             raise TraceFileError("it is not a regular file")
         if status.st_size > MAX_BYTES:
-            raise TraceFileError(_too_large())
+            raise TraceFileError(_TOO_LARGE)
         return decode(path.read_bytes())
     except TraceFileError as error:
         raise TraceFileError(f"cannot load {path}: {error}") from None
@@ -155,7 +156,3 @@ def _nests_too_deeply(content: bytes) -> bool:
     for _ in range(MAX_DEPTH):
         brackets = brackets.replace(b"[]", b"")
     return b"[]" in brackets
-
-
-def _too_large() -> str:
-    return f"it is larger than the limit of {MAX_BYTES // 2**20} MiB"

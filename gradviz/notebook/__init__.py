@@ -5,7 +5,7 @@ def trace_next_cell() -> None:
     """Trace the next cell as if it began with `%%gradtrace`. JupyterLab's toolbar button calls this."""
     from gradviz.notebook import extension
 
-    extension.current_tracer().trace_next_cell()
+    extension.current_tracer().armed = True
 
 
 def trace_every_cell(on: bool) -> None:
@@ -13,13 +13,14 @@ def trace_every_cell(on: bool) -> None:
     from gradviz.notebook import extension, syntax
 
     tracer = extension.current_tracer()
-    if not on:
-        tracer.unwatch()
-    elif not tracer.is_watching:
-        tracer.watch(syntax.Options())
+    if on != bool(tracer.watch):
+        tracer.watch_with(syntax.Options() if on else None)
 
 
 def traces_every_cell() -> bool:
+    from IPython.core.getipython import get_ipython
+
     from gradviz.notebook import extension
 
-    return extension.is_watching()
+    tracer = extension.tracer_of(get_ipython())
+    return bool(tracer and tracer.watch)

@@ -1,24 +1,73 @@
-"""Attaches gradviz to an IPython shell, and detaches it."""
+"""`%%gradtrace` and `%gradtrace` as IPython sees them: attaches gradviz to a shell, and detaches it."""
+
+import inspect
 
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
-from gradviz.notebook import history, registry
-from gradviz.notebook.magics import GradtraceMagics
+from gradviz.notebook import history, registry, syntax
 from gradviz.notebook.runs import Remember
 from gradviz.notebook.tracer import CellTracer
 from gradviz.verify import origin
 
 
+@magics_class
+class GradtraceMagics(Magics):
+    def __init__(self, shell: InteractiveShell, tracer: CellTracer) -> None:
+        super().__init__(shell)
+        self.tracer = tracer
+
+    @no_var_expand
+    @line_cell_magic
+    def gradtrace(self, line: str, cell: str | None = None) -> object:
+        """Find out why PyTorch training fails or does not learn.
+
+        Usage::
+
+            %%gradtrace [options]     Trace this cell and show what was found.
+            %gradtrace                Explain the last error, though nothing was traced.
+            %gradtrace on [options]   Trace every cell; show something only for a finding.
+            %gradtrace off            Stop doing so.
+
+        Options::
+
+            --stop          Raise gradviz.Stopped at the first error, before the optimizer
+                            writes bad values, so that %debug opens there.
+            --ignore KIND   Count findings of this kind, such as graph-growth, but do not
+                            report them. May be repeated.
+            -h, --help      Print this, and run nothing.
+
+        A traced cell gives the same results and exceptions as an untraced one.
+        Afterwards, gradviz.last() returns the trace, to inspect, save or export.
+        """
+        __tracebackhide__ = True
+        if syntax.asks_for_help(line):
+            print((inspect.getdoc(GradtraceMagics.gradtrace) or syntax.USAGE).replace("::", ":"))
+            return None
+        if cell is not None:
+            return self.tracer.run_nested(cell, syntax.parse_cell_arguments(line))
+        switch, options = syntax.parse_line_arguments(line)
+        if switch == "on":
+            self.tracer.watch_with(options)
+            print("gradviz: tracing every cell from the next one on; only findings are shown")
+        elif switch == "off":
+            self.tracer.watch_with(None)
+            print("gradviz: tracing only cells that begin with %%gradtrace")
+        else:
+            self.tracer.last_error.explain(self.tracer.running.cell)
+        return None
+
+
 def load(shell: InteractiveShell, remember: Remember) -> None:
-    if _tracer_of(shell) is None:
+    if tracer_of(shell) is None:
         tracer = CellTracer(shell, remember)
         tracer.attach()
         shell.register_magics(GradtraceMagics(shell, tracer))
 
 
 def unload(shell: InteractiveShell) -> None:
-    if tracer := _tracer_of(shell):
+    if tracer := tracer_of(shell):
         tracer.detach()
         manager = shell.magics_manager
         del manager.registry[GradtraceMagics.__name__]
@@ -32,15 +81,9 @@ def current_tracer() -> CellTracer:
     if shell is None or shell.extension_manager is None:
         raise RuntimeError("there is no IPython shell here; use `with gradviz.trace():` instead")
     shell.extension_manager.load_extension("gradviz")
-    tracer = _tracer_of(shell)
+    tracer = tracer_of(shell)
     assert tracer is not None
     return tracer
-
-
-def is_watching() -> bool:
-    shell = get_ipython()
-    tracer = shell and _tracer_of(shell)
-    return bool(tracer and tracer.is_watching)
 
 
 def origin_of_block(ignore: tuple[str, ...]) -> origin.Origin | None:
@@ -48,14 +91,15 @@ def origin_of_block(ignore: tuple[str, ...]) -> origin.Origin | None:
     shell = get_ipython()
     if shell is None:
         return None
-    if _tracer_of(shell) is None:
-        # So that findings name cells, not their temporary files.
-        registry.register_history(shell)
+    if tracer := tracer_of(shell):
+        tracer.last_error.is_traced = True
+    else:
+        registry.register_history(shell)  # so that findings name cells, not their temporary files
         history.catch_up(shell)
     cells = history.so_far()
     return origin.of_cells(cells, ignore, history.next_block()) if cells else None
 
 
-def _tracer_of(shell: InteractiveShell) -> CellTracer | None:
-    magics = shell.magics_manager.registry.get(GradtraceMagics.__name__)
+def tracer_of(shell: InteractiveShell | None) -> CellTracer | None:
+    magics = shell and shell.magics_manager.registry.get(GradtraceMagics.__name__)
     return magics.tracer if isinstance(magics, GradtraceMagics) else None

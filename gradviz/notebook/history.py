@@ -49,14 +49,6 @@ def next_block() -> int:
     return _blocks[len(_executions)] - 1
 
 
-def has_blocks() -> bool:
-    return _blocks[len(_executions)] > 0
-
-
-def length() -> int:
-    return len(_executions)
-
-
 def so_far(traced_from: int | None = None) -> list[Execution]:
     """Oldest first. Those from the index `traced_from` on are marked as traced."""
     start = len(_executions) if traced_from is None else traced_from

@@ -30,12 +30,13 @@ class LastError:
 
     def __init__(self, shell: InteractiveShell, remember: Remember) -> None:
         self._shell, self._remember = shell, remember
+        self.is_traced = False  # whether any of the running cell is, so that its error needs no hint
         self._outdated = False
         self._first_node: int | None = None
         self._displaced: BaseException | None = None
 
     def cell_starts(self, cell: Cell) -> None:
-        self._first_node = cell.first_node
+        self._first_node, self.is_traced = cell.first_node, False
         current = self._current()
         self._displaced = current if current is not None and _is_from_autograd(current) else None
 
@@ -43,7 +44,7 @@ class LastError:
         error = None if self._outdated else getattr(sys, "last_value", None)
         return self._displaced or error if isinstance(error, UsageError) else error
 
-    def cell_ended(self, error: BaseException | None, *, traced: bool) -> None:
+    def cell_ended(self, error: BaseException | None) -> None:
         if isinstance(error, UsageError):
             return
         if error is None:
@@ -53,7 +54,7 @@ class LastError:
                 self._displaced = None
             return
         self._outdated, self._displaced = False, None
-        if not traced and _is_from_autograd(error):
+        if not self.is_traced and _is_from_autograd(error):
             print("gradviz: run %gradtrace in a new cell to see what caused this error", file=sys.stderr)
 
     def explain(self, cell: Cell | None) -> None:

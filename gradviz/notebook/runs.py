@@ -52,7 +52,7 @@ class Watch:
         self._options = options
         self._session: Session | None = None
         self._cells = 0
-        self._first = history.length()
+        self._first = len(history.so_far())
         self._origins: dict[str, Origin] = {}
 
     def trace_cell(self, cell: Cell) -> Finish | None:

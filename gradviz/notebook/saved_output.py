@@ -13,6 +13,7 @@ from gradviz.model.storage import encode, to_json_data
 from gradviz.model.trace import TraceData
 from gradviz.render.html import render_html
 from gradviz.render.text import render_text
+from gradviz.verify.results import without_evidence
 
 TRACE_TYPE = "application/vnd.gradviz.trace+json"
 MAX_SAVED_BYTES = 500_000
@@ -114,10 +115,7 @@ def _nearest(graph: Graph, centres: Iterable[int | None], limit: int) -> Graph:
 
 
 def _drop_evidence(trace: TraceData) -> TraceData:
-    findings = tuple(
-        replace(finding, graph=None, culprit_node=None, focus=(), timelines=(), path=())
-        for finding in trace.findings
-    )
+    findings = tuple(map(without_evidence, trace.findings))
     return replace(trace, findings=findings, graph=None, history=History())
 
 

@@ -24,7 +24,6 @@ class _Execution:
     raw_cell: str | None
     cell: Cell | None = None
     finish: runs.Finish | None = None
-    has_nested_trace: bool = False
     undo: ExitStack = field(default_factory=ExitStack)
 
 
@@ -42,10 +41,10 @@ class _Running(threading.local):
 class CellTracer:
     def __init__(self, shell: InteractiveShell, remember: runs.Remember) -> None:
         self._shell, self._remember = shell, remember
-        self._running = _Running()
-        self._last_error = LastError(shell, remember)
-        self._watch: runs.Watch | None = None
-        self._armed = False
+        self.running = _Running()
+        self.last_error = LastError(shell, remember)
+        self.watch: runs.Watch | None = None
+        self.armed = False  # whether to trace the next cell
 
     def attach(self) -> None:
         registry.register_history(self._shell)
@@ -58,41 +57,28 @@ class CellTracer:
         self._shell.input_transformers_cleanup.remove(self._rewrite)
         self._shell.events.unregister("pre_run_cell", self._before_cell)
         self._shell.events.unregister("post_run_cell", self._after_cell)
-        while self._running.executions:
-            _end(self._running.executions.pop(), None)
+        while self.running.executions:
+            _end(self.running.executions.pop(), None)
 
-    def trace_next_cell(self) -> None:
-        self._armed = True
-
-    def watch(self, options: Options) -> None:
-        self._watch = runs.Watch(self._shell, self._remember, options)
-
-    def unwatch(self) -> None:
-        self._watch = None
-
-    @property
-    def is_watching(self) -> bool:
-        return self._watch is not None
-
-    def explain_last_error(self) -> None:
-        self._last_error.explain(self._running.cell)
+    def watch_with(self, options: Options | None) -> None:
+        """Traces every later cell as one run, or with None stops doing so."""
+        self.watch = runs.Watch(self._shell, self._remember, options) if options else None
 
     def run_nested(self, body: str, options: Options) -> object:
         """Trace code that is not a cell of its own: under another magic, or from `run_cell_magic`."""
         __tracebackhide__ = True
         shell = self._shell
-        cell = registry.register_body(shell, body, self._running.cell)
+        cell = registry.register_body(shell, body, self.running.cell)
         tree = shell.transform_ast(shell.compile.ast_parse(cell.code, cell.filename))
         last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         flags = shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         statements = compile(tree, cell.filename, "exec", flags)
         value = last and compile(ast.Expression(last), cell.filename, "eval", flags)
         execution = _Execution(body, cell)
-        if not any(outer.finish for outer in self._running.executions):
+        if not any(outer.finish for outer in self.running.executions):
             with contained("this code runs untraced"):
                 execution.finish = runs.trace_cell(shell, self._remember, cell, options)
-        for outer in self._running.executions:
-            outer.has_nested_trace |= execution.finish is not None
+                self.last_error.is_traced = True
         try:
             exec(statements, shell.user_global_ns, shell.user_ns)
             result = eval(value, shell.user_global_ns, shell.user_ns) if value else None
@@ -104,34 +90,35 @@ class CellTracer:
 
     def _rewrite(self, lines: list[str]) -> list[str]:
         # Other magics transform their bodies too, and no `pre_run_cell` follows to start the trace.
-        if not self._running.executions:
+        if not self.running.executions:
             with contained("%%gradtrace runs this cell as a block of code"):
-                return syntax.rewrite(lines, traced_anyway=self._armed or self._watch is not None)
+                return syntax.rewrite(lines, traced_anyway=self.armed or self.watch is not None)
         return lines
 
     def _before_cell(self, info: ExecutionInfo) -> None:
         execution = _Execution(info.raw_cell)
         with contained("this cell runs untraced"):
-            execution.cell = registry.register_starting(self._shell, info, self._running.cell)
-            if not self._running.executions:
+            execution.cell = registry.register_starting(self._shell, info, self.running.cell)
+            if not self.running.executions:
                 history.cell_starts(execution.cell)
-                self._last_error.cell_starts(execution.cell)
+                self.last_error.cell_starts(execution.cell)
                 execution.finish = self._start_trace(execution.cell)
             if execution.finish:
+                self.last_error.is_traced = True
                 execution.undo.enter_context(_ordinary_tracebacks(self._shell))
-        self._running.executions.append(execution)
+        self.running.executions.append(execution)
 
     def _start_trace(self, cell: Cell) -> runs.Finish | None:
-        armed, self._armed = self._armed, False
+        armed, self.armed = self.armed, False
         if syntax.asks_for_trace(cell.text):
             options = syntax.requested_options(cell.text)
             return runs.trace_cell(self._shell, self._remember, cell, options) if options else None
         if armed:
             return runs.trace_cell(self._shell, self._remember, cell, Options())
-        return self._watch.trace_cell(cell) if self._watch else None
+        return self.watch.trace_cell(cell) if self.watch else None
 
     def _after_cell(self, result: ExecutionResult | None) -> None:
-        executions = self._running.executions
+        executions = self.running.executions
         # An empty cell, and the one that loads the extension, end without having been announced.
         if not executions or (result and result.info and result.info.raw_cell != executions[-1].raw_cell):
             return
@@ -140,8 +127,7 @@ class CellTracer:
         if not executions:
             history.cell_ended(failed=error is not None)
             with contained("%gradtrace may not know of this cell's error"):
-                traced = execution.finish is not None or execution.has_nested_trace or history.has_blocks()
-                self._last_error.cell_ended(error, traced=traced)
+                self.last_error.cell_ended(error)
 
 
 def _end(execution: _Execution, error: BaseException | None) -> None:

@@ -6,25 +6,25 @@ so a notebook's saved output, which anyone may have written, cannot make a butto
 
 import contextvars
 import threading
-from collections import OrderedDict
 from typing import Any
 
 import msgspec
 from IPython.core.interactiveshell import InteractiveShell
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
 from gradviz.verify.origin import Origin
-from gradviz.verify.program import Program, warning
-from gradviz.verify.results import Replay, Verification
-from gradviz.verify.trial import TIMEOUT, Progress, step_limit, verify
+from gradviz.verify.program import warning
+from gradviz.verify.protocol import Progress
+from gradviz.verify.results import Replay, Verification, without_evidence
+from gradviz.verify.trial import TIMEOUT, step_limit, verify
 
 TARGET = "gradviz.verify"
 MAX_TRACES = 64
 
-_offered: OrderedDict[str, tuple[list[Finding], Origin]] = OrderedDict()
+_offered: dict[str, tuple[list[Finding], Origin]] = {}
 
 
 class _Choice(msgspec.Struct):
@@ -33,13 +33,9 @@ class _Choice(msgspec.Struct):
     fix: Fix
 
 
-class _Start(msgspec.Struct):
-    timeout: float
-
-
 def offer(shell: InteractiveShell | None, trace: TraceData, origin: Origin | None) -> None:
     """Lets the button verify this trace's fixes."""
-    findings = [replace(each, graph=None, timelines=(), path=()) for each in trace.findings if each.fixes]
+    findings = [without_evidence(each) for each in trace.findings if each.fixes]
     if origin is None or not findings or getattr(shell, "kernel", None) is None:
         return
     import comm
@@ -47,7 +43,7 @@ def offer(shell: InteractiveShell | None, trace: TraceData, origin: Origin | Non
     comm.get_comm_manager().register_target(TARGET, _opened)
     _offered[trace.id] = findings, origin
     while len(_offered) > MAX_TRACES:
-        _offered.popitem(last=False)
+        del _offered[next(iter(_offered))]
 
 
 def _opened(comm: Any, message: dict[str, Any]) -> None:
@@ -59,64 +55,34 @@ def _opened(comm: Any, message: dict[str, Any]) -> None:
     except (KeyError, ValueError, msgspec.ValidationError):
         comm.close()
         return
-    program = origin(finding, choice.fix)
-    job = _Job(comm, program, finding, choice.fix)
-    comm.on_msg(job.start)
-    comm.on_close(lambda _: job.cancel.set())
-    comm.send(
-        {
-            "type": "plan",
-            "warning": warning(program),
-            "cells": [{"count": cell.count, "text": cell.text} for cell in program.cells],
-            "steps": step_limit(finding),
-            "timeout": TIMEOUT,
-        }
-    )
+    program, cancel, started = origin(finding, choice.fix), threading.Event(), threading.Lock()
 
+    def send(kind: str, **content: object) -> None:
+        if not cancel.is_set():
+            comm.send({"type": kind, **content})
 
-class _Job:
-    """Runs on a thread of its own, so that the kernel stays free. Closing the comm cancels it."""
+    def report(progress: Progress) -> None:
+        send("progress", **asdict(progress))
 
-    def __init__(self, comm: Any, program: Program, finding: Finding, fix: Fix) -> None:
-        self._comm, self._program, self._finding, self._fix = comm, program, finding, fix
-        self._started = False
-        self.cancel = threading.Event()
-
-    def start(self, message: dict[str, Any]) -> None:
-        if not self._started:
-            self._started = True
-            arguments = self._run, message["content"]["data"]
-            threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
-
-    def _run(self, request: object) -> None:
+    def run(request: object) -> None:
         try:
-            timeout = msgspec.convert(request, _Start).timeout
-            result = verify(
-                self._program,
-                self._finding,
-                self._fix,
-                timeout=timeout,
-                on_progress=self._report,
-                cancel=self.cancel,
-            )
+            timeout = msgspec.convert(request, dict[str, float])["timeout"]
+            result = verify(program, finding, choice.fix, timeout=timeout, on_progress=report, cancel=cancel)
         except Exception as fault:
             result = Verification(outcome="could not run", reason=f"{type(fault).__name__}: {fault}")
-        self._send(
-            type="result",
-            outcome=result.outcome,
-            reason=result.reason,
-            notes=result.notes,
-            table=result.table(),
-            before=_losses(result.before),
-            after=_losses(result.after),
-        )
+        losses = {"before": _losses(result.before), "after": _losses(result.after)}
+        send("result", **asdict(result) | losses, table=result.table())
 
-    def _report(self, progress: Progress) -> None:
-        self._send(type="progress", fixed=progress.fixed, part=progress.part, step=progress.step)
+    def start(message: dict[str, Any]) -> None:
+        """Only once, and on a thread of its own, so that the kernel stays free."""
+        if started.acquire(blocking=False):
+            arguments = run, message["content"]["data"]
+            threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
 
-    def _send(self, **content: object) -> None:
-        if not self.cancel.is_set():
-            self._comm.send(content)
+    comm.on_msg(start)
+    comm.on_close(lambda _: cancel.set())
+    cells = [{"count": cell.count, "text": cell.text} for cell in program.cells]
+    send("plan", warning=warning(program), cells=cells, steps=step_limit(finding), timeout=TIMEOUT)
 
 
 def _losses(run: Replay | None) -> list[tuple[int, float]]:

@@ -3,8 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gradviz.model.findings import Finding
 from gradviz.model.places import Edit, Fix, Place
@@ -20,15 +19,11 @@ _NARROWEST_LABEL = 32
 _LEAD_IN = 16
 
 
-@dataclass(frozen=True)
-class _Mark:
+class _Mark(NamedTuple):
     place: Place
     label: str
     role: str | None
-
-    @property
-    def culprit(self) -> bool:
-        return self.role is None
+    style: Style
 
 
 def excerpt_rows(finding: Finding, width: int) -> list[Row]:
@@ -55,9 +50,9 @@ def diff_rows(fix: Fix) -> list[Row]:
 
 
 def _marks_by_line(finding: Finding) -> list[list[_Mark]]:
-    related = [_Mark(place, place.label, place.role) for place in finding.related]
+    related = [_Mark(place, place.label, place.role, "related") for place in finding.related]
     marks = [mark for mark in related if mark.role in _BEFORE_THE_CULPRIT]
-    marks.append(_Mark(finding.culprit, finding.label, None))
+    marks.append(_Mark(finding.culprit, finding.label, None, "culprit"))
     marks += [mark for mark in related if mark.role not in _BEFORE_THE_CULPRIT]
     lines: dict[object, list[_Mark]] = {}
     for mark in marks:
@@ -71,7 +66,7 @@ def _line_rows(marks: list[_Mark], width: int) -> Iterator[Row]:
     if not source.strip():
         for mark in marks:
             label = mark.label or mark.role or "the source is not available"
-            yield from _rows(_style(mark.culprit), wrap(label, width))
+            yield from _rows(mark.style, wrap(label, width))
     else:
         by_span: dict[tuple[int, int], list[_Mark]] = {}
         for mark in marks:
@@ -110,9 +105,10 @@ def _window(source: str, start: int, stop: int, width: int) -> tuple[str, int, i
 
 def _mark_rows(sharing: list[_Mark], offset: int, length: int, width: int) -> Iterator[Row]:
     """One underline for the marks that share a span, with each label on a row of its own."""
-    culprit = any(mark.culprit for mark in sharing)
-    underline: Row = [("plain", " " * offset), (_style(culprit), ("^" if culprit else "-") * length)]
-    labels = {mark.label: _style(mark.culprit) for mark in sharing if mark.label}
+    culprit = any(mark.style == "culprit" for mark in sharing)
+    underline: Row = [("plain", " " * offset)]
+    underline.append(("culprit", "^" * length) if culprit else ("related", "-" * length))
+    labels = {mark.label: mark.style for mark in sharing if mark.label}
     labels = labels or {mark.role: "related" for mark in sharing if mark.role}
     needed = min(max(map(columns, labels), default=0), _NARROWEST_LABEL)
     beside = bool(labels) and offset + length + 1 + needed <= width
@@ -130,10 +126,6 @@ def _mark_rows(sharing: list[_Mark], offset: int, length: int, width: int) -> It
 
 def _rows(style: Style, lines: list[str], prefix: str = "") -> list[Row]:
     return [[(style, prefix + line)] for line in lines]
-
-
-def _style(culprit: bool) -> Style:
-    return "culprit" if culprit else "related"
 
 
 def _edit_rows(edit: Edit) -> Iterator[Row]:

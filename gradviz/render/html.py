@@ -85,12 +85,9 @@ def _paragraph(heading: str, *texts: str) -> str:
 
 
 def _prose(text: str) -> str:
-    return _CODE.sub(r"<code>\1</code>", _without_mathematics(escape(visible(text.replace("\n", " ")))))
-
-
-def _without_mathematics(markup: str) -> str:
-    """Notebooks typeset text between dollar signs, but not across elements."""
-    return re.sub(r"[$\\]", r"<span>\g<0></span>", markup)
+    # Notebooks typeset text between dollar signs, but not across elements.
+    markup = re.sub(r"[$\\]", r"<span>\g<0></span>", escape(visible(text.replace("\n", " "))))
+    return _CODE.sub(r"<code>\1</code>", markup)
 
 
 def _listing(rows: Iterable[Row], culprit: str = "error") -> str:

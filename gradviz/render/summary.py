@@ -57,7 +57,9 @@ def remarks(trace: TraceData) -> list[tuple[str, str]]:
     """What qualifies the verdict, each with its heading."""
     said = []
     if trace.error and trace.status != "interrupted":
-        said.append(("raised", _first_sentence(trace.error) if trace.findings else _first_line(trace.error)))
+        # PyTorch's messages go on to give advice, such as `retain_graph=True`, that a finding corrects.
+        line = _first_line(trace.error)
+        said.append(("raised", line.partition(". ")[0] if trace.findings else line))
     if trace.status == "interrupted" and (trace.findings or unchecked(trace)):
         said.append(("interrupted", "the run did not finish"))
     if trace.status == "running" and (trace.findings or unchecked(trace)):
@@ -82,9 +84,8 @@ def _processes(trace: TraceData) -> str:
 
 def _occurrence(finding: Finding) -> str:
     phase = f", {_PHASE[finding.phase]}" if finding.phase else ""
-    if finding.count == 1:
-        return f"once, in step {finding.step}{phase}"
-    return f"{finding.count:,} times, first in step {finding.step}{phase}"
+    often = "once," if finding.count == 1 else f"{finding.count:,} times, first"
+    return f"{often} in step {finding.step}{phase}"
 
 
 def document(where: Place | Edit) -> str:
@@ -138,8 +139,3 @@ def _reservation(trace: TraceData) -> str:
 def _first_line(error: str) -> str:
     line = error.strip().partition("\n")[0]
     return line if len(line) <= 400 else f"{line[:400]}…"
-
-
-def _first_sentence(error: str) -> str:
-    """PyTorch's messages go on to give advice, such as `retain_graph=True`, that a finding corrects."""
-    return _first_line(error).partition(". ")[0]

@@ -1,8 +1,6 @@
 """The scratch process: runs one program under a trace, reports, and ends."""
 
-import builtins
 import os
-import runpy
 import signal
 import sys
 import threading
@@ -10,7 +8,6 @@ import time
 import traceback
 from contextlib import AbstractContextManager
 from pathlib import Path
-from types import ModuleType
 from typing import IO, Any, NoReturn
 
 import msgspec
@@ -19,13 +16,14 @@ from msgspec.structs import replace
 import gradviz
 from gradviz import api
 from gradviz.capture.scratch import seed
+from gradviz.cli.run import python
 from gradviz.model.storage import encode
 from gradviz.scratch.observer import Observer
 from gradviz.scratch.overlay import Overlay
 from gradviz.verify.program import name_of
-from gradviz.verify.protocol import Done, Failed, Message, Position, Request
+from gradviz.verify.protocol import Failed, Message, Progress, Request
 
-_SECONDS_BETWEEN_POSITIONS = 0.2
+_SECONDS_BETWEEN_REPORTS = 0.2
 
 
 def main() -> None:
@@ -51,7 +49,7 @@ class _Run:
         self._overlay = Overlay(self._program.files)
         self._observer = Observer(self._program.ignore, self._between_passes)
         self._part = self._blocks = self._first_step = 0
-        self._position_due = 0.0
+        self._report_due = 0.0
         self._trace = api.trace
 
     def run(self) -> NoReturn:
@@ -68,29 +66,23 @@ class _Run:
 
     def _run_script(self) -> BaseException | None:
         program = self._program
-        sys.argv = [program.script or "", *program.arguments]
         self._enter_part(0)
         try:
             if program.module:
-                runpy.run_module(program.module, run_name="__main__", alter_sys=True)
+                python.run_module(program.module, program.arguments)
             else:
-                self._execute(Path(sys.argv[0]).absolute())
+                script = Path(program.script or "").absolute()
+                sys.path.insert(0, str(script.resolve().parent))
+                python.run_script(str(script), program.arguments, self._overlay.code_of(str(script)))
         except BaseException as error:
             return error
         return None
-
-    def _execute(self, script: Path) -> None:
-        code = self._overlay.code_of(str(script)) or compile(script.read_bytes(), str(script), "exec")
-        module = sys.modules["__main__"] = ModuleType("__main__")
-        vars(module).update(__file__=str(script), __builtins__=builtins)
-        sys.path.insert(0, str(script.resolve().parent))
-        exec(code, vars(module))
 
     def _run_cells(self) -> BaseException | None:
         from gradviz.scratch.shell import ScratchShell
         from gradviz.verify.cells.effects import effects_of
 
-        shell = ScratchShell.create(self._overlay)
+        shell = ScratchShell.instance(self._overlay)
         *earlier, last = self._program.cells
         for part, cell in enumerate(earlier):
             self._enter_part(part)
@@ -113,7 +105,7 @@ class _Run:
 
     def _enter_part(self, part: int) -> None:
         self._part, self._first_step = part, self._observer.steps
-        self._send(Position(part))
+        self._report()
         if self._program.block is None if self._in_last_part else self._program.cells[part].traced:
             self._observer.start()
 
@@ -126,9 +118,9 @@ class _Run:
 
     def _between_passes(self) -> None:
         steps, now = self._observer.steps - self._first_step, time.time()
-        if now >= self._position_due:
-            self._position_due = now + _SECONDS_BETWEEN_POSITIONS
-            self._send(Position(self._part, steps))
+        if now >= self._report_due:
+            self._report_due = now + _SECONDS_BETWEEN_REPORTS
+            self._report(steps)
         if (self._in_last_part and steps >= self._request.steps) or now > self._request.deadline:
             self._conclude(None, cut_short=True)
 
@@ -144,7 +136,11 @@ class _Run:
         if self._overlay.unused and error is None:
             self._end(Failed(f"{min(self._overlay.unused)} was not imported, so its edit had no effect"))
         replay = replace(observer.replay(), unseen_backward_calls=trace.unseen_backward_calls)
-        self._end(Done(replace(replay, cut_short="steps" if enough else "time") if cut_short else replay))
+        self._end(replace(replay, cut_short="steps" if enough else "time") if cut_short else replay)
+
+    def _report(self, step: int | None = None) -> None:
+        part = name_of(self._program.cells[self._part]) if self._program.cells else "running"
+        self._send(Progress(self._request.fixed, part, step))
 
     def _send(self, message: Message) -> None:
         self._replies.write(b"\n" + encode(message) + b"\n")

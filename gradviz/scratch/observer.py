@@ -5,14 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from gradviz.capture import scratch
 from gradviz.model.facts import BackwardPass, Fact, Update
-from gradviz.model.findings import Finding
 from gradviz.model.records import Leaf
 from gradviz.session import Session
-from gradviz.verify.results import Replay
+from gradviz.verify.results import Replay, without_evidence
 
 
 @dataclass(slots=True)
@@ -50,8 +47,8 @@ class Observer(Session):
             backward_calls=trace.backward_calls,
             updates=self._updates,
             error=trace.error and trace.error.partition("\n")[0][:300],
-            findings=tuple(map(_without_evidence, trace.findings)),
-            hidden=tuple(map(_without_evidence, hidden)),
+            findings=tuple(map(without_evidence, trace.findings)),
+            hidden=tuple(map(without_evidence, hidden)),
             loss_steps=trace.history.steps,
             losses=trace.history.loss,
             parameters=tuple(name for name, leaf in named.items() if name in courses or leaf.first_use),
@@ -98,7 +95,3 @@ class Observer(Session):
 def _has_moved(course: _Course) -> bool:
     now = scratch.fingerprint(course.tensor)
     return now is not None and math.isfinite(now) and now != course.start
-
-
-def _without_evidence(finding: Finding) -> Finding:
-    return replace(finding, graph=None, culprit_node=None, focus=(), timelines=(), path=(), fixes=())

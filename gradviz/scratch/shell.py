@@ -4,24 +4,19 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from gradviz.notebook import registry
+from gradviz.cli.run.notebook import HeadlessShell
 from gradviz.scratch.overlay import Overlay
 from gradviz.verify.cells.magics import is_skipped, without_wrappers
 from gradviz.verify.program import Execution
 
 
-class ScratchShell(InteractiveShell):
-    overlay: Overlay
-
-    @classmethod
-    def create(cls, overlay: Overlay) -> "ScratchShell":
-        shell = cls.instance(config=Config({"HistoryManager": {"enabled": False}}))
-        shell.overlay = overlay
-        shell.events.register("pre_run_cell", shell._register)
-        return shell
+class ScratchShell(HeadlessShell):
+    def __init__(self, overlay: Overlay) -> None:
+        super().__init__(config=Config({"HistoryManager": {"enabled": False}}))
+        self._overlay = overlay
 
     def replay(self, cell: Execution) -> BaseException | None:
         """Runs the cell under its own number, so that findings name it as the user knows it."""
@@ -29,15 +24,7 @@ class ScratchShell(InteractiveShell):
             with suppress(OSError):
                 os.chdir(cell.directory)
         self.execution_count = cell.count or 0
-        text = without_wrappers(cell.text)
-        shell: InteractiveShell = self
-        result: ExecutionResult = shell.run_cell(
-            text, store_history=cell.count is not None, cell_id=cell.cell_id
-        )
-        return result.error_before_exec or result.error_in_exec
-
-    def _register(self, info: ExecutionInfo) -> None:
-        registry.register_starting(self, info, None)
+        return self.error_from(without_wrappers(cell.text), cell.cell_id, counts=cell.count is not None)
 
     def system(self, cmd: str) -> None:
         """`!command` has done its work on the disk already."""
@@ -48,15 +35,13 @@ class ScratchShell(InteractiveShell):
         return super().run_line_magic(magic_name, line, _stack_depth + 1)
 
     def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
-        if magic_name == "gradtrace":
-            return InteractiveShell.run_cell(self, cell).raise_error()
-        if is_skipped(magic_name, line):
+        if magic_name != "gradtrace" and is_skipped(magic_name, line):
             return None
         return InteractiveShell.run_cell_magic(self, magic_name, line, cell)
 
     def safe_execfile(self, fname: Any, *where: Any, **options: Any) -> None:
         """`%run` reads its file without importing it."""
-        if code := self.overlay.code_of(str(fname)):
+        if code := self._overlay.code_of(str(fname)):
             exec(code, *where)
         else:
             InteractiveShell.safe_execfile(self, fname, *where, **options)

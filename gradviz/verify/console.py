@@ -9,8 +9,9 @@ from gradviz.render.characters import visible, wrap
 from gradviz.render.text import WIDTH
 from gradviz.verify.origin import Origin
 from gradviz.verify.program import warning
+from gradviz.verify.protocol import Progress
 from gradviz.verify.results import Verification
-from gradviz.verify.trial import Progress, verify
+from gradviz.verify.trial import verify
 
 
 def verify_aloud(
@@ -50,7 +51,9 @@ class _ProgressLine:
         self._width = 0
 
     def show(self, progress: Progress) -> None:
-        text = visible(f"gradviz: {progress}")
+        run = "with" if progress.fixed else "without"
+        step = f", step {progress.step}" if progress.step else ""
+        text = visible(f"gradviz: {run} the fix: {progress.part or 'starting'}{step}")
         if self._rewrites:
             self._width = max(self._width, len(text))
             print(f"\r{text:{self._width}}", end="", file=sys.stderr, flush=True)

@@ -1,7 +1,9 @@
 """Where a trace came from, kept so that its code can be run again on request."""
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gradviz.model.findings import Finding
@@ -10,6 +12,12 @@ from gradviz.verify.program import Execution, Program
 
 Origin = Callable[[Finding, Fix], Program]
 """Gives the code that is needed to try a fix."""
+
+_blocks = itertools.count()
+# A script may change directory later on, and would do so again from there.
+_first_directory = "."
+with suppress(OSError):
+    _first_directory = str(Path.cwd())
 
 
 def of_cells(history: Sequence[Execution], ignore: tuple[str, ...] = (), block: int | None = None) -> Origin:
@@ -27,18 +35,18 @@ def of_cells(history: Sequence[Execution], ignore: tuple[str, ...] = (), block: 
     return origin
 
 
-def of_this_script(directory: str, ignore: tuple[str, ...], block: int) -> Origin | None:
-    """None if Python was not started on a file or a module."""
+def of_block_in_script(ignore: tuple[str, ...]) -> Origin | None:
+    """Called by each `gradviz.trace()`. None if Python was not started on a file or a module."""
     main = sys.modules.get("__main__")
     script, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
     if script is None or script.startswith("<"):
         return None
     program = Program(
-        script=str(Path(directory, script)),
+        script=str(Path(_first_directory, script)),
         module=spec.name.removesuffix(".__main__") if spec and spec.name != "__main__" else None,
         arguments=tuple(sys.argv[1:]),
-        directory=directory,
+        directory=_first_directory,
         ignore=ignore,
-        block=block,
+        block=next(_blocks),
     )
     return lambda finding, fix: program

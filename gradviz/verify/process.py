@@ -17,8 +17,8 @@ from typing import IO
 import msgspec
 
 from gradviz.model.storage import encode
-from gradviz.verify.program import Program, name_of
-from gradviz.verify.protocol import Done, Failed, Message, Position, Request
+from gradviz.verify.program import Program
+from gradviz.verify.protocol import Failed, Message, Progress, Request
 from gradviz.verify.results import Replay
 
 IN_SCRATCH = "GRADVIZ_VERIFYING"
@@ -34,49 +34,35 @@ class CannotRun(Exception):
 
 
 def replay(
-    program: Program,
-    steps: int,
-    timeout: float,
-    on_position: Callable[[Position], None],
-    cancel: threading.Event,
+    request: Request, timeout: float, on_progress: Callable[[Progress], None], cancel: threading.Event
 ) -> Replay:
-    request = Request(program, steps, time.time() + timeout)
-    with tempfile.TemporaryFile() as output, ThreadPoolExecutor(1) as starter:
-        # On another thread, or an interrupt inside Popen would leave a process that nobody knows of.
-        starting = starter.submit(_start, program, output)
-        try:
-            return _follow(starting.result(), request, timeout, output, on_position, cancel)
-        finally:
-            _kill(starting.result())
-
-
-def _follow(
-    process: "subprocess.Popen[bytes]",
-    request: Request,
-    timeout: float,
-    output: IO[bytes],
-    on_position: Callable[[Position], None],
-    cancel: threading.Event,
-) -> Replay:
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_talk, args=(process.stdin, request, process.stdout, lines), daemon=True).start()
     limit = time.monotonic() + timeout + min(timeout, _GRACE_SECONDS)
     where = "while Python and PyTorch were starting"
-    while not cancel.is_set():
-        if time.monotonic() > limit:
-            raise CannotRun(f"the time limit of {timeout:g} s ran out {where}")
-        ended = process.poll() is not None
-        match _next_message(lines):
-            case Done(result):
-                return result
-            case Failed(reason):
-                raise CannotRun(reason)
-            case Position() as position:
-                where = _where(request.program, position)
-                on_position(position)
-            case None if ended:
-                raise CannotRun(_death(process.returncode, where, output))
-    raise CannotRun("it was cancelled")
+    messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    with tempfile.TemporaryFile() as output, ThreadPoolExecutor(1) as starter:
+        # On another thread, or an interrupt inside Popen would leave a process that nobody knows of.
+        starting = starter.submit(_start, request.program, output)
+        try:
+            process = starting.result()
+            threading.Thread(target=_talk, args=(process, request, messages.put), daemon=True).start()
+            while not cancel.is_set():
+                if time.monotonic() > limit:
+                    raise CannotRun(f"the time limit of {timeout:g} s ran out {where}")
+                ended = process.poll() is not None
+                match _next(messages):
+                    case Replay() as result:
+                        return result
+                    case Failed(reason):
+                        raise CannotRun(reason)
+                    case Progress(_, part, step) as progress:
+                        part = part if request.program.cells else "the script"
+                        where = f"in step {step} of {part}" if step else f"in {part}"
+                        on_progress(progress)
+                    case None if ended:
+                        raise CannotRun(_death(process.returncode, where, output))
+            raise CannotRun("it was cancelled")
+        finally:
+            _kill(starting.result())
 
 
 def _start(program: Program, output: IO[bytes]) -> "subprocess.Popen[bytes]":
@@ -94,24 +80,21 @@ def _start(program: Program, output: IO[bytes]) -> "subprocess.Popen[bytes]":
         raise CannotRun(f"the scratch process did not start: {error}") from None
 
 
-def _talk(to: IO[bytes], request: Request, replies: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
+def _talk(process: "subprocess.Popen[bytes]", request: Request, deliver: Callable[[Message], None]) -> None:
     """Leaves the process's input open: it ends itself when that closes, as when the kernel is killed."""
-    with suppress(OSError, ValueError), replies:
-        to.write(encode(request) + b"\n")
-        to.flush()
-        for line in replies:
-            lines.put(line)
+    assert process.stdin is not None and process.stdout is not None
+    with suppress(OSError, ValueError), process.stdout:
+        process.stdin.write(encode(request) + b"\n")
+        process.stdin.flush()
+        for line in process.stdout:
+            with suppress(msgspec.DecodeError):  # printed before the process took its output aside
+                deliver(msgspec.json.decode(line, type=Message))
 
 
-def _next_message(lines: "queue.SimpleQueue[bytes]") -> Message | None:
-    while True:
-        try:
-            message: Message = msgspec.json.decode(lines.get(timeout=_POLL_SECONDS), type=Message)
-        except queue.Empty:
-            return None
-        except msgspec.DecodeError:
-            continue  # printed while Python started, before the process took its output aside
-        return message
+def _next(messages: "queue.SimpleQueue[Message]") -> Message | None:
+    with suppress(queue.Empty):
+        return messages.get(timeout=_POLL_SECONDS)
+    return None
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
@@ -125,11 +108,6 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
     with suppress(OSError):
         assert process.stdin is not None
         process.stdin.close()
-
-
-def _where(program: Program, position: Position) -> str:
-    part = name_of(program.cells[position.part]) if program.cells else "the script"
-    return f"in step {position.step} of {part}" if position.step else f"in {part}"
 
 
 def _death(status: int, where: str, output: IO[bytes]) -> str:

@@ -64,18 +64,15 @@ def name_of(cell: Execution) -> str:
     return "a cell" if cell.count is None else f"cell {cell.count}"
 
 
-def describe(program: Program) -> str:
-    """Such as "cells 1, 2 and 5" or "`train.py --epochs 3`"."""
-    if not program.cells:
-        start = ["python", "-m", program.module] if program.module else [Path(program.script or "").name]
-        return f"`{shlex.join([*start, *program.arguments])}`"
-    *others, last = (str(cell.count or "?") for cell in program.cells)
-    return f"cells {', '.join(others)} and {last}" if others else f"cell {last}"
-
-
 def warning(program: Program) -> str:
     """What the user must be told before a verification starts."""
+    if program.cells:
+        *others, last = (str(cell.count or "?") for cell in program.cells)
+        what = f"cells {', '.join(others)} and {last}" if others else f"cell {last}"
+    else:
+        start = ["python", "-m", program.module] if program.module else [Path(program.script or "").name]
+        what = f"`{shlex.join([*start, *program.arguments])}`"
     return (
-        f"This runs {describe(program)} again in a scratch process, first without the fix and then with it. "
+        f"This runs {what} again in a scratch process, first without the fix and then with it. "
         "Side effects happen again too, such as writing checkpoints or logging to a server."
     )

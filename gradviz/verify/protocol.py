@@ -10,23 +10,21 @@ class Request(Struct, frozen=True):
     """The run ends early after `steps` steps of its last part, or with the first step after `deadline`."""
 
     program: Program
+    fixed: bool
     steps: int
     deadline: float
 
 
-class Position(Struct, frozen=True, tag=True):
-    """`part` counts the program's cells from 0."""
+class Progress(Struct, frozen=True, tag=True):
+    """`part` is such as "cell 3", or None while the process starts. `step` is None in untraced code."""
 
-    part: int
+    fixed: bool
+    part: str | None = None
     step: int | None = None
-
-
-class Done(Struct, frozen=True, tag=True):
-    replay: Replay
 
 
 class Failed(Struct, frozen=True, tag=True):
     reason: str
 
 
-Message = Position | Done | Failed
+Message = Progress | Replay | Failed

@@ -4,6 +4,7 @@ from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gradviz.model.findings import Finding
 from gradviz.model.history import Reading
@@ -14,7 +15,7 @@ Outcome = Literal["resolved", "still there", "another finding", "could not repro
 _TOPICS = ("Steps", "Loss", "Parameters with gradients", "Parameters that moved")
 
 
-class Replay(Struct, frozen=True, kw_only=True):
+class Replay(Struct, frozen=True, kw_only=True, tag=True):
     """One run in a scratch process.
 
     `with_gradients` names the `parameters` that got a finite gradient other than zero, and `moved`
@@ -70,6 +71,10 @@ class Verification(Struct, frozen=True, kw_only=True):
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": str(self)}
+
+
+def without_evidence(finding: Finding) -> Finding:
+    return replace(finding, graph=None, culprit_node=None, focus=(), timelines=(), path=())
 
 
 def _column(run: Replay | None) -> tuple[str, ...]:

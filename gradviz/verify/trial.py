@@ -2,34 +2,21 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.verify import judge, matching
 from gradviz.verify.edits import CannotApply
 from gradviz.verify.process import IN_SCRATCH, CannotRun, replay
-from gradviz.verify.program import Program, name_of, with_fix
-from gradviz.verify.protocol import Position
+from gradviz.verify.program import Program, with_fix
+from gradviz.verify.protocol import Progress, Request
 from gradviz.verify.results import Replay, Verification
 
 TIMEOUT = 120.0
 # Training may take hours. Each run goes twice as far as the finding, and this many steps more.
 EXTRA_STEPS = 200
-
-
-@dataclass(frozen=True)
-class Progress:
-    """`part` is such as "cell 3", or None while the process starts. `step` is None in untraced code."""
-
-    fixed: bool
-    part: str | None = None
-    step: int | None = None
-
-    def __str__(self) -> str:
-        step = f", step {self.step}" if self.step else ""
-        return f"{'with' if self.fixed else 'without'} the fix: {self.part or 'starting'}{step}"
 
 
 def step_limit(finding: Finding) -> int:
@@ -59,12 +46,9 @@ def verify(
         )
 
     def run(version: Program, fixed: bool) -> Replay:
-        def report(position: Position) -> None:
-            part = name_of(version.cells[position.part]) if version.cells else "running"
-            on_progress(Progress(fixed, part, position.step))
-
         on_progress(Progress(fixed))
-        return replay(version, step_limit(finding), timeout, report, cancel or threading.Event())
+        request = Request(version, fixed, step_limit(finding), time.time() + timeout)
+        return replay(request, timeout, on_progress, cancel or threading.Event())
 
     before = None
     try:

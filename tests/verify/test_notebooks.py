@@ -73,3 +73,10 @@ def test_an_untraced_failure_replays_the_cell_that_failed(kernel):
     kernel.run("%gradtrace")
     run = kernel.run(f"str(gradviz.last().verify(fix_of({LOOP!r}, DETACH, cell={count})))")
     assert run.value.startswith("resolved: "), run.value
+
+
+def test_a_body_that_was_handed_to_the_magic_runs_again(kernel):
+    cell = f'get_ipython().run_cell_magic(\'gradtrace\', \'\', """\n{LOOP}""")'
+    count = kernel.run(cell, cell_id="loop").reply["execution_count"]
+    run = kernel.run(f"str(gradviz.last().verify(fix_of({cell!r}, DETACH, cell={count})))")
+    assert run.value.startswith("resolved: "), run.value

@@ -13,6 +13,7 @@ import pytest
 import gradviz
 from gradviz.verify.program import Program
 from gradviz.verify.trial import verify
+from tests.render.samples import with_gap
 from tests.verify.programs import DETACH, LOOP, MODEL, fix_of
 
 SCRIPT = """\
@@ -67,6 +68,16 @@ def test_a_script_verifies_its_own_endless_trace_with_a_fix_to_a_module(tmp_path
     assert "Side effects happen again" in " ".join(done.stderr.split())
     assert (tmp_path / "loop.py").read_text() == module
     assert (tmp_path / "work/checkpoint").read_text() == "x"
+
+
+def test_a_run_in_which_a_rule_failed_is_not_judged(tmp_path, finding):
+    result = attempt(
+        tmp_path, finding, with_gap({"failed_rules": [{"kind": "graph-reused", "fault": "Oops"}]})
+    )
+    assert (result.outcome, result.reason) == (
+        "could not run",
+        "Without the fix, gradviz's rule for graph-reused failed: Oops.",
+    )
 
 
 def test_cancel_kills_the_children_too(tmp_path, finding):

@@ -54,13 +54,12 @@ def fix(path: Path, program: Invocation | None, options: Options) -> int:
         terminal.say(sys.stderr, "there is no edit to make; `gradviz report` shows the advice")
         return NOT_FIXED
 
-    notebook = _notebook(trace, program)
-    contents = _contents(chosen, notebook, program, write=options.write)
+    contents = _contents(chosen, trace, program, write=options.write)
     if options.verify and program is not None:
         if not verification.is_resolved(program, trace, finding, chosen, options.timeout):
             terminal.say(sys.stdout, "nothing was written")
             return NOT_FIXED
-        contents = _contents(chosen, notebook, program, write=options.write)  # minutes may have passed
+        contents = _contents(chosen, trace, program, write=options.write)  # minutes may have passed
     for file, content in contents.items():
         if options.write:
             storage.write_atomically(file, content)
@@ -68,9 +67,9 @@ def fix(path: Path, program: Invocation | None, options: Options) -> int:
     return 0
 
 
-def _contents(
-    fix: Fix, notebook: Path | None, program: Invocation | None, *, write: bool
-) -> dict[Path, bytes]:
+def _contents(fix: Fix, trace: TraceData, program: Invocation | None, *, write: bool) -> dict[Path, bytes]:
+    names = [program.target if program else "", trace.program or ""]
+    notebook = next(map(Path, filter(notebooks.is_notebook, names)), None)
     try:
         contents = files.new_contents(fix, notebook)
     except CannotApply as refusal:
@@ -97,11 +96,6 @@ def _list_others(trace: TraceData, chosen: Finding, fix_index: int) -> None:
     if others:
         print(*(f"  {visible(other)}" for other in others), sep="\n", end="\n\n")
     sys.stdout.flush()
-
-
-def _notebook(trace: TraceData, program: Invocation | None) -> Path | None:
-    named = [] if program is None else [program.target]
-    return next((Path(name) for name in [*named, trace.program or ""] if notebooks.is_notebook(name)), None)
 
 
 def _example(trace: TraceData) -> str:

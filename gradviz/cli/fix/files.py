@@ -1,7 +1,6 @@
 """What a fix makes of each file, byte for byte."""
 
 import codecs
-from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
@@ -76,12 +75,12 @@ def _edited_notebook(path: Path, edits: list[Edit]) -> bytes:
     _check_is_code(path)
     content = path.read_bytes()
     cells = notebooks.code_cells(path, content)
-    by_cell: defaultdict[CodeCell, list[Edit]] = defaultdict(list)
+    by_cell: dict[CodeCell, list[Edit]] = {}
     for edit in edits:
         cell = next((cell for cell in cells if _is_in(edit, cell)), None)
         if cell is None:
             raise CommandError(f"{path} has changed since the trace: {document(edit)} is gone")
-        by_cell[cell].append(edit)
+        by_cell.setdefault(cell, []).append(edit)
     return notebooks.with_sources(content, {cell: pieces_after(cell.text, by_cell[cell]) for cell in by_cell})
 
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TextIO
 
 from gradviz import api
 from gradviz.cli import terminal
@@ -15,12 +14,9 @@ from gradviz.cli.run import python
 from gradviz.cli.run.autosave import Autosave
 from gradviz.cli.run.recording import Recording, is_clean_exit
 from gradviz.cli.status import FINDINGS, CommandError, is_failing
-from gradviz.model.findings import Finding
 from gradviz.ranks import folders
 from gradviz.ranks.process import Process
-from gradviz.render.characters import visible
 from gradviz.render.summary import location, unchecked
-from gradviz.render.text import render_headline
 from gradviz.tracebacks import hide_tracer_frames
 
 
@@ -56,12 +52,14 @@ def run(program: Invocation, options: Options) -> int:
     announced: set[str] = set()
 
     def on_findings() -> None:
+        """Errors are told at once, because the full diagnosis may be hours away."""
         if autosave is not None:
             autosave.save()
         for finding in recording.snapshot().findings:
             if finding.severity == "error" and finding.id not in announced:
                 announced.add(finding.id)
-                _announce(stderr, finding)
+                rank = "" if finding.rank is None else f"rank {finding.rank}, "
+                terminal.say(stderr, f"{rank}{location(finding.culprit)}: ", finding)
 
     recording.on_findings = on_findings
     api.remember(recording.snapshot)
@@ -102,24 +100,12 @@ def _execute(program: Invocation, recording: Recording) -> BaseException | None:
     recording.finish(error)
     if error is not None and not shown and not isinstance(error, SystemExit):
         hide_tracer_frames(error)
-        if isinstance(error, SyntaxError) and _only_our_frames(error):
+        first = error.__traceback__
+        # Our frames are left when the program has none of its own, because it did not compile.
+        if isinstance(error, SyntaxError) and first and first.tb_frame.f_code is _execute.__code__:
             error.__traceback__ = None
         sys.excepthook(type(error), error, error.__traceback__)
     return error
-
-
-def _only_our_frames(error: BaseException) -> bool:
-    """`hide_tracer_frames` leaves them when the program itself has none, because it did not compile."""
-    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_code is _execute.__code__
-
-
-def _announce(stream: TextIO, finding: Finding) -> None:
-    """At once, because the full diagnosis may be hours away."""
-    rank = "" if finding.rank is None else f"rank {finding.rank}, "
-    with suppress(OSError, ValueError):
-        headline = render_headline(finding, colour=terminal.wants_colour(stream))
-        stream.write(f"gradviz: {rank}{visible(location(finding.culprit))}: {headline}\n")
-        stream.flush()
 
 
 def _end_like_python(error: BaseException | None) -> int:

@@ -17,7 +17,23 @@ from gradviz.source.cells import Cell
 from gradviz.tracebacks import hide_tracer_frames
 
 
-class _Shell(InteractiveShell):
+class HeadlessShell(InteractiveShell):
+    """Stands in for the extension. The whole run is traced, so its magics only run their cells."""
+
+    def __init__(self, **options: Any) -> None:
+        InteractiveShell.__init__(self, **options)
+        self._running: list[Cell] = []
+        self.input_transformers_cleanup.append(self._rewrite)
+        self.events.register("pre_run_cell", self._before_cell)
+        self.events.register("post_run_cell", self._after_cell)
+        self.register_magic_function(self._magic, "line_cell", "gradtrace")
+        assert self.extension_manager is not None
+        self.extension_manager.loaded.add("gradviz")
+
+    def error_from(self, text: str, cell_id: str | None, *, counts: bool) -> BaseException | None:
+        result: ExecutionResult = InteractiveShell.run_cell(self, text, store_history=counts, cell_id=cell_id)
+        return result.error_in_exec if result.error_before_exec is None else result.error_before_exec
+
     def enable_gui(self, gui: str | None = None) -> None:
         """`%matplotlib` asks for an event loop, and nothing here needs one."""
 
@@ -29,20 +45,6 @@ class _Shell(InteractiveShell):
     def _showtraceback(self, kind: object, error: object, lines: list[str]) -> None:
         print(self.InteractiveTB.stb2text(lines), file=sys.stderr)
 
-
-class _Cells:
-    """Stands in for the extension. The whole notebook is traced, so its magics only run their cells."""
-
-    def __init__(self, shell: InteractiveShell) -> None:
-        self._shell = shell
-        self._running: list[Cell] = []
-        shell.input_transformers_cleanup.append(self._rewrite)
-        shell.events.register("pre_run_cell", self._before_cell)
-        shell.events.register("post_run_cell", self._after_cell)
-        shell.register_magic_function(self._magic, "line_cell", "gradtrace")
-        assert shell.extension_manager is not None
-        shell.extension_manager.loaded.add("gradviz")
-
     def _rewrite(self, lines: list[str]) -> list[str]:
         if self._running:
             return lines
@@ -51,16 +53,15 @@ class _Cells:
 
     def _before_cell(self, info: ExecutionInfo) -> None:
         outer = self._running[-1] if self._running else None
-        self._running.append(registry.register_starting(self._shell, info, outer))
+        self._running.append(registry.register_starting(self, info, outer))
 
     def _after_cell(self, _: object) -> None:
         del self._running[-1:]
 
     def _magic(self, line: str, body: str | None = None) -> None:
         if body is not None:
-            shell = self._shell
-            cell = registry.register_body(shell, body, self._running[-1])
-            exec(compile(cell.code, cell.filename, "exec"), shell.user_global_ns, shell.user_ns)
+            cell = registry.register_body(self, body, self._running[-1])
+            exec(compile(cell.code, cell.filename, "exec"), self.user_global_ns, self.user_ns)
 
 
 def _loads_gradviz(line: str) -> bool:
@@ -74,15 +75,12 @@ def run_notebook(
     sys.argv = [path, *arguments]
     os.chdir(Path(path).absolute().parent)
     start_path_at("")
-    config = Config()
-    config.HistoryManager.hist_file = ":memory:"
+    config = Config({"HistoryManager": {"hist_file": ":memory:"}})
     if not terminal.wants_colour(sys.stderr):
         config.InteractiveShell.colors = "nocolor"
-    shell: InteractiveShell = _Shell.instance(config=config)
-    _Cells(shell)
+    shell = HeadlessShell.instance(config=config)
     for cell in cells:
-        result: ExecutionResult = shell.run_cell(cell.text, store_history=True, cell_id=cell.cell_id)
-        error = result.error_in_exec if result.error_before_exec is None else result.error_before_exec
+        error = shell.error_from(cell.text, cell.cell_id, counts=True)
         if isinstance(error, Exception) and "raises-exception" in cell.tags:
             survived(error)
         elif error is not None:

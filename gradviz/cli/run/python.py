@@ -4,12 +4,15 @@ import builtins
 import pkgutil
 import runpy
 import sys
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+
+_run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]  # what Python itself calls for -m
 
 
-def run_script(path: str, arguments: list[str]) -> None:
+def run_script(path: str, arguments: Sequence[str], edited: CodeType | None = None) -> None:
     """`runpy.run_path` would give a relative `__file__`, and take `__main__` away before `atexit` runs."""
     sys.argv = [path, *arguments]
     file = str(Path(path).absolute())
@@ -20,10 +23,10 @@ def run_script(path: str, arguments: list[str]) -> None:
         return
     start_path_at(str(Path(file).resolve().parent))
     vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
-    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+    exec(edited or compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 
-def run_module(name: str, arguments: list[str]) -> None:
+def run_module(name: str, arguments: Sequence[str]) -> None:
     sys.argv = ["-m", *arguments]
     _new_main()
     start_path_at(str(Path.cwd()))
@@ -40,8 +43,3 @@ def _new_main() -> ModuleType:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     return main
-
-
-def _run_as_main(name: str, *, alter_argv: bool) -> None:
-    # What the interpreter itself calls for -m.
-    runpy._run_module_as_main(name, alter_argv)  # type: ignore[attr-defined]
