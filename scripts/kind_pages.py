@@ -8,14 +8,14 @@ import tempfile
 from pathlib import Path
 
 from gradviz.kinds import KINDS
-from tests.kinds.programs import EXAMPLES, case, findings_text, run
+from tests.kinds.programs import case, declared, findings_text, run
 
 FOLDER = Path(__file__).parents[1] / "docs" / "kinds"
 NOTICE = "<!-- Written by scripts/kind_pages.py from gradviz/kinds. Edit those, then run `make docs`. -->\n"
 
 
 def page(kind: str) -> str:
-    rule, example = KINDS[kind], EXAMPLES[kind][0]
+    rule, example = KINDS[kind], declared(kind).EXAMPLES[0]
     parts = [f"# {kind}", inspect.getdoc(rule)]
     if rule.error_texts:
         parts += ["## What PyTorch says", "```text\n" + "\n".join(rule.error_texts) + "\n```"]

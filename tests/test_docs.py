@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from scripts import kind_pages
+from tests.kinds import facts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -76,6 +77,12 @@ def test_examples_run_and_say_what_the_page_shows(page, tmp_path):
     ):
         assert plain(expected) in plain(output), code
         assert succeeded or "error[" in plain(output), output
+
+
+def test_the_example_rule_passes_the_example_test():
+    page = ROOT / "docs" / "adding-a-rule.md"
+    (rule, _), test = cells_of(page)[0], re.search(r"```py\n(.*?)```", page.read_text(), re.DOTALL)[1]
+    exec(rule + test, dict(vars(facts)))
 
 
 @pytest.mark.skipif(

@@ -2,14 +2,16 @@
 
 import ast
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 
 from gradviz import operators
 from gradviz.analysis import naming, words
 from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
+from gradviz.model.operators import Trait
 from gradviz.model.places import Place, Related
 from gradviz.model.records import NO_NODE, Site, Value
 from gradviz.source import cells, documents, flow, names, places
+from gradviz.source.search import involves
 from gradviz.source.syntax import Span, innermost
 
 
@@ -42,20 +44,16 @@ def across_steps(backward: BackwardPass, earlier: EarlierPass | None) -> list[Ca
     clock = earlier.clock if earlier else backward.trace_clock
     if earlier is not None and earlier.site.is_like(backward.site):
         # What follows the step in the loop's body still belongs to the old iteration.
-        again = next(
-            (i for i, value in enumerate(backward.recent) if value.site.order < earlier.site.order), 0
-        )
-        clock = max(
-            [clock, *(value.last_node for value in backward.recent[:again] if value.first_node != NO_NODE)]
-        )
+        old = takewhile(lambda value: value.site.order >= earlier.site.order, backward.recent)
+        if len(after := list(old)) < len(backward.recent):
+            clock = max([clock, *(value.last_node for value in after if value.first_node != NO_NODE)])
     return _carriers(backward, {node for node in backward.nodes if node.number < clock}, shared=False)
 
 
 def shared_with(backward: BackwardPass, earlier: EarlierPass) -> list[Carrier]:
     """The tensors at which this pass joins the graph of the earlier one."""
-    return _carriers(
-        backward, {node for node in backward.nodes if node.number in earlier.numbers}, shared=True
-    )
+    both = {node for node in backward.nodes if node.number in earlier.numbers}
+    return _carriers(backward, both, shared=True)
 
 
 def is_remade(carrier: Carrier, backward: BackwardPass) -> bool:
@@ -64,14 +62,11 @@ def is_remade(carrier: Carrier, backward: BackwardPass) -> bool:
     if not backward.observed:
         return made in backward.recurring
     if carrier.untraced:
-        uses = (span for user in carrier.users for span in naming.spans_of(user.site))
-        rebound = {names.last_word(target.text) for span in uses for target in names.targets(span.statement)}
+        rebound = {names.last_word(name) for user in carrier.users for name in naming.assigned_at(user.site)}
         in_loop = any(_is_repeated(span, backward.site) for span in carrier.spans)
         return in_loop or names.last_word(carrier.name) in rebound
-    if any(
-        value.op is made.op and value.site.is_like(made.site) and value.serial > made.serial
-        for value in backward.recent
-    ):
+    later = (value for value in backward.recent if value.serial > made.serial)
+    if any(value.op is made.op and value.site.is_like(made.site) for value in later):
         return True
     # A line below the backward call has had no chance yet to run again.
     below = made.site.order > backward.site.order
@@ -83,11 +78,8 @@ def sites(carriers: list[Carrier]) -> list[Site]:
 
 
 def is_running_total(carrier: Carrier) -> bool:
-    return (
-        not carrier.value.shape
-        and bool(carrier.users)
-        and all(user.op.family == "add" for user in carrier.users)
-    )
+    is_added = all(user.op.has(Trait.ADDITION) for user in carrier.users)
+    return not carrier.value.shape and bool(carrier.users) and is_added
 
 
 def _is_repeated(span: Span, backward: Site) -> bool:
@@ -96,17 +88,13 @@ def _is_repeated(span: Span, backward: Site) -> bool:
     return loop is not None and loop.contains(span)
 
 
-def mentions(carriers: list[Carrier], label: str) -> list[Related]:
-    """A "carried" place for each variable. `label` may use {name}."""
+def mentions(carriers: list[Carrier], predicate: str) -> list[Related]:
+    """A "carried" place for each variable, labelled with its name and the `predicate`."""
     found = []
     for carrier in carriers:
-        for span in carrier.spans[:2]:
-            text = names.without_index(span).text
-            found.append(naming.mention_span(span, "carried", label.format(name=words.code(text))))
-        if not carrier.spans:
-            found.append(
-                places.related(carrier.place, "carried", label.format(name=words.code(carrier.name)))
-            )
+        named = [(places.of_span(span), names.without_index(span).text) for span in carrier.spans[:2]]
+        for place, name in named or [(carrier.place, carrier.name)]:
+            found.append(places.related(place, "carried", f"{words.code(name)} {predicate}"))
     return found
 
 
@@ -114,17 +102,19 @@ def age(carrier: Carrier, backward: BackwardPass) -> str:
     """Words for where a carrier takes a graph from and to."""
     if not backward.observed:
         return "the last step's graph into this one"
+    if not (backward.step or carrier.untraced):
+        return "an old graph into this backward"
     old = "an earlier run's" if carrier.untraced else f"step {min(carrier.value.step, backward.step - 1)}'s"
-    return (
-        f"{old} graph into step {backward.step}"
-        if backward.step or carrier.untraced
-        else "an old graph into this backward"
-    )
+    return f"{old} graph into step {backward.step}"
+
+
+def listed(carriers: list[Carrier]) -> str:
+    return words.listed_code(carrier.name for carrier in carriers)
 
 
 def advice(carriers: list[Carrier], backward: BackwardPass) -> list[str]:
     """What to do about tensors that lead into the graph of an earlier step."""
-    carried = words.listed_code(carrier.name for carrier in carriers)
+    carried = listed(carriers)
     if not is_remade(carriers[0], backward):
         return [
             f"if {carried} is fixed data, compute it under `torch.no_grad()` or detach it; "
@@ -147,18 +137,17 @@ def advice(carriers: list[Carrier], backward: BackwardPass) -> list[str]:
 def idle_detaches(backward: BackwardPass, carriers: list[Carrier]) -> list[str]:
     """Why the `detach` calls that the user has already tried do not help."""
     found = {}
-    wanted = words.listed_code(carrier.name for carrier in carriers)
     for value in backward.recent:
         source = value.inputs[0] if value.inputs else None
-        if value.op.family in ("detach", "data") and source and source.requires_grad and source.leaf is None:
+        if value.op.has(Trait.DETACHES) and source and source.requires_grad and source.leaf is None:
             span = None if value.site.library else innermost(value.site)
             if span is None or isinstance(span.tree.parents[span.node], ast.Attribute):
-                continue  # `.detach().numpy()` and the like are logging, not an attempt at a cure
+                continue  # `.detach().numpy()` and the like are logging, not an attempt at a fix
             line = places.describe(places.of_span(span))
             if isinstance(span.tree.parents[span.node], ast.Expr) and not value.op.in_place:
                 reason = "returns a new tensor, which is dropped: assign it back"
             else:
-                reason = f"cuts another path; the old graph is still reached through {wanted}"
+                reason = f"cuts another path; the old graph is still reached through {listed(carriers)}"
             found[value.site] = f"{words.code(span.text)} on {line} {reason}"
     return list(found.values())[:2]
 
@@ -201,9 +190,8 @@ def _traced(value: Value, users: list[Value], shared: bool) -> Carrier:
     receivers = _receivers(value, users, shared)
     if not spans:
         owners = [target for name in live for target in bound if target.text == names.first_word(name)]
-        spans = (
-            receivers[:1] if shared and receivers else [*_stores_beside(value, live), *owners, *receivers[:1]]
-        )
+        spans = [] if shared and receivers else [*_stores_beside(value, live), *owners]
+        spans += receivers[:1]
     aliases = [*(names.without_index(span).text for span in (*spans, *receivers)), *live]
     place = places.of_span(spans[0]) if spans else naming.place_of(value)
     name = aliases[0] if aliases else naming.text_of(value)
@@ -226,16 +214,12 @@ def _stores_beside(value: Value, live: list[str]) -> list[Span]:
         for name in live:
             for statement in names.bindings(name, [made.document]):
                 if statement.scope is made.scope and statement.node.lineno > made.node.lineno:
-                    return [
-                        t
-                        for t in names.stored_in(statement)
-                        if names.last_word(t.text) == names.last_word(name)
-                    ]
+                    return names.stored_as(name, statement)
     return []
 
 
 def _has_no_graph(statement: Span) -> bool:
-    return names.is_fresh_start(statement) or ".detach()" in statement.text
+    return names.is_fresh_start(statement) or involves(statement, Trait.DETACHES)
 
 
 def _untraced(value: Value, users: list[Value]) -> Carrier:
@@ -247,9 +231,7 @@ def _untraced(value: Value, users: list[Value]) -> Carrier:
     nearby = list(dict.fromkeys([*maker, *naming.documents_near(value.site)]))
     for name in chain(live, (name.partition(".")[0] for name in live)):
         for statement in sorted(names.bindings(name, nearby), key=_has_no_graph):
-            spans = tuple(
-                t for t in names.stored_in(statement) if names.last_word(t.text) == names.last_word(name)
-            )
+            spans = tuple(names.stored_as(name, statement))
             shown = name if name not in live else names.without_index(spans[0]).text
             return Carrier(value, shown, (shown, *live), spans, places.of_span(spans[0]), users)
     name = live[0] if live else naming.text_of(value)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from gradviz.analysis import naming
 from gradviz.model.records import Document, OptimizerRecord, Site
 from gradviz.source import names, order
-from gradviz.source.search import called, calls_of, index_of, keyword, parts, reads
+from gradviz.source.search import called, calls_in, calls_of, index_of, keyword, parts, reads
 from gradviz.source.syntax import Span
 
 _TORCH_OPTIMIZERS = {
@@ -33,10 +33,13 @@ def optimizer_construction(optimizer: OptimizerRecord, site: Site) -> Span | Non
 
 def optimizer_candidates(optimizer: OptimizerRecord, site: Site) -> list[Span]:
     """The places that agree with the optimizer's class and settings, and with how far the code has run."""
-    nearby = list(naming.documents_near(site, optimizer.documents))
+    nearby = naming.documents_near(site, optimizer.documents)
     calls = [call for document in nearby for call in calls_of(optimizer.kind, document)]
     name, running = optimizer.name or "", naming.spans_of(site)
-    makers = {each: _makers(each, name, calls) for each in names.bindings(name, nearby)}
+    by_function: dict[str | None, list[Span]] = {}
+    for call in calls:
+        by_function.setdefault(call.function_name, []).append(call)
+    makers = {each: _makers(each, name, optimizer.kind, by_function) for each in names.bindings(name, nearby)}
     bound = [each for each, found in makers.items() if found]
     live = _in_force(bound, running) if name.isidentifier() else []
     if not live:
@@ -57,13 +60,12 @@ def _may_retune(document: Document) -> bool:
     return any(map(_RETUNES.search, index_of(document).words))
 
 
-def _makers(binding: Span, name: str, calls: list[Span]) -> list[Span]:
-    """The `calls` that may give a binding its value, or the binding itself if its class does not show."""
+def _makers(binding: Span, name: str, kind: str, by_function: dict[str | None, list[Span]]) -> list[Span]:
+    """The calls that may give a binding its value, or the binding itself if its class does not show."""
     functions = {called(part) for part in parts(binding)}
-    inside = [call for call in calls if binding.contains(call)]
+    inside = calls_in([binding], kind)
     named = [call for call in inside if any(each.text == name for each in names.assigned_to(call))]
-    by_function = [call for call in calls if getattr(call.scope, "name", None) in functions]
-    if found := named or inside or by_function:
+    if found := named or inside or [call for each in sorted(functions) for call in by_function.get(each, ())]:
         return found
     is_placeholder = isinstance(getattr(binding.node, "value", None), ast.Constant)
     return [] if is_placeholder or functions & _TORCH_OPTIMIZERS or reads(binding, name) else [binding]

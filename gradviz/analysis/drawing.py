@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import final
+from typing import Any, final
 
 from gradviz import operators
 from gradviz.analysis import naming
@@ -17,6 +17,8 @@ from gradviz.source.names import shorten
 MERGE_ABOVE = 900
 MAX_NODES = 1500
 MAX_UNTRACED = 24
+
+Item = Value | BackwardNode | None
 
 
 @final
@@ -37,7 +39,7 @@ class Drawing:
     def __init__(
         self,
         backward: BackwardPass | None,
-        extra: Iterable[Value] = (),
+        extra: Iterable[Value | None] = (),
         carriers: Mapping[Value, str] | None = None,
     ) -> None:
         self._backward = backward
@@ -47,7 +49,7 @@ class Drawing:
         self._place_list: list[Place] = []
         roots = backward.roots if backward else ()
         nodes = backward.nodes if backward else []
-        self._extra = set(wanted := list(extra))
+        self._extra = set(wanted := list(filter(None, extra)))
         values = _worth_drawing([*wanted, *roots], [node.value for node in nodes if node.value], self._extra)
         boxes, omitted = self._group(values)
         boxes[:0], left_out = self._attach(nodes)
@@ -60,15 +62,17 @@ class Drawing:
             nodes=drawn, edges=edges, places=tuple(self._place_list), root=root, omitted=omitted + left_out
         )
 
-    def id_of(self, item: Value | BackwardNode | None) -> int | None:
+    def id_of(self, item: Item) -> int | None:
         box = self._boxes.get(item) if item is not None else None
         return box and box.id
 
-    def ids_of(self, items: Iterable[Value | BackwardNode | None]) -> tuple[int, ...]:
+    def _ids_of(self, items: Iterable[Item]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(found for item in items if (found := self.id_of(item)) is not None))
 
-    def first_id(self, items: Iterable[Value | BackwardNode | None]) -> int | None:
-        return next(iter(self.ids_of(items)), None)
+    def showing(self, culprit: Iterable[Item], focus: Iterable[Item]) -> dict[str, Any]:
+        """A finding's fields for this graph. The first of `culprit` that is drawn is marked."""
+        marked = next(iter(self._ids_of(culprit)), None)
+        return {"graph": self.graph, "culprit_node": marked, "focus": self._ids_of(focus)}
 
     def _group(self, values: list[Value]) -> tuple[list[_Box], int]:
         merge = len(values) > MERGE_ABOVE
@@ -118,9 +122,8 @@ class Drawing:
                     carrier=self._carriers.get(source) if self._is_new(value) else None,
                     detached=not source.requires_grad or value.first_node == NO_NODE,
                 )
-                known = [
-                    each for each in edges.get((start.id, end.id), []) if each.carrier or not edge.carrier
-                ]
+                parallel = edges.get((start.id, end.id), [])
+                known = [each for each in parallel if each.carrier or not edge.carrier]
                 if not known or (edge.carrier and all(each.carrier != edge.carrier for each in known)):
                     edges[start.id, end.id] = [*known, edge]
         for node in nodes:
@@ -138,9 +141,7 @@ class Drawing:
     def _node(self, box: _Box) -> Node:
         value, nodes = box.value, box.nodes
         incoming = next((node.incoming for node in nodes if node.incoming is not None), None)
-        gradient = (
-            None if incoming is None else GradientStats(norm=incoming if math.isfinite(incoming) else None)
-        )
+        norm = incoming if incoming is not None and math.isfinite(incoming) else None
         saved = tuple(_saved(each, value) for node in nodes for each in node.saved)[:12]
         backward = tuple(dict.fromkeys(node.name for node in nodes if node.leaf is None))[:8]
         progress = self._progress(box)
@@ -153,14 +154,11 @@ class Drawing:
                 id=box.id, kind=kind, op=op, progress=progress, name=name, backward=backward, saved=saved
             )
         kind = _kind(value, any(source in self._boxes for source in value.inputs))
+        op = backward[0] if kind == "untraced" and backward else value.op.name
         return Node(
             id=box.id,
             kind=kind,
-            op="parameter"
-            if kind == "parameter"
-            else backward[0]
-            if kind == "untraced" and backward
-            else value.op.name,
+            op="parameter" if kind == "parameter" else op,
             progress=progress,
             name=self._carriers.get(value) or self._name(box, value, kind),
             place=None if kind in ("parameter", "untraced") else self._place(value),
@@ -171,7 +169,7 @@ class Drawing:
             device=value.device,
             backward=backward,
             saved=saved,
-            gradient=gradient,
+            gradient=None if incoming is None else GradientStats(norm=norm),
             nonfinite=value.taint is not None and value.leaf is None,
             repeats=len(box.calls),
         )

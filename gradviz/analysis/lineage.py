@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from gradviz import operators
-from gradviz.model.operators import Operator
+from gradviz.model.operators import Operator, Trait
 from gradviz.model.records import Value
 
-_REARRANGING = operators.VIEWS | operators.COPIES | operators.CASTS
-_LINEAR = operators.SUMS | operators.PRODUCTS | _REARRANGING | {"setitem"}
+_REARRANGING = (Trait.VIEW, Trait.COPY, Trait.CAST)
+_LINEAR = (Trait.SUM, Trait.PRODUCT, Trait.ASSIGNS_ITEM, *_REARRANGING)
 
 
 MAX_WALK = 200_000
@@ -56,13 +56,16 @@ def first_state(value: Value) -> Value:
 
 def producer(value: Value) -> Value:
     """The call that computed a value's numbers, looking past those that only rearrange them."""
-    seen = {value}
-    while value.op.family in _REARRANGING and value.op.family != "embedding" and value.inputs:
-        value = value.inputs[0]
-        if value in seen:
-            break
-        seen.add(value)
-    return value
+    return past(value, lambda op: op.has(*_REARRANGING) and not op.has(Trait.LOOKS_UP))
+
+
+def traced(value: Value | None) -> Value | None:
+    """The value, if a call that was seen made it."""
+    return None if value is None or value.op is operators.OUTSIDE else value
+
+
+def is_parameter(value: Value) -> bool:
+    return value.leaf is not None and value.leaf.is_parameter
 
 
 def is_scalar(value: Value) -> bool:
@@ -71,9 +74,9 @@ def is_scalar(value: Value) -> bool:
 
 def is_linear(value: Value) -> bool:
     """Whether a call only adds up, rearranges or rescales the values that have gradients."""
-    if not value.requires_grad or value.leaf is not None or value.op.family not in _LINEAR:
+    if not value.requires_grad or value.leaf is not None or not value.op.has(*_LINEAR):
         return False
-    if value.op.family in operators.PRODUCTS:
+    if value.op.has(Trait.PRODUCT):
         factors = [source for source in value.inputs if source.requires_grad or not is_scalar(source)]
         return len(factors) == 1
     return True

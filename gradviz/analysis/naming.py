@@ -1,7 +1,7 @@
 """The user's names and places for recorded values."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import pairwise
 
 from gradviz import operators
@@ -10,6 +10,7 @@ from gradviz.model.facts import BackwardPass
 from gradviz.model.places import Place, Related
 from gradviz.model.records import Document, Leaf, Site, Value
 from gradviz.source import cells, documents, names, places
+from gradviz.source.search import called, calls_of, receiver
 from gradviz.source.syntax import Span, innermost, span_of
 
 _FROM_OUTSIDE = (operators.OUTSIDE, operators.GRADIENT)
@@ -34,9 +35,12 @@ def call_text(site: Site, fallback: str) -> str:
     span = innermost(site)
     if span is None:
         return fallback
-    return names.abbreviate(
-        span.statement if isinstance(getattr(span.node, "ctx", None), ast.Store) else span
-    )
+    is_target = isinstance(getattr(span.node, "ctx", None), ast.Store)
+    return names.abbreviate(span.statement if is_target else span)
+
+
+def quoted_call(site: Site, fallback: str) -> str:
+    return words.code(call_text(site, fallback))
 
 
 def text_of(value: Value) -> str:
@@ -93,8 +97,8 @@ def leaf_names(leaves: Iterable[Leaf]) -> list[str]:
 def one_per_layer(paths: Iterable[str]) -> list[str]:
     """The same paths, with one of each layer first, so that a short list shows the most."""
     found = list(dict.fromkeys(paths))
-    firsts = {path.rpartition(".")[0] or path: path for path in reversed(found)}
-    return sorted(found, key=lambda path: path not in firsts.values())
+    firsts = set({path.rpartition(".")[0] or path: path for path in reversed(found)}.values())
+    return sorted(found, key=lambda path: path not in firsts)
 
 
 def parameters(paths: Iterable[str]) -> str:
@@ -106,20 +110,26 @@ def spans_of(site: Site) -> list[Span]:
     return [span for frame in site.frames if (span := span_of(frame))]
 
 
+def assigned_at(site: Site) -> set[str]:
+    """The variables that the statements on a stack bind."""
+    return {target.text for span in spans_of(site) for target in names.targets(span.statement)}
+
+
 def is_in_closure(site: Site) -> bool:
     """Whether a site is in a function that was handed to an optimizer's `step`."""
-    for inner, caller in pairwise(site.frames):
-        call = span_of(caller)
-        if call is not None and call.arguments and ".step(" in call.text and inner.code.co_name != "step":
-            return True
-    return False
+    calls = (span_of(caller) for inner, caller in pairwise(site.frames) if inner.code.co_name != "step")
+    return any(call and call.arguments and called(call) == "step" and receiver(call) for call in calls)
 
 
-def documents_near(site: Site, more: Iterable[Document] = ()) -> Iterator[Document]:
+def documents_near(site: Site, more: Iterable[Document] = ()) -> list[Document]:
     """Where to look for a definition: the code on the stack, other code that ran, then earlier cells."""
     earlier = map(documents.of_cell, cells.newest_first())
     on_stack = [frame.document for frame in site.frames if frame.document]
-    yield from dict.fromkeys([*on_stack, *more, *earlier])
+    return list(dict.fromkeys([*on_stack, *more, *earlier]))
+
+
+def calls_near(function: str, site: Site) -> list[Span]:
+    return [call for document in documents_near(site) for call in calls_of(function, document)]
 
 
 def origin_of(value: Value) -> Span | None:

@@ -1,10 +1,10 @@
 """The life of a saved tensor, version by version."""
 
-from gradviz import operators
 from gradviz.analysis import lineage, naming
 from gradviz.analysis.drawing import Drawing, saved_name, saved_value
 from gradviz.model.facts import BackwardNode, BackwardPass, Saved
 from gradviz.model.findings import Timeline, VersionEvent
+from gradviz.model.operators import Trait
 from gradviz.model.places import Place
 from gradviz.model.records import Write
 from gradviz.source import names, places
@@ -19,7 +19,7 @@ def writes_after(node: BackwardNode, saved: Saved) -> list[Write]:
     if expected is None:
         return []
     # A call's own write begins before its nodes are made, but may follow one of them saving.
-    begun = node.value.first_node if node.value and node.value.op is not operators.OUTSIDE else node.number
+    begun = call.first_node if (call := lineage.traced(node.value)) else node.number
     return [w for w in saved.writes if not w.unversioned and (w.version or 0) > expected and w.clock >= begun]
 
 
@@ -28,7 +28,9 @@ def written_name(write: Write) -> str | None:
     if write.optimizer is not None:
         return None
     target = names.written(write.site)
-    return target.text if target and not _initialises(write) and "embedding" not in write.op.family else None
+    return (
+        target.text if target and not _initialises(write) and not write.op.has(Trait.RENORMS_TABLE) else None
+    )
 
 
 def _initialises(write: Write) -> bool:
@@ -49,13 +51,9 @@ def of_saved(
     later = writes_after(node, saved) or ([culprit] if culprit else [])
     events = []
     origin = own and lineage.first_state(own)
-    if origin is not None and origin.op is not operators.OUTSIDE and saved.leaf is None:
-        place = naming.place_of(origin)
-        events.append(
-            VersionEvent(
-                action="created", version=0, step=origin.step, place=place, node=drawing.id_of(origin)
-            )
-        )
+    if (made := lineage.traced(origin)) and saved.leaf is None:
+        place, box = naming.place_of(made), drawing.id_of(made)
+        events.append(VersionEvent(action="created", version=0, step=made.step, place=place, node=box))
     # Earlier writes at this address may have been to a storage that has since been freed.
     before = [
         write
@@ -67,12 +65,9 @@ def of_saved(
         and lineage.first_state(write.target) is origin
     ]
     events += [_written(write, name, False, drawing) for write in before[-MAX_WRITES_SHOWN:]]
-    traced = node.value is not None and node.value.op is not operators.OUTSIDE
-    place = naming.place_of(node.value) if node.value and traced else Place()
-    step = node.value.step if node.value and traced else None
-    events.append(
-        VersionEvent(action="saved", version=version, step=step, place=place, node=drawing.id_of(node))
-    )
+    saver, box = lineage.traced(node.value), drawing.id_of(node)
+    place, step = (naming.place_of(saver), saver.step) if saver else (Place(), None)
+    events.append(VersionEvent(action="saved", version=version, step=step, place=place, node=box))
     events += [_written(write, name, write is culprit, drawing) for write in later[:MAX_WRITES_SHOWN]]
     needed = VersionEvent(
         action="needed",
@@ -80,11 +75,10 @@ def of_saved(
         step=backward.step,
         place=places.of_site(backward.site),
         conflict=bool(later) or saved.expected is not None,
-        node=drawing.id_of(node),
+        node=box,
     )
-    return Timeline(
-        name=name, shape=tuple(own.shape) if own and saved.leaf else saved.shape, events=(*events, needed)
-    )
+    shape = tuple(own.shape) if own and saved.leaf else saved.shape
+    return Timeline(name=name, shape=shape, events=(*events, needed))
 
 
 def of_pass(backward: BackwardPass, drawing: Drawing) -> tuple[Timeline, ...]:
@@ -92,12 +86,8 @@ def of_pass(backward: BackwardPass, drawing: Drawing) -> tuple[Timeline, ...]:
     found: dict[int, tuple[str, BackwardNode, Saved]] = {}
     for node in reversed(backward.nodes):
         for saved in node.saved:
-            if (
-                saved.storage
-                and saved.storage not in found
-                and len(found) < 8 * MAX_TIMELINES
-                and (name := saved_name(saved, node.value))
-            ):
+            is_wanted = saved.storage and saved.storage not in found and len(found) < 8 * MAX_TIMELINES
+            if is_wanted and (name := saved_name(saved, node.value)):
                 found[saved.storage] = name, node, saved
     chosen = sorted(found.values(), key=lambda each: not each[2].version)[:MAX_TIMELINES]
     return tuple(of_saved(name, backward, node, saved, None, drawing) for name, node, saved in chosen)

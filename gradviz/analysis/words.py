@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from enum import Enum
 
+from gradviz.model.operators import Operator
 from gradviz.source.names import shorten
 
 
@@ -31,6 +32,10 @@ def agreeing(items: Sequence[object], one: str, several: str) -> str:
     return one if len(items) == 1 else several
 
 
+def function(op: Operator) -> str:
+    return op.family.removeprefix("linalg_").removeprefix("special_")
+
+
 def samples(indices: Sequence[int]) -> str:
     return f"{agreeing(indices, 'sample', 'samples')} {listed(map(str, indices), 6)}"
 
@@ -43,8 +48,8 @@ def number(value: float) -> str:
     return f"{value + 0.0:.4g}"
 
 
-def between(low: float, high: float) -> str:
-    return number(low) if number(low) == number(high) else f"{number(low)} to {number(high)}"
+def between(low: float, high: float, joint: str = "to") -> str:
+    return number(low) if number(low) == number(high) else f"{number(low)} {joint} {number(high)}"
 
 
 def shape(sizes: Sequence[int]) -> str:
@@ -59,9 +64,8 @@ def size_in_bytes(count: float) -> str:
     return f"{count:.3g} GB"
 
 
-class Reason(NamedTuple):
-    """Why something went wrong, and the usual cure. `tag` tells fixes what they are looking at."""
+class Cause(Enum):
+    """A kind's closed set of causes. Code goes by the member, whose texts are filled in only for display."""
 
-    tag: str
-    cause: str
-    cure: str
+    def __init__(self, why: str, advice: str) -> None:
+        self.why, self.advice = why, advice

@@ -54,9 +54,9 @@ class AutogradError(Rule):
         drawing = Drawing(backward, values)
         inner = [node for node in backward.nodes if node.leaf is None] if backward else []
         ran = [node for node in inner if node.ran]
-        stuck = (backward and backward.failed_node) or next(
-            (node for node in inner if ran and not node.ran), None
-        )
+        unreached = (node for node in inner if ran and not node.ran)
+        stuck = (backward and backward.failed_node) or next(unreached, None)
+        last = stuck and stuck.value
         tensors = [
             f"{words.code(naming.text_of(value))} has shape {words.shape(value.shape)} and "
             f"{'requires' if value.requires_grad else 'does not require'} grad"
@@ -64,23 +64,18 @@ class AutogradError(Rule):
         ]
         return self.finding(
             "error",
-            f"{words.code(naming.call_text(site, 'autograd'))} raised an autograd error",
+            f"{naming.quoted_call(site, 'autograd')} raised an autograd error",
             places.of_site(site),
             label="raised here; no rule traced it further back",
             step=step,
+            unexplained_error=error[:2000],
             names=map(naming.name_of, values),
-            related=[
-                stuck
-                and stuck.value
-                and naming.mention(stuck.value, "failed", "backward got no further than this")
-            ],
+            related=[last and naming.mention(last, "failed", "backward got no further than this")],
             notes=[
                 error.splitlines()[0][:400],
                 *tensors,
                 f"backward ran {len(ran)} of {words.counted(len(inner), 'node')}" if ran else None,
             ],
             help=[advice for phrase, advice in _ADVICE.items() if phrase in error],
-            graph=drawing.graph,
-            culprit_node=drawing.first_id([stuck, *values]),
-            focus=drawing.ids_of([stuck, *values[:4]]),
+            **drawing.showing([stuck, *values], [stuck, *values[:4]]),
         )

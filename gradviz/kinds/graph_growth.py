@@ -2,25 +2,24 @@ import ast
 from collections import Counter
 from functools import partial
 
-from gradviz import operators
 from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.analysis.rewrites.locate import stored_items
-from gradviz.analysis.rewrites.offer import need, offers, require, safe
+from gradviz.analysis.rewrites.offer import need, require, safe
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardPass, End, Fact, Holder, RetainedGraphs
 from gradviz.model.findings import Finding
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Site
 from gradviz.report import Report, Symptom
 from gradviz.source import names, places
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, calls_in, calls_of, following, parts, reads, receiver
+from gradviz.source.search import applies, calls_in, calls_of, following, parts, reads, receiver
 from gradviz.source.syntax import Span
 
 GRAPHS_WHILE_RUNNING = 5
 GRAPHS_AT_END = 4
-_STRIPPING = frozenset({"item", "detach", "tolist"})
 
 
 class GraphGrowth(Rule):
@@ -54,23 +53,16 @@ class GraphGrowth(Rule):
         elif isinstance(fact, BackwardPass):
             if fact.accumulates and not fact.nested and (self._awaiting or not self._trained):
                 self._trained = True
-                spent = (
-                    set(lineage.ancestors(fact.roots, lambda value: value.requires_grad))
-                    if self._awaiting
-                    else set()
-                )
+                spent = set(lineage.walk(fact.roots if self._awaiting else (), lambda v: v.requires_grad))
                 self._settle(
-                    [holder for holder in self._awaiting.values() if spent.isdisjoint(holder.losses)], True
+                    [each for each in self._awaiting.values() if spent.isdisjoint(each.losses)], True
                 )
         elif isinstance(fact, End):
             self._settle(list(self._awaiting.values()), self._trained)
             for holder in self._last.values():
-                if (
-                    len(holder.steps) >= GRAPHS_AT_END
-                    and holder.steps[0] <= 1
-                    and holder.steps[-1] >= fact.steps - 2
-                ):
-                    self._report(holder, len(holder.steps), "step")
+                steps = holder.steps
+                if len(steps) >= GRAPHS_AT_END and steps[0] <= 1 and steps[-1] >= fact.steps - 2:
+                    self._report(holder, per_batch=False)
 
     def _count(self, holder: Holder) -> None:
         last = self._last.get(holder.name)
@@ -78,7 +70,7 @@ class GraphGrowth(Rule):
             self._bounded.add(holder.name)
             self.retract(holder.name)
         elif last and len(holder.steps) > len(last.steps) and len(holder.steps) >= GRAPHS_WHILE_RUNNING:
-            self._report(holder, len(holder.steps), "step")
+            self._report(holder, per_batch=False)
         if _repeats(holder) >= GRAPHS_AT_END:
             self._awaiting[holder.name] = holder
 
@@ -86,28 +78,26 @@ class GraphGrowth(Rule):
         """Losses can be collected for one backward at the end; only those that miss it are a leak."""
         self._awaiting = {}
         for holder in unspent:
-            evaluated = any(value.evaluated for value in lineage.ancestors(holder.losses[:1])[:16])
-            if evaluated or (trained and holder.losses[0].op.family in operators.LOSSES):
-                self._report(holder, _repeats(holder), "batch")
+            evaluated = any(value.evaluated for value in lineage.nearest(16, holder.losses[:1]))
+            if evaluated or (trained and holder.losses[0].op.is_loss):
+                self._report(holder, per_batch=True)
 
-    def _report(self, holder: Holder, graphs: int, unit: str) -> None:
-        site = holder.newest.site
+    def _report(self, holder: Holder, per_batch: bool) -> None:
+        site, graphs = holder.newest.site, _repeats(holder) if per_batch else len(holder.steps)
         if holder.name in self._bounded or self.is_explained(Symptom.OLD_GRAPH.of([site])):
             return
         if self._causes.setdefault(site, holder.name) == holder.name:
-            self.amend(holder.name, lambda _: self._finding(holder, graphs, unit))
-            self.add(holder.name, partial(self._finding, holder, graphs, unit), graphs)
+            self.amend(holder.name, lambda _: self._finding(holder, graphs, per_batch))
+            self.add(holder.name, partial(self._finding, holder, graphs, per_batch), graphs)
 
-    def _finding(self, holder: Holder, graphs: int, unit: str) -> Finding:
+    def _finding(self, holder: Holder, graphs: int, per_batch: bool) -> Finding:
         newest, store = holder.newest, _store(holder)
-        kept = naming.text_of(newest)
+        kept, unit = naming.text_of(newest), "batch" if per_batch else "step"
         chained = holder.tensors < graphs
         drawing = Drawing(None, [newest])
-        each = (
-            f"{words.size_in_bytes(holder.bytes / graphs)} of tensors and "
-            f"{words.counted(round(holder.nodes / graphs), 'node')}"
-        )
-        cure = "store `.item()` or `.detach()`; the numbers stay the same, and so does training"
+        nodes = words.counted(round(holder.nodes / graphs), "node")
+        each = f"{words.size_in_bytes(holder.bytes / graphs)} of tensors and {nodes}"
+        made = naming.mention(newest, "created", f"{words.code(kept)} gets its graph here")
         return self.finding(
             "warning",
             f"{words.code(holder.name)} keeps the graph of every {unit} alive",
@@ -115,20 +105,14 @@ class GraphGrowth(Rule):
             label="each new value links to the one before" if chained else "stored with its graph",
             step=holder.steps[0] if holder.steps else newest.step,
             names=[holder.name, kept],
-            related=[
-                None
-                if chained
-                else naming.mention(newest, "created", f"{words.code(kept)} gets its graph here")
-            ],
+            related=[] if chained else [made],
             notes=[f"when last counted it held {graphs} graphs, and it grows by about {each} per {unit}"],
             help=[
-                "run the loop under `torch.no_grad()` if it only evaluates" if unit == "batch" else None,
-                cure,
+                "run the loop under `torch.no_grad()` if it only evaluates" if per_batch else None,
+                "store `.item()` or `.detach()`; the numbers stay the same, and so does training",
             ],
-            fixes=partial(for_growth, holder, store),
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(newest),
-            focus=drawing.ids_of(lineage.ancestors([newest])[:5]),
+            fixes=partial(_store_detached, holder, store),
+            **drawing.showing([newest], lineage.nearest(5, [newest])),
         )
 
 
@@ -144,20 +128,16 @@ def _repeats(holder: Holder) -> int:
 
 def _store(holder: Holder) -> Span | None:
     """The statement that puts the tensors into the holder."""
-    word = names.last_word(holder.name)
-    for span in naming.spans_of(holder.newest.site):
-        if any(names.last_word(target.text) == word for target in names.stored_in(span.statement)):
+    site, word = holder.newest.site, names.last_word(holder.name)
+    for span in naming.spans_of(site):
+        if names.stored_as(word, span.statement):
             return span.statement
-    nearby = list(naming.documents_near(holder.newest.site, holder.documents))
+    nearby = naming.documents_near(site, holder.documents)
+    appends = (call for document in nearby for call in calls_of("append", document))
     in_lambdas = (
-        call
-        for document in nearby
-        for call in calls_of("append", document)
-        if isinstance(call.scope, ast.Lambda) and names.last_word(receiver(call)) == word
+        call for call in appends if isinstance(call.scope, ast.Lambda) and names.stored_as(word, call)
     )
-    found = [*names.bindings(holder.name, nearby), *in_lambdas]
-    made = naming.spans_of(holder.newest.site)
-    kept = [target.text for span in made for target in names.targets(span.statement)]
+    found, kept = [*names.bindings(word, nearby), *in_lambdas], naming.assigned_at(site)
     return min(
         found,
         key=lambda store: (names.is_fresh_start(store), store.loop is None, not _keeps_graph(store, kept)),
@@ -165,18 +145,15 @@ def _store(holder: Holder) -> Span | None:
     )
 
 
-def _keeps_graph(store: Span, variables: list[str]) -> bool:
+def _keeps_graph(store: Span, variables: set[str]) -> bool:
     """Whether a statement reads one of these tensors other than to take its numbers."""
-    strips = [part for part in parts(store) if called(part) in _STRIPPING or part.text.startswith("float(")]
+    calls = (part for part in parts(store) if not (applies(part, Trait.TO_FLOAT) and receiver(part)))
+    strips = [call for call in calls if applies(call, Trait.GIVES_NUMBERS, Trait.DETACHES)]
     stripped = {part.node for strip in strips for part in parts(strip)}
     return any(read.node not in stripped for name in variables for read in reads(store, name))
 
 
-def for_growth(holder: Holder, store: Span | None) -> tuple[Fix, ...]:
-    return offers(partial(_store_detached, holder, store))
-
-
-def _store_detached(holder: Holder, store: Span | None) -> Fix:
+def _store_detached(holder: Holder, store: Span | None) -> tuple[Fix, ...]:
     statement, patch = need(store), Patch()
     name = names.stored_in(statement)[0].text
     # A variable that backward is called on later needs its graph.
@@ -185,4 +162,4 @@ def _store_detached(holder: Holder, store: Span | None) -> Fix:
     for tensor in stored_items(statement, holder.newest):
         patch.append(tensor, ".detach()")
     effect = "The numbers and the training stay the same, and each graph is freed."
-    return safe(patch, "Store it without its graph", effect)
+    return (safe(patch, "Store it without its graph", effect),)

@@ -1,6 +1,7 @@
 import ast
 import textwrap
 from dataclasses import replace
+from enum import unique
 from functools import partial
 
 from gradviz import operators
@@ -8,7 +9,8 @@ from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.analysis.rewrites import out_of_place
 from gradviz.analysis.rewrites.locate import call_at, own_call, torch_name
-from gradviz.analysis.rewrites.offer import need, offers, require, safe
+from gradviz.analysis.rewrites.offer import first_of, need, offers, require, safe
+from gradviz.analysis.words import Cause
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import Fact, FailedCall
 from gradviz.model.findings import Finding
@@ -20,12 +22,33 @@ from gradviz.source.edits import Patch
 from gradviz.source.search import called, following, keyword, parts
 
 _ABOUT_WRITING = ("in-place", "inplace", "out=", "single memory location", "cannot resize variables")
-_VIEWS = {
-    "MULTI_OUTPUT_NODE": "one of several views that a single call returned",
-    "NO_GRAD_MODE": "a view made under `no_grad`",
-    "IN_CUSTOM_FUNCTION": "a view returned by a custom Function or a backward hook",
-    "INFERENCE_MODE": "a view made in inference mode",
-}
+_COPY = "compute a new tensor in place of the write, or `clone()` first; gradients then flow through it"
+
+
+@unique
+class Objection(Cause):
+    OUT_ARGUMENT = "{name} through `out=`, which has no derivative", "drop `out=` and assign the result"
+    TRAINED_LEAF = (
+        "{name}, {leaf}",
+        "to set or update its values, do this under `with torch.no_grad():`; "
+        "to use changed values in the graph, compute a new tensor",
+    )
+    COLLECTING_LEAF = (
+        "{name}, {leaf}",
+        "if {name} only collects results, create it without `requires_grad=True`; "
+        "it gets a graph from what is put into it",
+    )
+    INFERENCE = "{name}, which was made in inference mode", "`clone()` it first, or make it under `no_grad`"
+    OVERLAP = (
+        "{name}, an expanded view whose elements share memory",
+        "`clone()` it after expanding, or use `repeat`",
+    )
+    # These go by torch's own names for the kinds of view.
+    MULTI_OUTPUT_NODE = "{name}, one of several views that a single call returned", _COPY
+    NO_GRAD_MODE = "{name}, a view made under `no_grad`", _COPY
+    IN_CUSTOM_FUNCTION = "{name}, a view returned by a custom Function or a backward hook", _COPY
+    INFERENCE_MODE = "{name}, a view made in inference mode", _COPY
+    OTHER_VIEW = "{name}, a view that autograd cannot follow", _COPY
 
 
 class IllegalInplace(Rule):
@@ -51,79 +74,54 @@ class IllegalInplace(Rule):
     )
 
     def observe(self, fact: Fact) -> None:
-        if not isinstance(fact, FailedCall) or not any(
-            phrase in fact.error.lower() for phrase in _ABOUT_WRITING
-        ):
-            return
-        refusal = fact if fact.observed else _from_message(fact)
-        if (target := refusal.target) is not None:
-            site = fact.call.site
-            self.add(site, lambda: self._finding(refusal, target), explains=raised(site, fact.error))
+        if isinstance(fact, FailedCall) and any(phrase in fact.error.lower() for phrase in _ABOUT_WRITING):
+            failure, site = fact if fact.observed else _from_message(fact), fact.call.site
+            if (target := failure.target) is not None:
+                self.add(site, lambda: self._finding(failure, target), explains=raised(site, fact.error))
 
-    def _finding(self, refusal: FailedCall, target: Value) -> Finding:
-        write = (
-            refusal.last_write.result if refusal.last_write and refusal.last_write.result else refusal.call
-        )
-        written = names.written(write.site) if refusal.writes else None
-        name = written.text if written else naming.text_of(target)
-        base = refusal.base and naming.name_of(refusal.base)
-        what, cure = _objection(refusal, words.code(name), base if base != name else None)
+    def _finding(self, failure: FailedCall, target: Value) -> Finding:
+        write, base = (failure.last_write and failure.last_write.result) or failure.call, failure.base
+        written = names.written(write.site) if failure.writes else None
+        name, base_name = written.text if written else naming.text_of(target), base and naming.name_of(base)
+        objection, culprit, shown = _objection(failure), naming.place_of(write), words.code(name)
+        leaf = f"{'a view of ' if 'a view of' in failure.error else ''}a leaf that requires grad"
+        if base_name and base_name != name:
+            leaf = f"a view of the leaf {words.code(base_name)}"
         made = [
-            _made(
-                target,
-                "view" if refusal.base else "created",
-                f"{'the view' if refusal.base else words.code(name)} was made here",
-            )
+            _made(target, "view" if base else "created", f"{'the view' if base else shown} was made here")
         ]
-        if (
-            refusal.base is not None
-            and refusal.is_leaf
-            and not (refusal.base.leaf and refusal.base.leaf.is_parameter)
-        ):
-            made.append(_made(refusal.base, "created", "the leaf was made here"))
+        if base is not None and failure.is_leaf and not lineage.is_parameter(base):
+            made.append(_made(base, "created", "the leaf was made here"))
         used = (
             None
-            if refusal.writes
-            else naming.mention(refusal.call, "used", "fails when the view is next used")
+            if failure.writes
+            else naming.mention(failure.call, "used", "fails when the view is next used")
         )
-        drawing = Drawing(None, [write, target, *filter(None, [refusal.base])])
+        what = objection.why.format(name=shown, leaf=leaf)
+        hiding = "writing through `.data` would hide the write from autograd, and with it any wrong gradient"
         return self.finding(
             "error",
-            f"{words.code(naming.call_text(write.site, write.op.name))} writes in place to {what}",
-            naming.place_of(write),
+            f"{naming.quoted_call(write.site, write.op.name)} writes in place to {what}",
+            culprit,
             label="written here",
-            step=refusal.call.step,
-            names=[
-                name,
-                base,
-                naming.name_of(target),
-                *target.names,
-                *(refusal.base.names if refusal.base else ()),
-            ],
-            related=[*(each for each in made if each and each.line != naming.place_of(write).line), used],
-            notes=[
-                "writing through `.data` would hide the write from autograd, and with it any wrong gradient"
-            ]
-            if refusal.is_leaf
-            else [],
-            help=[cure],
-            fixes=partial(for_refusal, refusal, write),
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(write),
-            focus=drawing.ids_of([refusal.base, target, write]),
+            step=failure.call.step,
+            names=[name, base_name, naming.name_of(target), *target.names, *(base.names if base else ())],
+            related=[*(each for each in made if each and each.line != culprit.line), used],
+            notes=[hiding] if failure.is_leaf else [],
+            help=[objection.advice.format(name=shown)],
+            fixes=partial(_fixes, objection, write, base or target),
+            **Drawing(None, [write, target, base]).showing([write], [base, target, write]),
         )
 
 
-def _from_message(refusal: FailedCall) -> FailedCall:
+def _from_message(failure: FailedCall) -> FailedCall:
     """With no trace, PyTorch's own words are all that tells what was written to."""
-    error = refusal.error
+    error = failure.error
     kind = (
         "MULTI_OUTPUT_NODE" if "multiple views" in error else "NO_GRAD_MODE" if "no_grad" in error else None
     )
-    leaf, overlapping = "leaf Variable" in error, "single memory" in error
-    return replace(
-        refusal, writes=True, target=refusal.call, is_leaf=leaf, view_kind=kind, overlapping=overlapping
-    )
+    failure = replace(failure, writes=True, target=failure.call, view_kind=kind)
+    return replace(failure, is_leaf="leaf Variable" in error, overlapping="single memory" in error)
 
 
 def _made(value: Value, role: str, label: str) -> Related | None:
@@ -133,70 +131,28 @@ def _made(value: Value, role: str, label: str) -> Related | None:
     return origin and naming.mention_span(origin, role, label)
 
 
-def _objection(refusal: FailedCall, name: str, base: str | None) -> tuple[str, str]:
-    """What was written to, and what to do."""
-    new_tensor = (
-        "compute a new tensor in place of the write, or `clone()` first; gradients then flow through it"
-    )
-    if "out=" in refusal.error:
-        return f"{name} through `out=`, which has no derivative", "drop `out=` and assign the result"
-    if refusal.is_leaf:
-        owner = refusal.base or refusal.target
-        what = f"{name}, {'a view of ' if 'a view of' in refusal.error else ''}a leaf that requires grad"
-        if refusal.base is not None and base:
-            what = f"{name}, a view of the leaf {words.code(base)}"
-        leaf = owner and owner.leaf
-        if not leaf or leaf.is_parameter or leaf.optimizer or leaf.gradient_read:
-            return (
-                what,
-                "to set or update its values, do this under `with torch.no_grad():`; "
-                "to use changed values in the graph, compute a new tensor",
-            )
-        return (
-            what,
-            f"if {name} only collects results, create it without `requires_grad=True`; "
-            "it gets a graph from what is put into it",
-        )
-    if refusal.inference:
-        return f"{name}, which was made in inference mode", "`clone()` it first, or make it under `no_grad`"
-    if refusal.overlapping:
-        return (
-            f"{name}, an expanded view whose elements share memory",
-            "`clone()` it after expanding, or use `repeat`",
-        )
-    return f"{name}, {_VIEWS.get(refusal.view_kind or '', 'a view that autograd cannot follow')}", new_tensor
+def _objection(failure: FailedCall) -> Objection:
+    if "out=" in failure.error:
+        return Objection.OUT_ARGUMENT
+    if failure.is_leaf:
+        leaf = (owner := failure.base or failure.target) and owner.leaf
+        is_trained = not leaf or leaf.is_parameter or leaf.optimizer or leaf.gradient_read
+        return Objection.TRAINED_LEAF if is_trained else Objection.COLLECTING_LEAF
+    if failure.inference or failure.overlapping:
+        return Objection.INFERENCE if failure.inference else Objection.OVERLAP
+    return Objection.__members__.get(failure.view_kind or "", Objection.OTHER_VIEW)
 
 
-def for_refusal(refusal: FailedCall, write: Value) -> tuple[Fix, ...]:
-    owner = need(refusal.base or refusal.target)
-    elsewhere, copy = partial(_refused_elsewhere, write), partial(_copy_first, write)
-    if not refusal.is_leaf or "out=" in refusal.error:
-        return offers(elsewhere, copy, most=1)
-    leaf = owner.leaf
-    updates = any(value.op is operators.GRADIENT for value in lineage.ancestors(write.inputs)[:16])
-    if updates or (leaf and (leaf.is_parameter or leaf.optimizer)):
-        in_forward = write.module is not None
-        return offers(
-            *(
-                [elsewhere, copy]
-                if in_forward and not _targets_attribute(write)
-                else [partial(_untracked, write.site)]
-            ),
-            most=1,
-        )
+def _fixes(objection: Objection, write: Value, owner: Value) -> tuple[Fix, ...]:
+    anew = partial(out_of_place.for_writes, [write]), partial(_copy_first, write)
+    if objection not in (Objection.TRAINED_LEAF, Objection.COLLECTING_LEAF):
+        return offers(*anew, most=1)
+    leaf, target = owner.leaf, names.written(write.site)
+    if lineage.is_from_gradient(write.inputs) or (leaf and (leaf.is_parameter or leaf.optimizer)):
+        in_forward = write.module is not None and not (target and isinstance(target.node, ast.Attribute))
+        return offers(*anew, most=1) if in_forward else (_under_no_grad(write.site),)
     collects = any(source.requires_grad for source in write.inputs[1:])
-    return offers(*([partial(_plain_accumulator, owner)] if collects else []), elsewhere, copy, most=1)
-
-
-def _targets_attribute(write: Value) -> bool:
-    target = names.written(write.site)
-    return target is not None and isinstance(target.node, ast.Attribute)
-
-
-def _refused_elsewhere(write: Value) -> Fix:
-    patch = Patch()
-    out_of_place.rewrite(write, patch)
-    return safe(patch, "Make a new tensor in place of the write")
+    return offers(*([partial(_plain_accumulator, owner)] if collects else []), *anew, most=1)
 
 
 def _copy_first(write: Value) -> Fix:
@@ -206,7 +162,7 @@ def _copy_first(write: Value) -> Fix:
     return safe(patch, f"Write to a copy of {words.code(target.text)}")
 
 
-def _untracked(site: Site) -> Fix:
+def _under_no_grad(site: Site) -> Fix:
     """Takes in the neighbouring writes as well, which would fail next."""
     statement, patch = call_at(site).statement, Patch()
     run = [statement]
@@ -224,9 +180,6 @@ def _untracked(site: Site) -> Fix:
 
 def _plain_accumulator(owner: Value) -> Fix:
     made = naming.origin_of(owner) if owner.op is operators.OUTSIDE else call_at(owner.site)
-    call, patch = (
-        need(next((part for part in parts(need(made)) if keyword(part, "requires_grad")), None)),
-        Patch(),
-    )
+    call, patch = first_of(part for part in parts(need(made)) if keyword(part, "requires_grad")), Patch()
     patch.drop_keyword(call, "requires_grad")
     return safe(patch, "Create it without `requires_grad`", "It gets its graph from what is put into it.")

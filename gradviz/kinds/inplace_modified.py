@@ -1,6 +1,5 @@
 from functools import partial
 
-from gradviz import operators
 from gradviz.analysis import carriers, lineage, naming, timelines, words
 from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.drawing import Drawing, saved_name, saved_value
@@ -8,13 +7,16 @@ from gradviz.analysis.rewrites import old_graphs, overwritten
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardNode, BackwardPass, Fact, Saved
 from gradviz.model.findings import Finding
-from gradviz.model.places import Fix, Related
+from gradviz.model.operators import Trait
+from gradviz.model.places import Fix
 from gradviz.model.records import Write
 from gradviz.report import Symptom, raised
 from gradviz.source import places
 from gradviz.source.names import last_word
-from gradviz.source.search import calls_of
+from gradviz.source.search import receiver
 from gradviz.source.syntax import Span
+
+_STILL_NEEDED = "while an earlier graph still needed it"
 
 
 class InplaceModified(Rule):
@@ -61,38 +63,27 @@ class InplaceModified(Rule):
         own = saved_value(saved, node.value) or (write and write.target)
         origin = own and naming.name_of(lineage.first_state(own))
         name = saved_name(saved, node.value) or origin or through
-        tensor = words.code(name) if name else f"a tensor of shape {words.shape(saved.shape or ())}"
-        saver = node.value if node.value and node.value.op is not operators.OUTSIDE else None
-        saved_at = saver and naming.mention(
-            saver, "saved", f"saved at version {saved.expected}, in step {saver.step}"
-        )
+        tensor = _tensor(name, saved)
+        saver = lineage.traced(node.value)
+        version = f"version {saved.expected}"
+        saved_at = saver and naming.mention(saver, "saved", f"saved at {version}, in step {saver.step}")
         if write is None and (step := _likely_step(saved, backward, bool(carried))):
-            title = (
-                f"{tensor} was changed while an earlier graph still needed it, "
-                f"most likely by {words.code(step.text)}"
-            )
+            title = f"{tensor} was changed {_STILL_NEEDED}, most likely by {words.code(step.text)}"
             culprit, label = places.of_span(step), f"updates it; it is now at version {saved.version}"
         elif write is None:
             title = f"{tensor} was changed in place after it was saved for backward"
-            culprit = (
-                carried[0].place
-                if carried
-                else naming.place_of(saver)
-                if saver
-                else places.of_site(backward.site)
-            )
+            fallback = naming.place_of(saver) if saver else places.of_site(backward.site)
+            culprit = carried[0].place if carried else fallback
             label = f"its graph needs version {saved.expected}; the tensor is now at version {saved.version}"
         else:
-            writer = words.code(naming.call_text(write.site, write.op.name))
+            writer = naming.quoted_call(write.site, write.op.name)
             stepped = write.optimizer is not None or (carried and saved.leaf is not None)
-            still = "while an earlier graph still needed it" if stepped else "after it was saved for backward"
+            still = _STILL_NEEDED if stepped else "after it was saved for backward"
             title = f"{writer} changed {tensor} {still}"
             culprit = naming.place_of(write.result) if write.result else places.of_site(write.site)
             label = f"written here, now version {write.version}{_companions(backward, saved, write)}"
         values = [saver, own, write and write.result, *(carrier.value for carrier in carried)]
-        drawing = Drawing(
-            backward, filter(None, values), {carrier.value: carrier.name for carrier in carried}
-        )
+        drawing = Drawing(backward, values, {carrier.value: carrier.name for carrier in carried})
         focus = [node, *values, *(user for carrier in carried for user in carrier.users[:1]), *backward.roots]
         carrier_names = [carrier.name for carrier in carried]
         aliases = [alias for carrier in carried for alias in carrier.aliases]
@@ -105,16 +96,21 @@ class InplaceModified(Rule):
             names=[name, *carrier_names, through, origin, *saved.names[:2], *aliases, *saved.names],
             related=[
                 saved_at,
-                *_carried_places(backward, carried),
-                naming.mention_site(backward.site, "backward", f"needs version {saved.expected}"),
+                *(
+                    carriers.mentions(carried, f"takes {carriers.age(carried[0], backward)}")
+                    if carried
+                    else ()
+                ),
+                naming.mention_site(backward.site, "backward", f"needs {version}"),
             ],
-            notes=_notes(backward, node, saved, write, tensor, name, carried),
-            help=_help(saved, write, tensor, carried, backward),
+            notes=[
+                *_notes(backward, node, saved, write, name),
+                *(carriers.idle_detaches(backward, carried) if carried else ()),
+            ],
+            help=carriers.advice(carried, backward) if carried else _help(saved, write, tensor),
             fixes=partial(_fixes, backward, node, saved, write, carried),
-            graph=drawing.graph,
-            culprit_node=drawing.first_id([write and write.result, own, node]),
-            focus=drawing.ids_of(focus),
             timelines=(timelines.of_saved(name or "tensor", backward, node, saved, write, drawing),),
+            **drawing.showing([write and write.result, own, node], focus),
         )
 
 
@@ -133,18 +129,16 @@ def _fixes(
     return overwritten.for_conflict(backward, node, saved, write) if write else ()
 
 
+def _tensor(name: str | None, saved: Saved) -> str:
+    return words.code(name) if name else f"a tensor of shape {words.shape(saved.shape or ())}"
+
+
 def _companions(backward: BackwardPass, saved: Saved, write: Write) -> str:
     broken = {each.leaf for node in backward.nodes for each in node.saved if each.expected is not None}
     others = len(broken - {saved.leaf, None})
     if write.optimizer is None or not others:
         return ""
-    return f" (with {others} more {'parameter' if others == 1 else 'parameters'} that the graph saved)"
-
-
-def _carried_places(backward: BackwardPass, carried: list[Carrier]) -> list[Related]:
-    return (
-        carriers.mentions(carried, f"{{name}} takes {carriers.age(carried[0], backward)}") if carried else []
-    )
+    return f" (with {words.counted(others, 'more parameter')} that the graph saved)"
 
 
 def _likely_step(saved: Saved, backward: BackwardPass, carried: bool) -> Span | None:
@@ -152,41 +146,26 @@ def _likely_step(saved: Saved, backward: BackwardPass, carried: bool) -> Span | 
     optimizer = saved.leaf and saved.leaf.optimizer
     if not optimizer or not optimizer.name:
         return None
-    calls = (call for document in naming.documents_near(backward.site) for call in calls_of("step", document))
-    step = next((call for call in calls if f"{last_word(optimizer.name)}.step(" in call.text), None)
+    calls = naming.calls_near("step", backward.site)
+    step = next((call for call in calls if last_word(receiver(call)) == last_word(optimizer.name)), None)
     # Within one iteration, only a step that comes before this backward can be to blame.
     later = (span for span in naming.spans_of(backward.site) if step and span.scope is step.scope)
     return step if carried or any(step and step.node.lineno < span.node.lineno for span in later) else None
 
 
 def _notes(
-    backward: BackwardPass,
-    node: BackwardNode,
-    saved: Saved,
-    write: Write | None,
-    tensor: str,
-    name: str | None,
-    carried: list[Carrier],
+    backward: BackwardPass, node: BackwardNode, saved: Saved, write: Write | None, name: str | None
 ) -> list[str]:
-    saver = (
-        naming.operation(node.value)
-        if node.value and node.value.op is not operators.OUTSIDE
-        else words.code(node.name)
-    )
+    tensor = _tensor(name, saved)
+    saver = naming.operation(call) if (call := lineage.traced(node.value)) else words.code(node.name)
     notes = [
         f"the derivative of {saver} needs {tensor} as it was at version {saved.expected}; "
         f"it is at version {saved.version} now"
     ]
     through = write and timelines.written_name(write)
-    if (
-        write is not None
-        and through
-        and name
-        and last_word(through) != last_word(name)
-        and saved.leaf is None
-    ):
+    if through and name and last_word(through) != last_word(name) and saved.leaf is None:
         notes.append(f"{words.code(through)} shares its memory with {tensor}, so writing to one changes both")
-    if write is not None and "embedding" in write.op.family:
+    if write is not None and write.op.has(Trait.RENORMS_TABLE):
         notes.append("an embedding with `max_norm` rescales its own weight each time that it is called")
     if write is None and backward.observed:
         notes.append("the write was not seen: it ran before the trace, or inside a hook or compiled code")
@@ -197,18 +176,14 @@ def _notes(
             f"`retain_graph=True` on {line} keeps the old graph, but not the old values; "
             "it does not cure this"
         )
-    return notes + (carriers.idle_detaches(backward, carried) if carried else [])
+    return notes
 
 
-def _help(
-    saved: Saved, write: Write | None, tensor: str, carried: list[Carrier], backward: BackwardPass
-) -> list[str]:
-    if carried:
-        return carriers.advice(carried, backward)
+def _help(saved: Saved, write: Write | None, tensor: str) -> list[str]:
     if write is None and saved.leaf is None:
         return ["to see the line that writes to it, trace that cell too; `%gradtrace on` traces them all"]
     if saved.leaf is not None or (write and write.optimizer):
-        if write and "embedding" in write.op.family:
+        if write and write.op.has(Trait.RENORMS_TABLE):
             return [f"use a `clone()` of {tensor} where it is saved; the gradients stay the same"]
         return [
             "move this update after the last backward that uses the graph; "

@@ -59,50 +59,38 @@ class StaleGradient(Rule):
         optimizer = update.optimizer and update.optimizer.name
         leaves = naming.leaf_names(use.leaf for use in stale)
         others = sum(use.has_gradient for use in update.leaves) - len(stale)
-        clear = (
-            words.code(f"{optimizer or 'optimizer'}.zero_grad()") if update.optimizer else "`.grad.zero_()`"
-        )
-        drawing = Drawing(backward)
-        values = (
-            [node for node in backward.nodes if node.leaf in {use.leaf for use in stale}] if backward else []
-        )
+        clear = f"{optimizer or 'optimizer'}.zero_grad()" if update.optimizer else ".grad.zero_()"
+        cleared = f"the gradients of {words.counted(others, 'other parameter')} were cleared"
+        drawing, reused = Drawing(backward), {use.leaf for use in stale}
+        values = [node for node in backward.nodes if node.leaf in reused] if backward else []
+        adds = backward and naming.mention_site(backward.site, "backward", "adds to the old gradients")
         return self.finding(
             "error",
-            f"{words.code(naming.call_text(update.site, 'the step'))} uses gradients that step "
+            f"{naming.quoted_call(update.site, 'the step')} uses gradients that step "
             f"{min(stale[0].reused_from or 0, update.step - 1)} already used",
             places.of_site(update.site),
             label="applies the old gradients again",
             step=update.step,
             names=[optimizer, *naming.one_per_layer(leaves)],
-            related=[
-                backward and naming.mention_site(backward.site, "backward", "adds to the old gradients")
-            ],
+            related=[adds],
             notes=[
                 f"nothing cleared the gradient of {naming.parameters(leaves)} since then, "
                 "and backward adds to what is there",
-                f"the gradients of {words.counted(others, 'other parameter')} were cleared"
-                if others
-                else None,
+                cleared if others else None,
             ],
             help=[
-                f"call {clear} once for each step; each step then follows its own batch, "
+                f"call {words.code(clear)} once for each step; each step then follows its own batch, "
                 "not the sum of all before it"
             ],
-            fixes=partial(for_stale, update, list(self._passes)),
-            graph=drawing.graph,
-            culprit_node=drawing.first_id(values),
-            focus=drawing.ids_of([*values[:4], *(backward.roots if backward else ())]),
+            fixes=partial(_fixes, update, list(self._passes)),
+            **drawing.showing(values, [*values[:4], *(backward.roots if backward else ())]),
         )
 
 
-def for_stale(update: Update, passes: list[Site]) -> tuple[Fix, ...]:
+def _fixes(update: Update, passes: list[Site]) -> tuple[Fix, ...]:
     """`passes` are the backward calls since the step before."""
-    attempts = (
-        partial(_add_brackets, update),
-        partial(_clear_first, update, passes),
-        partial(_clear_after, update),
-    )
-    return offers(*attempts, most=1)
+    first, after = partial(_clear_first, update, passes), partial(_clear_after, update)
+    return offers(partial(_add_brackets, update), first, after, most=1)
 
 
 def _stepper(update: Update) -> str:
@@ -137,15 +125,10 @@ def _clear_after(update: Update) -> Fix:
     if update.optimizer is not None:
         patch.insert_after(statement, f"{_stepper(update)}.zero_grad()")
         return _cleared(patch)
-    updates = [
+    simple = [
         each for each in statement.block if isinstance(each.node, ast.AugAssign | ast.Expr | ast.Assign)
     ]
-    read = [
-        (each, part.text)
-        for each in updates
-        for part in parts(each)
-        if getattr(part.node, "attr", "") == "grad"
-    ]
+    read = [(each, p.text) for each in simple for p in parts(each) if getattr(p.node, "attr", "") == "grad"]
     require(read)
     last = max(read[-1][0], statement, key=lambda span: span.node.lineno)
     patch.insert_after(last, "".join(dict.fromkeys(f"{gradient} = None\n" for _, gradient in read)))

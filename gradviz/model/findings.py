@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from gradviz.model.graph import Graph
 from gradviz.model.places import Fix, Place, Related
@@ -70,6 +70,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     `focus` (the few nodes that explain the finding) and each `node` are ids in `graph`.
     In a job of several processes, the evidence is that of `rank`. After a merge, `ranks` all had
     the fault, and `received_by` only got its non-finite values from them.
+    For the merge, non-finite values that another rank could have sent `may_be_received`, and
+    `unexplained_error` is an exception whose cause no rule found.
     """
 
     id: str
@@ -94,3 +96,5 @@ class Finding(Struct, frozen=True, kw_only=True):
     rank: int | None = None
     ranks: tuple[int, ...] = ()
     received_by: tuple[int, ...] = ()
+    may_be_received: bool | UnsetType = UNSET
+    unexplained_error: str | UnsetType = UNSET

@@ -59,6 +59,90 @@ class Trait(Enum):
     TENSOR_ATTRIBUTE = auto()
     REGISTERS_HOOK = auto()
 
+    # Arithmetic, for rules and fixes that recognise a formula.
+    ADDITION = auto()
+    SUBTRACTION = auto()
+    NEGATION = auto()
+    MULTIPLICATION = auto()
+    HAS_DIVISOR = auto()
+    RECIPROCAL = auto()
+    NUMBER_OVER_TENSOR = auto()
+    POWER = auto()
+    MAGNITUDE = auto()
+    """Given one tensor alone, it can make an error out of a difference."""
+    TOTAL = auto()
+    MEAN = auto()
+    MATRIX_PRODUCT = auto()
+    LINEAR = auto()
+
+    # Functions that are not defined, or have no slope, everywhere.
+    LOG = auto()
+    NATURAL_LOG = auto()
+    LOG_OF_ONE_PLUS = auto()
+    WEIGHTED_LOG = auto()
+    LOG_DETERMINANT = auto()
+    EXPONENTIAL = auto()
+    HYPERBOLIC = auto()
+    ADDS_EXPONENTIALS = auto()
+    ROOT = auto()
+    ARC = auto()
+    POLAR = auto()
+    SPREAD = auto()
+    LENGTH = auto()
+    UNIT_LENGTH = auto()
+    SPECTRAL = auto()
+    SYMMETRIC_SPECTRAL = auto()
+
+    # Functions whose slope can be 0.
+    STEP = auto()
+    SATURATES = auto()
+    RECTIFIER = auto()
+    PLAIN_RELU = auto()
+    CLAMP = auto()
+    NORMALISES = auto()
+    LAYER_NORM = auto()
+    ROUTES = auto()
+    """The whole gradient can go to one of its operands."""
+    GIVES_INDICES = auto()
+
+    # Probabilities, and what losses take.
+    SIGMOID = auto()
+    PLAIN_SOFTMAX = auto()
+    LOG_SOFTMAX = auto()
+    SOFTMAX_KERNEL = auto()
+    GIVES_LOGS = auto()
+    TAKES_SCORES = auto()
+    TAKES_LABELS = auto()
+    TAKES_FEATURES = auto()
+    CLASS_LOSS = auto()
+    CROSS_ENTROPY = auto()
+    BINARY_LOSS = auto()
+    DIVERGENCE = auto()
+
+    # Where values come from and go.
+    JOINS = auto()
+    ASSIGNS_ITEM = auto()
+    LOOKS_UP = auto()
+    SELECTS = auto()
+    REPEATS_NUMBER = auto()
+    RANDOM = auto()
+    ZEROS = auto()
+    EMPTY = auto()
+    DETACHES = auto()
+    DEEP_COPY = auto()
+    FLAG_ONLY = auto()
+    """It sets `requires_grad` to what it is given."""
+    ADOPTS_STORAGE = auto()
+    ADOPTS_ARRAY = auto()
+    GIVES_NUMBERS = auto()
+    """In source, where `float` is Python's own."""
+    TO_LIST = auto()
+    TO_FLOAT = auto()
+    ALSO_IN_MATH = auto()
+    ONLY_IN_PLACE = auto()
+    CUSTOM = auto()
+    """A subclass of `torch.autograd.Function`."""
+
 
 @final
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,11 +1,13 @@
 """Looks torch functions up in the table. No other code knows one by its name."""
 
+from fnmatch import fnmatchcase
 from functools import cache
 
 from gradviz.model.operators import Operator, Trait
 from gradviz.operators import table
 
 _FAMILIES = {trait: frozenset(names.split()) for trait, names in table.FAMILIES.items()}
+_PATTERNS = [(trait, name) for trait, names in _FAMILIES.items() for name in names if "*" in name]
 _HARMLESS = (Trait.VIEW, Trait.COPY, Trait.BOUNDED, Trait.CONSTANT, Trait.UNINITIALISED, Trait.FILL)
 _SAFE_DERIVATIVES = frozenset(table.SAFE_DERIVATIVES.split())
 
@@ -28,7 +30,8 @@ def operator(name: str) -> Operator:
     else:
         in_place = name.endswith("_") and not name.endswith("__")
     family = shown[:-1] if in_place and not dunder else table.SPELLINGS.get(shown, shown)
-    traits = frozenset(trait for trait, names in _FAMILIES.items() if family in names)
+    listed = (trait for trait, names in _FAMILIES.items() if family in names or shown in names)
+    traits = frozenset([*listed, *(trait for trait, pattern in _PATTERNS if fnmatchcase(family, pattern))])
     return Operator(
         name=shown,
         family=family,
@@ -45,7 +48,7 @@ def operator(name: str) -> Operator:
 @cache
 def custom_function(name: str) -> Operator:
     """The operator for a subclass of `torch.autograd.Function`."""
-    return Operator(name, "custom function", creates_nonfinite=True)
+    return Operator(name, "custom function", frozenset({Trait.CUSTOM}), creates_nonfinite=True)
 
 
 def has_safe_derivative(node_name: str) -> bool:

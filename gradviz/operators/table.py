@@ -68,10 +68,83 @@ FAMILIES: dict[Trait, str] = {
         _has_compatible_shallow_copy_type""",
     Trait.TENSOR_ATTRIBUTE: "data T mT H mH real imag",
     Trait.REGISTERS_HOOK: "register_hook register_post_accumulate_grad_hook",
+    Trait.ADDITION: "add",
+    Trait.SUBTRACTION: "sub subtract rsub",
+    Trait.NEGATION: "neg negative",
+    Trait.MULTIPLICATION: "mul multiply",
+    Trait.HAS_DIVISOR: "div divide true_divide reciprocal remainder fmod addcdiv",
+    Trait.RECIPROCAL: "reciprocal",
+    Trait.NUMBER_OVER_TENSOR: "rdiv",
+    Trait.POWER: "pow",
+    Trait.MAGNITUDE: "pow square abs mul",
+    Trait.TOTAL: "sum",
+    Trait.MEAN: "mean",
+    Trait.MATRIX_PRODUCT: "matmul",
+    Trait.LINEAR: "linear",
+    Trait.LOG: "log log2 log10 *log1p *xlogy",
+    Trait.NATURAL_LOG: "log",
+    Trait.LOG_OF_ONE_PLUS: "*log1p",
+    Trait.WEIGHTED_LOG: "*xlogy",
+    Trait.LOG_DETERMINANT: "logdet",
+    Trait.EXPONENTIAL: "exp *expm1",
+    Trait.HYPERBOLIC: "sinh cosh",
+    Trait.ADDS_EXPONENTIALS: "logsumexp logaddexp",
+    Trait.ROOT: "sqrt rsqrt",
+    Trait.ARC: "acos asin arccos arcsin atanh arctanh *erfinv",
+    Trait.POLAR: "atan2 arctan2 angle hypot",
+    Trait.SPREAD: "std var std_mean var_mean cov corrcoef",
+    Trait.LENGTH: "*norm* *dist*",
+    Trait.UNIT_LENGTH: "normalize cosine_similarity",
+    Trait.SPECTRAL: "*eigh eig linalg_eig svd linalg_svd *pinv *eigvalsh svd_lowrank pca_lowrank",
+    Trait.SYMMETRIC_SPECTRAL: "*eigh",
+    Trait.STEP: "round floor ceil trunc sign sgn floor_divide heaviside",
+    Trait.SATURATES: "tanh sigmoid hardsigmoid softsign erf",
+    Trait.RECTIFIER: "relu relu6 threshold",
+    Trait.PLAIN_RELU: "relu",
+    Trait.CLAMP: "clamp* clip* hardtanh*",
+    Trait.NORMALISES: "layer_norm cross_entropy normalize",
+    Trait.LAYER_NORM: "layer_norm",
+    Trait.ROUTES: """
+        matmul bmm einsum where max min maximum minimum setitem index_add index_put scatter scatter_add
+        lerp""",
+    Trait.GIVES_INDICES: "argmax argmin argsort max min topk sort multinomial",
+    Trait.SIGMOID: "sigmoid",
+    Trait.PLAIN_SOFTMAX: "softmax",
+    Trait.LOG_SOFTMAX: "log_softmax",
+    Trait.SOFTMAX_KERNEL: "*softmax*",
+    Trait.GIVES_LOGS: "log_softmax log logsumexp log_sigmoid logsigmoid",
+    Trait.TAKES_SCORES: "cross_entropy binary_cross_entropy_with_logits multilabel_soft_margin_loss",
+    Trait.TAKES_LABELS: "nll_loss ctc_loss",
+    Trait.TAKES_FEATURES: "batch_norm layer_norm matmul",
+    Trait.CLASS_LOSS: "cross_entropy nll_loss",
+    Trait.CROSS_ENTROPY: "cross_entropy",
+    Trait.BINARY_LOSS: "binary_cross_entropy*",
+    Trait.DIVERGENCE: "kl_div",
+    Trait.JOINS: "stack cat",
+    Trait.ASSIGNS_ITEM: "setitem",
+    Trait.LOOKS_UP: "embedding",
+    Trait.SELECTS: "where masked_fill getitem masked_select nan_to_num",
+    Trait.REPEATS_NUMBER: "full full_like new_full",
+    Trait.RANDOM: "*rand*",
+    Trait.ZEROS: "zeros",
+    Trait.EMPTY: "*empty*",
+    Trait.DETACHES: "detach data",
+    Trait.DEEP_COPY: "deepcopy",
+    Trait.FLAG_ONLY: "requires_grad",
+    Trait.ADOPTS_STORAGE: "set",
+    Trait.ADOPTS_ARRAY: "from_numpy as_tensor asarray",
+    Trait.GIVES_NUMBERS: "item tolist float",
+    Trait.TO_LIST: "tolist",
+    Trait.TO_FLOAT: "float",
+    Trait.ALSO_IN_MATH: "exp log sqrt sin cos tan tanh log10 log2 log1p",
+    Trait.ONLY_IN_PLACE: "copy fill fill_diagonal random exponential set resize *foreach*",
 }
+"""A `*` stands for any run of characters."""
 
 IN_PLACE_DUNDERS = "setitem iand ior ixor ilshift irshift iadd isub imul idiv ipow imod"
 SPELLINGS = {"rdiv": "div", "rtruediv": "div", "truediv": "div", "rpow": "pow", "rmatmul": "matmul"}
+FROM_NUMPY = "from_numpy"
+"""It cannot be intercepted, so it is looked for in the source."""
 
 SAFE_DERIVATIVES = """
     Add Sub Rsub Mul Neg Addmm Baddbmm Mm Bmm Mv Dot T Transpose Permute View UnsafeView Reshape
@@ -80,3 +153,12 @@ SAFE_DERIVATIVES = """
     LogSoftmax NllLoss MseLoss Convolution Embedding NativeLayerNorm NativeBatchNorm NativeDropout
     SafeSoftmax MaxPool2DWithIndices AvgPool2D MaskedFill Where Clamp MkldnnRnnLayer"""
 """Backward nodes, without their `Backward0`, that give NaN or Inf only by overflow or when given some."""
+
+
+# For fixes: another function or layer that takes the same arguments.
+LOG_FORMS = {"softmax": "log_softmax", "Softmax": "LogSoftmax"}
+BINARY_FORMS = {"cross_entropy": "binary_cross_entropy_with_logits", "CrossEntropyLoss": "BCEWithLogitsLoss"}
+PROBABILITY_FORMS = {
+    "binary_cross_entropy_with_logits": "binary_cross_entropy",
+    "BCEWithLogitsLoss": "BCELoss",
+}

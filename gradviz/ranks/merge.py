@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gradviz.model.findings import WORST_FIRST, Finding
 from gradviz.model.history import History
 from gradviz.model.trace import Status, TraceData
-from gradviz.ranks.received import MAY_BE_RECEIVED, lost_a_peer, may_be_received
+from gradviz.ranks.received import MAY_BE_RECEIVED, is_a_lost_peer, lost_a_peer, may_be_received
 
 _NO_BIRTH = "no rank that left a trace saw these values being born, so the rank that made them is unknown"
 _WORST_STATUS_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "finished")
@@ -55,7 +55,7 @@ class Merge:
             self._overview = preference, trace
         alike: Counter[Hashable] = Counter()
         for position, finding in enumerate(trace.findings):
-            if finding.kind == "autograd-error" and any(map(lost_a_peer, finding.notes)):
+            if is_a_lost_peer(finding):
                 continue
             identity, order = _identity(finding), (finding.step, position, rank)
             alike[identity] += 1
@@ -86,6 +86,7 @@ class Merge:
             blind_spots=self._blind_spots(missing, shown),
             rank=None,
             missing_ranks=missing,
+            failed_rules=tuple({each.kind: each for trace in traces for each in trace.failed_rules}.values()),
         )
 
     def _root_causes(self) -> list[_Cause]:
@@ -112,7 +113,7 @@ class Merge:
                 f"{name_ranks(received_by)} only received these values, as the ranks exchanged tensors"
             )
         has_own_cause = finding.phase == "input" and len(self.ranks) == self._world_size
-        if MAY_BE_RECEIVED in finding.notes and not has_own_cause:
+        if may_be_received(finding) and self._world_size > 1 and not has_own_cause:
             notes.append(_NO_BIRTH)
         notes += [note for note in finding.notes if note != MAY_BE_RECEIVED]
         return replace(

@@ -35,6 +35,25 @@ def receiver(call: Span) -> str:
     return source(call.at(function.value)) if isinstance(function, ast.Attribute) else ""
 
 
+def prefix(call: Span) -> str:
+    """What comes before the last word of the function that a call names, such as "nn."."""
+    return owner + "." if (owner := receiver(call)) else ""
+
+
+def numbers_in(call: Span) -> list[Span]:
+    """The positional arguments that are written out, such as an axis."""
+    return [each for each in call.arguments if isinstance(each.node, ast.Constant | ast.UnaryOp)]
+
+
+def is_bare(call: Span) -> bool:
+    """Whether this calls a method with no arguments."""
+    return (
+        isinstance(call.node, ast.Call)
+        and bool(receiver(call))
+        and not (call.node.args or call.node.keywords)
+    )
+
+
 def keyword(call: Span, name: str) -> Span | None:
     keywords = call.node.keywords if isinstance(call.node, ast.Call) else []
     return next((call.at(each.value) for each in keywords if each.arg == name), None)
@@ -51,6 +70,11 @@ def words_in(span: Span) -> set[str]:
     for node in nodes:
         nodes += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
     return {word for node in nodes if (word := node.arg if isinstance(node, ast.keyword) else _word(node))}
+
+
+def involves(span: Span, *traits: Trait) -> bool:
+    """Whether any name in a node is that of an operator with one of these traits."""
+    return any(operators.operator(word).has(*traits) for word in words_in(span))
 
 
 def is_constant(span: Span | None, value: object) -> bool:

@@ -45,6 +45,8 @@ export interface TraceData {
  * `focus` (the few nodes that explain the finding) and each `node` are ids in `graph`.
  * In a job of several processes, the evidence is that of `rank`. After a merge, `ranks` all had
  * the fault, and `received_by` only got its non-finite values from them.
+ * For the merge, non-finite values that another rank could have sent `may_be_received`, and
+ * `unexplained_error` is an exception whose cause no rule found.
  */
 export interface Finding {
   id: string;
@@ -69,6 +71,8 @@ export interface Finding {
   rank: number | null;
   ranks: number[];
   received_by: number[];
+  may_be_received: boolean;
+  unexplained_error: string;
 }
 /**
  * A span on one line of the user's own code.

@@ -1,6 +1,7 @@
 """Runs a program as a script, traced or not, and reads the answers written into the cases."""
 
 import contextlib
+import importlib
 import io
 import json
 import random
@@ -15,20 +16,6 @@ import gradviz
 from gradviz.verify.edits import apply_edits
 
 CASES = Path(__file__).parents[1] / "cases"
-EXAMPLES = {
-    "inplace-modified": ["next_word_lstm", "detector_input_optimisation", "gan_curve_generator"],
-    "graph-reused": ["stateful_autoencoder", "translator_on_cached_embeddings", "multitask_shared_trunk"],
-    "illegal-inplace": ["detection_head_priors", "grouped_regression_loss"],
-    "nonfinite": ["speech_ctc_padded", "exposure_srgb_curve", "air_quality_tabular"],
-    "loss-misuse": ["speech_ctc_time_axis", "flower_species"],
-    "graph-cut": ["triplet_face_embedder", "smooth_critic"],
-    "zero-gradient": ["attention_pooled_sentiment"],
-    "not-updated": ["configurable_depth_mlp"],
-    "stale-gradient": ["keyword_spotter"],
-    "graph-growth": ["low_rank_image_fit"],
-    "silent-mutation": ["curve_gan_plain_sgd", "gridworld_reinforce"],
-    "autograd-error": ["unreduced_loss"],
-}
 _MARK = re.compile(r"\s*# @(\w+)")
 
 
@@ -57,6 +44,11 @@ def _read(path):
 
 def cases():
     return [_read(path) for path in sorted(CASES.rglob("*.py"))]
+
+
+def declared(kind):
+    """A kind's own test module, which lists its `EXAMPLES` and may list cases as `ADVICE_ONLY`."""
+    return importlib.import_module(f"tests.kinds.rules.test_{kind.replace('-', '_')}")
 
 
 def case(name):

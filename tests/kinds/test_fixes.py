@@ -6,24 +6,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradviz.analysis.rewrites.offer import FAILED
 from tests.kinds import loops
-from tests.kinds.programs import apply, case, cases, run
+from tests.kinds.programs import apply, case, cases, declared, run
 
-ADVICE_ONLY = {
-    "speech_ctc_loud": "its data is badly scaled",
-    "house_price_mlp": "its data is badly scaled",
-    "filter_hypernetwork": "the layer must be called in another way",
-    "keypoint_bin_regressor": "argmax has no differentiable equal",
-    "tabular_adversarial_training": "an integer cast has no differentiable equal",
-    "multiview_scan_classifier": "its NumPy code must be rewritten",
-    "second_fold_old_optimizer": "the model is replaced inside the loop",
-    "lazy_head_built_in_forward": "the layer's size is known only at the first batch",
-    "prototypes_wrapped_again": "the new values may or may not be meant to replace the old",
-    "cleared_after_warmup": "what the condition was meant to do cannot be known",
-    "step_only_in_warmup": "what the condition was meant to do cannot be known",
-    "unreduced_loss": "no rule knows its cause",
-    "layer_norm_of_one_feature": "the intended place of the norm cannot be known",
-    "centred_over_singleton_axis": "the intended axis cannot be known",
-}
 FAULTY = [each for each in cases() if each.expect["kind"]]
 
 
@@ -47,7 +31,7 @@ def test_every_fix_cures(faulty, tmp_path):
     offered = run(faulty.code, tmp_path).alarms[0].fixes
     assert FAILED not in [fix.title for fix in offered]
     fixes = [fix for fix in offered if fix.safety != "advice"]
-    assert bool(fixes) == (faulty.name not in ADVICE_ONLY)
+    assert bool(fixes) == (faulty.name not in getattr(declared(faulty.expect["kind"]), "ADVICE_ONLY", ()))
     for fix in fixes:
         assert fix.edits and fix.effect.endswith("."), fix
         result, moved = train(apply(fix, faulty.code), tmp_path)

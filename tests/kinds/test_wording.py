@@ -1,15 +1,22 @@
-"""The text of each kind, as a user reads it."""
+"""The text of each kind, as a user reads it. Each example has a snapshot file of its own."""
 
 import pytest
+from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from gradviz.kinds import KINDS
-from tests.kinds.programs import EXAMPLES, case, findings_text, run
+from tests.kinds.programs import case, declared, findings_text, run
 
 
-@pytest.mark.parametrize("name", [name for names in EXAMPLES.values() for name in names])
+class TextFile(SingleFileSnapshotExtension):
+    file_extension = "txt"
+    _write_mode = WriteMode.TEXT
+
+
+@pytest.mark.parametrize("name", [name for kind in KINDS for name in declared(kind).EXAMPLES])
 def test_text(name, tmp_path, snapshot):
-    assert findings_text(run(case(name).code, tmp_path), tmp_path) == snapshot
+    assert findings_text(run(case(name).code, tmp_path), tmp_path) == snapshot.use_extension(TextFile)
 
 
-def test_every_kind_has_an_example():
-    assert set(EXAMPLES) == set(KINDS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_has_an_example(kind):
+    assert {case(name).expect["kind"] for name in declared(kind).EXAMPLES} == {kind}

@@ -1,15 +1,15 @@
 import pytest
 from msgspec.structs import replace
 
-from gradviz.kinds.nonfinite.arrivals import UNINITIALISED, WRITTEN_UNSEEN
 from gradviz.model import storage
 from gradviz.model.findings import Finding, PathStop
 from gradviz.model.places import Place
 from gradviz.model.storage import TraceFileError
-from gradviz.model.trace import TraceData
+from gradviz.model.trace import FailedRule, TraceData
 from gradviz.ranks import folders
 from gradviz.ranks.merge import name_ranks
 from gradviz.ranks.process import Process
+from gradviz.ranks.received import MAY_BE_RECEIVED
 from gradviz.render.summary import is_all_clear
 from gradviz.render.text import render_text
 
@@ -28,11 +28,11 @@ def nan(step, line=5, phase="forward", count=1):
 
 
 def arrival(step):
-    return nan(step, line=9, phase="backward", count=None)
+    return replace(nan(step, line=9, phase="backward", count=None), may_be_received=True)
 
 
-def bad_input(step, cause, line=7):
-    return replace(nan(step, line, phase="input"), title=f"`x` holds NaN: {cause}")
+def bad_input(step, line=7, unseen=True):
+    return replace(nan(step, line, phase="input"), may_be_received=unseen)
 
 
 @pytest.fixture
@@ -84,18 +84,31 @@ def test_ranks_that_made_a_nan_are_told_from_those_that_received_it(save, merge)
 
 
 def test_values_that_arrive_in_the_forward_pass_are_received_but_bad_data_is_not(save, merge):
-    save(0, bad_input(4, WRITTEN_UNSEEN.cause))
+    save(0, bad_input(4))
     save(1, nan(4))
-    save(2, bad_input(4, UNINITIALISED.cause, line=8))
-    save(3, bad_input(4, "it came in with the data", line=2))
+    save(2, bad_input(4, line=8))
+    save(3, bad_input(4, line=2, unseen=False))
     assert blame(merge()) == [(5, 1, (1,), (0, 2)), (2, 3, (3,), ())]
 
 
 def test_uninitialised_memory_that_no_rank_filled_is_the_maker(save, merge):
     save(0, arrival(4), world_size=2)
-    save(1, bad_input(4, UNINITIALISED.cause), world_size=2)
+    save(1, bad_input(4), world_size=2)
     assert blame(merge()) == [(7, 1, (1,), (0,))]
     assert "unknown" not in render_text(merge())
+
+
+def test_a_trace_from_before_the_field_is_merged_by_its_note(save, merge):
+    save(0, replace(nan(4, line=9), notes=(MAY_BE_RECEIVED,)), world_size=2)
+    save(1, nan(4), world_size=2)
+    assert blame(merge()) == [(5, 1, (1,), (0,))]
+
+
+def test_a_rule_that_failed_on_any_rank_has_failed_in_the_merge(save, merge):
+    failed = (FailedRule(kind="graph-cut", fault="KeyError"),)
+    for rank in range(4):
+        save(rank, failed_rules=failed if rank > 1 else ())
+    assert merge().failed_rules == failed
 
 
 def test_a_nan_that_was_made_later_does_not_explain_an_earlier_one(save, merge):
@@ -131,9 +144,13 @@ def test_what_an_earlier_job_left_in_the_folder_is_not_merged(earlier, save, mer
     assert "1 trace from an earlier job" in render_text(merge())
 
 
-def test_the_first_failure_is_the_job_s_error_and_a_lost_peer_is_no_finding(save, merge):
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_first_failure_is_the_job_s_error_and_a_lost_peer_is_no_finding(is_old, save, merge):
     lost = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:4741"
-    save(0, replace(finding("autograd-error"), notes=(lost,)), status="failed", error=lost, seconds=7.0)
+    found = replace(
+        finding("autograd-error"), **{"notes": (lost,)} if is_old else {"unexplained_error": lost}
+    )
+    save(0, found, status="failed", error=lost, seconds=7.0)
     save(3, status="failed", error="OSError: later", seconds=9.0)
     save(1, status="failed", error="KeyError: 'label'", seconds=8.0)
     save(2, status="running")

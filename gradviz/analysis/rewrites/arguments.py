@@ -1,15 +1,15 @@
 """Edits to what a call is given."""
 
-import ast
-
+from gradviz import operators
 from gradviz.analysis.constructions import constructions
 from gradviz.analysis.rewrites.locate import definitions
 from gradviz.analysis.rewrites.offer import safe
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Site, Value
 from gradviz.source import flow
 from gradviz.source.edits import Patch
-from gradviz.source.search import keyword, reads
+from gradviz.source.search import keyword, numbers_in, reads
 from gradviz.source.syntax import Span
 
 
@@ -23,13 +23,14 @@ def not_reentrant(site: Site) -> Fix:
 def detach_for(statement: Span, variable: Span, patch: Patch) -> None:
     """Detaches a variable wherever a statement's value depends on it."""
     for use in {use for part in flow.sources(statement) for use in reads(part, variable.text)}:
-        if not variable.statement.contains(use) and not use.parent.text.endswith(".detach"):
+        method = operators.operator(getattr(use.parent.node, "attr", ""))
+        if not variable.statement.contains(use) and not method.has(Trait.DETACHES):
             patch.append(use, ".detach()")
 
 
 def set_axis(value: Value, axis: int, patch: Patch) -> None:
     for call in definitions(value):
-        numbers = [arg for arg in call.arguments if isinstance(arg.node, ast.Constant | ast.UnaryOp)]
+        numbers = numbers_in(call)
         if numbers and not keyword(call, "dim"):
             patch.replace(numbers[-1], str(axis))
         else:

@@ -1,7 +1,6 @@
 """Finds the code that a fix is to edit, and gives the fix up if it is not there."""
 
 import ast
-import re
 
 from gradviz.analysis import naming
 from gradviz.analysis.constructions import constructions
@@ -9,7 +8,7 @@ from gradviz.analysis.rewrites.offer import need, require
 from gradviz.model.records import Site, Value
 from gradviz.source import flow, names
 from gradviz.source.edits import NoEdit
-from gradviz.source.search import called, calls_in, following
+from gradviz.source.search import called, calls_in, following, index_of
 from gradviz.source.syntax import Span, innermost, span_of
 
 
@@ -26,6 +25,11 @@ def own_call(value: Value) -> Span:
 
 def operand(value: Value, position: int) -> Span:
     return need(names.argument(value.site, position))
+
+
+def own_operand(value: Value, position: int = 0) -> Span:
+    own_call(value)
+    return operand(value, position)
 
 
 def argument(call: Span, position: int = 0) -> Span:
@@ -59,12 +63,11 @@ def stored_items(statement: Span, kept: Value) -> list[Span]:
     node = stored.node
     if isinstance(node, ast.Tuple | ast.List | ast.Dict):
         items = node.values if isinstance(node, ast.Dict) else node.elts
-    elif isinstance(node, ast.Call) and re.match("[A-Z]|dict$", called(stored)):
+    elif isinstance(node, ast.Call) and (called(stored)[:1].isupper() or called(stored) == "dict"):
         items = [*node.args, *(each.value for each in node.keywords)]
     else:
         return [stored]
-    made = naming.spans_of(kept.site)
-    known = {target.text for span in made for target in names.targets(span.statement)}
+    made, known = naming.spans_of(kept.site), naming.assigned_at(kept.site)
     found = [span for span in map(statement.at, items) if span.text in known or span in made]
     require(found)
     return found
@@ -74,12 +77,7 @@ def torch_name(site: Site) -> str:
     """`torch`, if the code at a site can use that name."""
     document = call_at(site).document
     candidates = [document] if document.file else naming.documents_near(site)
-    require(
-        any(
-            re.search(r"^\s*import .*\btorch(\.\w+)*\s*(,|$|#)", each.code, re.MULTILINE)
-            for each in candidates
-        )
-    )
+    require(any("torch" in index_of(each).modules for each in candidates))
     return "torch"
 
 
@@ -87,10 +85,7 @@ def layer_constructions(value: Value) -> list[Span]:
     """Where the layer that made a call was built; all of its class if its name does not tell."""
     module = need(value.module)
     calls = constructions(module.kind, value.site)
-    word = names.last_word(module.name or "")
-    named = [
-        call for call in calls if any(names.last_word(t.text) == word for t in names.targets(call.statement))
-    ]
+    named = [call for call in calls if names.stored_as(module.name or "", call.statement)]
     require(calls)
     return named or calls
 

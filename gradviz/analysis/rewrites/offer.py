@@ -1,6 +1,6 @@
 """How fixes are tried: each attempt either gives an edit, or gives up on code that it does not know."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from gradviz.model.places import Fix
@@ -50,6 +50,10 @@ def need(found: T | None) -> T:
     if found is None:
         raise NoEdit
     return found
+
+
+def first_of(found: Iterable[T]) -> T:
+    return need(next(iter(found), None))
 
 
 def require(condition: object) -> None:

@@ -8,16 +8,17 @@ from gradviz.analysis import carriers, lineage, naming, words
 from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.rewrites import recompute
 from gradviz.analysis.rewrites.locate import call_at, step_after, stored_items
-from gradviz.analysis.rewrites.offer import changing, need, offers, require, safe
+from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.model.facts import BackwardNode, BackwardPass
 from gradviz.model.places import Fix
 from gradviz.model.records import Holding, Leaf
 from gradviz.source import edits, names
 from gradviz.source.edits import NoEdit, Patch
-from gradviz.source.search import called, calls_in, following, keyword, reads, receiver
+from gradviz.source.search import called, calls_in, following, is_constant, keyword, parts, reads, receiver
 from gradviz.source.syntax import Span, span_of
 
 WINDOW = 4
+MAX_NESTING = 16
 _RESET = " Before you run this cell again, run the one that first sets the state, to drop its dead graph."
 
 
@@ -45,19 +46,13 @@ def _truncate(backward: BackwardPass, found: list[Carrier]) -> Fix:
     if early and loop is not None and isinstance(loop.node, ast.For | ast.While):
         patch.insert_before(loop.at(loop.node.body[0]), lines)
     else:
-        stores = [
-            span.statement for each in found for span in each.spans if span.statement in following(statement)
-        ]
+        stores = {span.statement for each in found for span in each.spans} & set(following(statement))
         last = max([step_after(statement) or statement, *stores], key=lambda span: span.node.lineno)
         patch.insert_after(last, lines)
     extras = _tidy(backward, patch)
-    return changing(
-        patch,
-        f"Detach {words.listed_code(each.name for each in found)} {'before' if early else 'after'} "
-        f"each step{extras}",
-        "The state's values carry on from batch to batch, and gradients stop at the boundary."
-        + (_RESET if outlives and not early else ""),
-    )
+    title = f"Detach {carriers.listed(found)} {'before' if early else 'after'} each step{extras}"
+    effect = "The state's values carry on from batch to batch, and gradients stop at the boundary."
+    return changing(patch, title, effect + (_RESET if outlives and not early else ""))
 
 
 def _outlives_the_cell(statement: Span, found: list[Carrier]) -> bool:
@@ -65,20 +60,16 @@ def _outlives_the_cell(statement: Span, found: list[Carrier]) -> bool:
     loop = statement.loop
     known = (name for each in found for name in each.aliases)
     bound = (binding for name in known for binding in names.bindings(name, [statement.document]))
-    return statement.document.cell is not None and all(
-        loop is not None and loop.contains(each) for each in bound
-    )
+    return statement.document.cell is not None and all(loop and loop.contains(each) for each in bound)
 
 
 def _starts_as_tensor(backward: BackwardPass, found: list[Carrier]) -> bool:
-    nearby = list(naming.documents_near(backward.site))
+    nearby = naming.documents_near(backward.site)
     for carrier in found:
         starts = [each for each in names.bindings(carrier.name, nearby) if not reads(each, carrier.name)]
-        if not any(
-            each.scope is each.tree.root or getattr(each.scope, "name", "") == "__init__" for each in starts
-        ):
-            return False
-        if any("None" in each.text for each in starts):
+        is_set_up = any(each.scope is each.tree.root or each.function_name == "__init__" for each in starts)
+        values = (each.at(names.value_of(each.node) or each.node) for each in starts)
+        if not is_set_up or any(is_constant(part, None) for value in values for part in parts(value)):
             return False
     return True
 
@@ -86,30 +77,22 @@ def _starts_as_tensor(backward: BackwardPass, found: list[Carrier]) -> bool:
 def _train_across(backward: BackwardPass, found: list[Carrier]) -> Fix:
     statement, lines = _detaching(backward, found)
     call, step, loop = call_at(backward.site), need(step_after(statement)), need(statement.loop)
-    require(
-        call.statement == statement
-        and called(call) == "backward"
-        and statement.tree.parents[statement.node] is loop.node
-    )
+    require(call.statement == statement and called(call) == "backward" and statement.parent == loop)
     require(not any(span.statement in following(step) for each in found for span in each.spans))
     require(not any(each.value.op.in_place for each in found))  # later batches would overwrite what is saved
     optimizer = receiver(calls_in([step], "step")[0])
-    require(isinstance(step.node, ast.Expr) and not reads(loop, "waiting") and "scale" not in receiver(call))
+    require(isinstance(step.node, ast.Expr) and not reads(loop, "waiting") and not calls_in([call], "scale"))
     between = following(statement)[: following(statement).index(step) + 1]
-    clear = (
-        ""
-        if calls_in(statement.block[: statement.block.index(statement)], "zero_grad")
-        else f"{optimizer}.zero_grad()\n"
-    )
+    is_cleared = calls_in(statement.block[: statement.block.index(statement)], "zero_grad")
+    clear = "" if is_cleared else f"{optimizer}.zero_grad()\n"
     update = "".join(map(edits.lines_of, between))
     body = f"{clear}(sum(waiting) / len(waiting)).backward()\n{update}{lines}waiting = []\n"
     indented = textwrap.indent(body, edits.indent_unit(statement.document))
     patch = Patch()
     outermost = [each for each in loop.enclosing if isinstance(each.node, ast.For | ast.While)][-1]
     patch.insert_before(outermost, "waiting = []")
-    patch.replace_lines(
-        statement, step, f"waiting.append({receiver(call)})\nif len(waiting) == {WINDOW}:\n{indented}"
-    )
+    waiting = f"waiting.append({receiver(call)})\nif len(waiting) == {WINDOW}:\n{indented}"
+    patch.replace_lines(statement, step, waiting)
     effect = (
         f"Gradients reach back up to {WINDOW} batches; there is one step for every {WINDOW}, "
         "with that much more memory, and the last few may be left over."
@@ -142,6 +125,7 @@ def _holding(carrier: Carrier, span: Span, code: object) -> Holding | None:
 
 
 def _detached(name: str, nesting: tuple[str, ...]) -> str:
+    require(len(nesting) <= MAX_NESTING)
     if not nesting:
         return f"{name}.detach()"
     item = "part" if len(nesting) == 1 else "parts" if len(nesting) == 2 else "group"
@@ -163,11 +147,8 @@ def _tidy(backward: BackwardPass, patch: Patch) -> str:
         extras += "; drop `retain_graph`"
     step, loop = step_after(statement), statement.loop
     if step and loop and isinstance(step.node, ast.Expr) and only_pass and not calls_in([loop], "zero_grad"):
-        outside = [
-            each
-            for each in loop.statement.block
-            if isinstance(each.node, ast.Expr) and calls_in([each], "zero_grad")
-        ]
+        calls = [each for each in loop.statement.block if isinstance(each.node, ast.Expr)]
+        outside = [each for each in calls if calls_in([each], "zero_grad")]
         if outside:
             patch.delete(outside[0])
             patch.insert_before(statement, edits.lines_of(outside[0]))
@@ -217,17 +198,10 @@ def _stands_for_parameters(found: list[Carrier], direct: set[Leaf]) -> bool:
 def _detach_once(backward: BackwardPass, found: list[Carrier]) -> Fix:
     patch = Patch()
     for carrier in found:
-        require(carrier.spans)
-        target = carrier.spans[0]
+        target = first_of(carrier.spans)
         node = target.statement.node
-        nesting = next(
-            (
-                each.nesting
-                for each in carrier.value.holdings
-                if names.last_word(each.name) == names.last_word(target.text)
-            ),
-            (),
-        )
+        word = names.last_word(target.text)
+        nesting = next((h.nesting for h in carrier.value.holdings if names.last_word(h.name) == word), ())
         if isinstance(node, ast.Assign) and node.targets[0] is target.node and not nesting:
             patch.append(target.at(node.value), ".detach()")
         elif isinstance(node, ast.Expr):
@@ -236,14 +210,10 @@ def _detach_once(backward: BackwardPass, found: list[Carrier]) -> Fix:
         else:
             patch.insert_after(target.statement, f"{target.text} = {_detached(target.text, nesting)}")
     extras = _tidy(backward, patch)
-    named = words.listed_code(each.name for each in found)
-    effect = (
-        f"{named} {words.agreeing(found, 'is', 'are')} then fixed data, "
-        f"and this loss does not train what made {words.agreeing(found, 'it', 'them')}."
-    )
-    return changing(
-        patch, f"Detach {named} once, where {words.agreeing(found, 'it is', 'they are')} made{extras}", effect
-    )
+    named, (it, are) = carriers.listed(found), ("it", "is") if len(found) == 1 else ("they", "are")
+    made = words.agreeing(found, "it", "them")
+    effect = f"{named} {are} then fixed data, and this loss does not train what made {made}."
+    return changing(patch, f"Detach {named} once, where {it} {are} made{extras}", effect)
 
 
 def _recompute(backward: BackwardPass, found: list[Carrier]) -> Fix:
@@ -251,6 +221,5 @@ def _recompute(backward: BackwardPass, found: list[Carrier]) -> Fix:
     for carrier in found:
         recompute.in_every_step(carrier, backward, patch)
     extras = _tidy(backward, patch)
-    named = words.listed_code(each.name for each in found)
     effect = "Every step then builds its own graph, and the parameters behind it go on learning."
-    return safe(patch, f"Compute {named} in every step{extras}", effect)
+    return safe(patch, f"Compute {carriers.listed(found)} in every step{extras}", effect)

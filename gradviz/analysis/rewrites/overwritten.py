@@ -3,13 +3,13 @@
 import ast
 from functools import partial
 
-from gradviz import operators
 from gradviz.analysis import lineage, naming, timelines, words
 from gradviz.analysis.drawing import saved_value
 from gradviz.analysis.rewrites import out_of_place
 from gradviz.analysis.rewrites.locate import call_at, side_by_side
 from gradviz.analysis.rewrites.offer import changing, need, offers, require, safe
 from gradviz.model.facts import BackwardNode, BackwardPass, Saved
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Value, Write
 from gradviz.source import edits, names
@@ -21,7 +21,7 @@ Conflict = tuple[BackwardNode, Saved, Write]
 
 
 def for_conflict(backward: BackwardPass, node: BackwardNode, saved: Saved, write: Write) -> tuple[Fix, ...]:
-    """Cures every such conflict in the graph at once, so that the next run does not fail on the next one."""
+    """Mends every such conflict in the graph at once, so that the next run does not fail on the next one."""
     conflicts = [(node, saved, write)] + [
         (other, each, later[0])
         for other in backward.nodes
@@ -32,25 +32,19 @@ def for_conflict(backward: BackwardPass, node: BackwardNode, saved: Saved, write
     if write.optimizer is not None:
         return offers(move)
     if saved.leaf is not None:
-        return offers(copy) if "embedding" in write.op.family else offers(move, copy)
+        return offers(copy) if write.op.has(Trait.RENORMS_TABLE) else offers(move, copy)
     if write.unversioned:
         return offers(copy, move, most=1)
     return offers(partial(_write_elsewhere, backward, conflicts), copy, move)
 
 
 def _write_elsewhere(backward: BackwardPass, conflicts: list[Conflict]) -> Fix:
-    patch, used = Patch(), lineage.ancestors(backward.roots)
-    for write in {write.site: write for *_, write in conflicts}.values():
-        result = need(write.result)
+    results = {write.site: need(write.result) for *_, write in conflicts}
+    for value in lineage.walk(backward.roots):
         # When the tensor that it is a view of goes on to be used, the write is meant to reach it.
-        require(
-            not any(
-                value.serial == result.serial + 1 and result in value.inputs[1:] and value.site is result.site
-                for value in used
-            )
-        )
-        out_of_place.rewrite(result, patch)
-    return safe(patch, "Make a new tensor in place of the write")
+        result = results.get(value.site)
+        require(not (result and value.serial == result.serial + 1 and result in value.inputs[1:]))
+    return out_of_place.for_writes(results.values())
 
 
 def _save_copies(conflicts: list[Conflict]) -> Fix:
@@ -72,10 +66,7 @@ def _saved_expression(saver: Value, saved: Saved) -> Span:
     """The expression to copy so that what a call saves is not what is written later."""
     own, call = saved_value(saved, saver), call_at(saver.site)
     if own is saver or saved.slot.startswith("result"):
-        require(
-            isinstance(call.node, ast.Call | ast.BinOp)
-            and not isinstance(call.tree.parents[call.node], ast.Expr)
-        )
+        require(isinstance(call.node, ast.Call | ast.BinOp) and not isinstance(call.parent.node, ast.Expr))
         return call
     known = {names.last_word(name) for name in (*saved.names, saved.leaf and saved.leaf.name) if name}
     operands = [each for position in range(4) if (each := names.argument(saver.site, position))]
@@ -98,10 +89,9 @@ def _write_later(backward: BackwardPass, saved: Saved, write: Write) -> Fix:
     between = later[: later.index(needing)]
     stepper = next((receiver(call) for call in calls_in([update], "step")), None)
     owner = (saved.leaf and saved.leaf.name) or ""
+    clearing = calls_in(between, "zero_grad")
     cleared = [
-        call
-        for call in calls_in(between, "zero_grad")
-        if receiver(call) == stepper or owner.startswith(receiver(call) + ".")
+        call for call in clearing if receiver(call) == stepper or owner.startswith(receiver(call) + ".")
     ]
     patch.delete(update)
     if any(receiver(call) == stepper for call in calls_in(following(needing), "step")):
@@ -112,9 +102,7 @@ def _write_later(backward: BackwardPass, saved: Saved, write: Write) -> Fix:
     require(not cleared)
     patch.insert_after(needing, edits.lines_of(update))
     call = call_at(backward.site)
-    from_gradients = write.optimizer is not None or any(
-        value.op is operators.GRADIENT for value in lineage.ancestors(filter(None, [write.result]))[:16]
-    )
+    from_gradients = write.optimizer or lineage.is_from_gradient(filter(None, [write.result]))
     reached = any(node.leaf is saved.leaf for node in backward.nodes)
     if from_gradients and reached and not keyword(call, "inputs"):
         patch.set_keyword(call, "inputs", _other_parameters(backward, needing, owner))

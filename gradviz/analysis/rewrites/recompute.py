@@ -7,10 +7,11 @@ from gradviz.analysis import lineage, naming
 from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.rewrites.offer import need, require
 from gradviz.model.facts import BackwardPass
+from gradviz.model.operators import Trait
 from gradviz.model.records import NO_NODE
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
-from gradviz.source.search import following, parts, reads
+from gradviz.source.search import calls_in, following, involves, parts, reads, words_in
 from gradviz.source.syntax import Span, statements
 
 
@@ -28,10 +29,10 @@ def _forget_memo(span: Span, patch: Patch) -> bool:
     """Removes a caching decorator, or an `if` that runs a call only the first time."""
     decorators = span.scope.decorator_list if isinstance(span.scope, ast.FunctionDef) else []
     for decorator in map(span.at, decorators):
-        if "cached_property" in decorator.text:
+        if "cached_property" in words_in(decorator):
             patch.replace(decorator, "property")
             return True
-        if "cache" in decorator.text:
+        if any("cache" in word for word in words_in(decorator)):
             patch.delete_line(decorator)
             return True
     guard = span.statement.parent
@@ -39,11 +40,18 @@ def _forget_memo(span: Span, patch: Patch) -> bool:
     if (
         not isinstance(guard.node, ast.If)
         or guard.node.orelse
-        or not any(word in guard.text for word in stored)
+        or stored.isdisjoint(_keys(guard.at(guard.node.test)))
     ):
         return False
     patch.replace_lines(guard, guard, "".join(edits.lines_of(guard.at(each)) for each in guard.node.body))
     return True
+
+
+def _keys(test: Span) -> set[str]:
+    """The names in a test, with those that it spells as strings, as for `hasattr`."""
+    return words_in(test) | {
+        str(part.node.value) for part in parts(test) if isinstance(part.node, ast.Constant)
+    }
 
 
 def _move_down(carrier: Carrier, backward: BackwardPass, patch: Patch) -> None:
@@ -59,15 +67,14 @@ def _move_down(carrier: Carrier, backward: BackwardPass, patch: Patch) -> None:
     early = [each for each in following(made) if apart or (each.node.end_lineno or 0) < top.node.lineno]
     early = [each for each in early if not isinstance(each.node, ast.FunctionDef | ast.ClassDef)]
     require(not any(reads(each, name) for each in (*early, header) if each))
-    moved = {made}
+    moved, block = {made}, set(made.block)
     for value in lineage.ancestors([carrier.value], lambda value: value.first_node != NO_NODE):
         if value.first_node != NO_NODE and value.op is not operators.OUTSIDE:
-            moved.update(
-                span.statement for span in naming.spans_of(value.site) if span.statement in made.block
-            )
+            spans = naming.spans_of(value.site)
+            moved.update(span.statement for span in spans if span.statement in block)
     ordered = sorted(moved, key=lambda statement: statement.node.lineno)
     for statement in ordered:
-        makes_leaf = "Parameter" in statement.text or "requires_grad" in statement.text
+        makes_leaf = calls_in([statement], "Parameter") or involves(statement, Trait.FLAG_ONLY)
         require(isinstance(statement.node, ast.Assign) and not makes_leaf)
         patch.delete(statement)
     patch.insert_before(top, "".join(map(edits.lines_of, ordered)))
@@ -88,16 +95,13 @@ def _repeated_body(use: Span, made: Span) -> Span | None:
 
 def _inline(target: Span, patch: Patch) -> None:
     """Replaces the uses of an attribute by the expression that its constructor assigned."""
-    owner = target.at(
-        need(next((node for node in target.ancestors() if isinstance(node, ast.ClassDef)), None))
-    )
+    owner = target.at(need(target.owner))
     value, uses = need(target.statement.part("value")), reads(owner, target.text)
     variables = {part.text for part in parts(value) if isinstance(part.node, ast.Name)}
     require(uses and target.text.startswith("self.") and variables <= {"self", "torch", "F", "math"})
-    outside = (
-        part for each in statements(target.document) if not owner.contains(each) for part in parts(each)
-    )
-    if not any(part.text.endswith("." + names.last_word(target.text)) for part in outside):
+    word = names.last_word(target.text)
+    outside = (each for each in statements(target.document) if not owner.contains(each))
+    if not any(getattr(part.node, "attr", "") == word for each in outside for part in parts(each)):
         patch.delete(target.statement)
     for use in uses:
         patch.replace(use, edits.atom(value))

@@ -6,10 +6,9 @@ from functools import lru_cache
 from gradviz import operators
 from gradviz.analysis import lineage
 from gradviz.model.facts import BackwardPass
+from gradviz.model.operators import Trait
 from gradviz.model.records import NO_NODE, Leaf, Site, Value
 from gradviz.source import flow, names
-
-_REENTRIES = operators.FROM_PYTHON | {"input", "full", "full_like", "new_full"}
 
 
 def is_cut(value: Value) -> bool:
@@ -33,20 +32,15 @@ def behind(starts: Iterable[Value], backward: BackwardPass) -> list[Value]:
     found = lineage.ancestors(starts)
     seen = set(found)
     for value in found:
-        if (
-            value.op.family in _REENTRIES
-            and not value.inputs
-            and not (value.leaf and value.leaf.is_parameter)
-        ):
+        is_entry = value.op is operators.OUTSIDE or value.op.has(Trait.FROM_PYTHON, Trait.REPEATS_NUMBER)
+        if is_entry and not value.inputs and not lineage.is_parameter(value):
             escapes = (e for e in backward.escapes if e.serial < value.serial and e not in seen)
             linked = lineage.ancestors(e for e in escapes if _feeds(e.site, value.site, _position(value)))
             found += [each for each in linked if each not in seen]
             seen.update(linked)
     all_cuts = sorted(filter(is_cut, found), key=lambda cut: cut.serial)
     # A cut whose surroundings still had a graph, as in a straight-through estimator, lost nothing.
-    bypassed = set(
-        lineage.ancestors(source for cut in all_cuts for source in cut.inputs if source.requires_grad)
-    )
+    bypassed = set(lineage.walk(source for cut in all_cuts for source in cut.inputs if source.requires_grad))
     return sorted(all_cuts, key=lambda cut: ("bool" in str(cut.dtype), is_discrete(cut), cut in bypassed))
 
 
@@ -54,14 +48,11 @@ def behind_numbers(backward: BackwardPass) -> list[Value]:
     """The cuts behind plain numbers that went into any call of the graph, as in `x * math.exp(p)`."""
     latest = {value.site: value for value in reversed(lineage.ancestors(backward.roots)) if value.inputs}
     escapes = {escape.site: escape for escape in backward.escapes if behind([escape], backward)}
-    used = (
-        escape
-        for escape in escapes.values()
-        if any(
-            value.serial > escape.serial and _feeds(escape.site, site, None) for site, value in latest.items()
-        )
-    )
-    return behind(used, backward)
+
+    def is_used(escape: Value) -> bool:
+        return any(v.serial > escape.serial and _feeds(escape.site, site, None) for site, v in latest.items())
+
+    return behind(filter(is_used, escapes.values()), backward)
 
 
 def _position(value: Value) -> int | None:
@@ -70,9 +61,8 @@ def _position(value: Value) -> int | None:
 
 @lru_cache(maxsize=1024)
 def _feeds(origin: Site, use: Site, position: int | None) -> bool:
-    return bool(use.frames) and flow.feeds(
-        origin, use, None if position is None else names.argument(use, position)
-    )
+    expression = None if position is None else names.argument(use, position)
+    return bool(use.frames) and flow.feeds(origin, use, expression)
 
 
 def leaves_behind(cut: Value) -> list[Leaf]:
@@ -85,9 +75,8 @@ def is_set_up(cut: Value, backward: BackwardPass) -> bool:
     """Parameters that are made from others once, before training, are a new model and not a cut."""
     if cut.step and cut in backward.recent:
         return False
-    direct = lineage.ancestors(backward.roots, lambda value: not (value.leaf and value.leaf.is_parameter))
-    makes_parameter = cut.leaf is not None and cut.leaf.is_parameter
-    return makes_parameter or (cut not in direct and cut in lineage.ancestors(backward.roots))
+    direct = lineage.walk(backward.roots, lambda value: not lineage.is_parameter(value))
+    return lineage.is_parameter(cut) or (cut not in direct and cut in lineage.walk(backward.roots))
 
 
 def restarts(cut: Value, backward: BackwardPass) -> Iterator[Value]:
@@ -99,4 +88,4 @@ def restarts(cut: Value, backward: BackwardPass) -> Iterator[Value]:
 
 def revival(cut: Value, backward: BackwardPass) -> Value | None:
     """The call after a cut that made the result require grad again."""
-    return next((each for each in restarts(cut, backward) if each.leaf and not each.leaf.is_parameter), None)
+    return next((each for each in restarts(cut, backward) if not lineage.is_parameter(each)), None)

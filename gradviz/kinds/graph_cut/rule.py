@@ -1,4 +1,3 @@
-import ast
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,17 +7,24 @@ from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
 from gradviz.kinds.graph_cut import causes, cuts, dead_terms
+from gradviz.kinds.graph_cut.causes import Cut
 from gradviz.kinds.graph_cut.fixes import for_cut
 from gradviz.model.facts import BackwardPass, End, Fact, Update
 from gradviz.model.findings import Finding
-from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.operators import Trait
+from gradviz.model.records import Leaf, Value
 from gradviz.model.steps import Detail
 from gradviz.report import Evidence, Report, Symptom, raised
 from gradviz.source import names, places
-from gradviz.source.syntax import Span, location, statements
+from gradviz.source.syntax import location
 
 STEPS_WITHOUT_GRADIENT = 3
 _HIDING = "setting `requires_grad=True` on the loss would hide the error, and nothing would learn"
+_REVIVED = (
+    "`requires_grad=True` after the cut only hides the error: it starts a new graph, "
+    "with no link to the old one"
+)
+_FREEZE = "if these parameters are meant to stay fixed, freeze them with `requires_grad_(False)`"
 
 
 @dataclass(slots=True)
@@ -32,11 +38,13 @@ class _Starving:
 
 
 class Harm(NamedTuple):
-    """What a cut does, and to whom. `total` is the sum that a dead term goes into."""
+    """What a cut leaves without a gradient. `total` is the sum that a dead `term` goes into."""
 
-    consequence: str
-    names: list[str]
+    starved: list[str]
+    loss: str | None = None
+    term: str | None = None
     total: Value | None = None
+    are_parameters: bool = True
 
 
 class GraphCut(Rule):
@@ -100,14 +108,8 @@ class GraphCut(Rule):
 
     def _find_dead_terms(self, backward: BackwardPass) -> None:
         for term in dead_terms.find(backward):
-            starved = naming.leaf_names(
-                leaf for leaf in cuts.leaves_behind(term.cut) if leaf not in self._reached
-            )
-            harm = Harm(
-                f"so the term {words.code(term.name)} adds to the loss and trains nothing",
-                [term.name, *starved],
-                term.total,
-            )
+            starved = (leaf for leaf in cuts.leaves_behind(term.cut) if leaf not in self._reached)
+            harm = Harm(naming.leaf_names(starved), term=term.name, total=term.total)
             build = partial(self._finding, term.cut, harm, backward)
             self.add(_cause(term.cut), build, explains=_new_leaves(term.cut, backward))
 
@@ -137,53 +139,39 @@ class GraphCut(Rule):
             starving.steps += any(leaf.optimizer is fact.optimizer for leaf in trained)
         hidden = not self._updated and any(root.leaf for root in starving.backward.roots)
         if starving.steps >= STEPS_WITHOUT_GRADIENT or (isinstance(fact, End) and (starving.steps or hidden)):
-            starved = naming.leaf_names(trained or leaves)
-            harm = Harm(f"so no gradient reaches {naming.parameters(starved)}", naming.one_per_layer(starved))
+            harm = Harm(naming.one_per_layer(naming.leaf_names(trained or leaves)))
             build = partial(self._finding, starving.cut, harm, starving.backward)
             evidence = None if self.has(cause) else _new_leaves(starving.cut, starving.backward)
             self.add(cause, build, max(starving.steps, 1), evidence)
 
     def _finding(self, cut: Value, harm: Harm, backward: BackwardPass) -> Finding:
-        manner, switch, span = causes.of_cut(cut), causes.grad_switch(cut), causes.blamed_span(cut)
+        cause, switch, span = causes.of_cut(cut), causes.grad_switch(cut), causes.blamed_span(cut)
         source = next(source for source in cut.inputs if source.requires_grad)
         revived, site = cuts.revival(cut, backward), cuts.site_of(cut)
         written = names.abbreviate(span) if span else naming.call_text(site, cut.op.name)
-        notes, cures = [], [manner.cure]
-        if revived is not None:
-            notes.append(
-                "`requires_grad=True` after the cut only hides the error: it starts a new graph, "
-                "with no link to the old one"
-            )
-        elif backward.error is not None and not backward.targets:
-            notes.append(_HIDING)
-        if backward.error is None and harm.total is None:
-            cures.append(
-                "if these parameters are meant to stay fixed, freeze them with `requires_grad_(False)`"
-            )
+        hiding = _REVIVED if revived else _HIDING if backward.error and not backward.targets else None
+        harmed = [*filter(None, [harm.loss, harm.term]), *harm.starved]
         involved = [naming.operand_text(cut, source), naming.name_of(cut), naming.name_of(source)]
-        drawing = Drawing(backward, [cut, *filter(None, [revived])])
+        restart = None if revived is cut else revived
+        drawing = Drawing(backward, [cut, revived])
         return self.finding(
             "warning" if backward.error is None else "error",
-            f"{words.code(written)} {manner.cause}, {harm.consequence}",
+            f"{words.code(written)} {cause.why}, so {_consequence(harm)}",
             places.of_span(span) if span else places.of_site(site, naming.module_of(cut)),
             label="the graph ends here",
             step=backward.step,
-            names=[*harm.names[:1], *involved, *harm.names[1:]],
+            names=[*harmed[:1], *involved, *harmed[1:]],
             related=[
                 switch and naming.mention_span(switch[0], "disabled", "gradients are switched off here"),
-                naming.mention(cut, "cut", "runs without gradients") if manner.tag == "left-off" else None,
-                naming.mention(revived, "revived", "a new graph starts here")
-                if revived and revived is not cut
-                else None,
+                naming.mention(cut, "cut", "runs without gradients") if cause is Cut.LEFT_OFF else None,
+                restart and naming.mention(restart, "revived", "a new graph starts here"),
                 harm.total and naming.mention(harm.total, "loss", "added to the loss as a constant"),
                 naming.mention_site(backward.site, "backward", "backward starts here"),
             ],
-            notes=notes,
-            help=cures,
-            fixes=partial(for_cut, manner.tag, cut, backward, revived),
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(cut),
-            focus=drawing.ids_of([source, cut, revived, *backward.roots]),
+            notes=[hiding],
+            help=[cause.advice, None if backward.error or harm.total else _FREEZE],
+            fixes=partial(for_cut, cause, cut, backward, revived),
+            **drawing.showing([cut], [source, cut, revived, *backward.roots]),
         )
 
     def _unseen_cut(self, backward: BackwardPass, has_no_graph: bool) -> Finding:
@@ -205,28 +193,22 @@ class GraphCut(Rule):
 
     def _nothing_trainable(self, backward: BackwardPass, root: Value) -> Finding:
         sources = [value for value in lineage.ancestors([root]) if not value.inputs]
-        frozen = [value for value in sources if value.op.family == "requires_grad"]
-        span = None if frozen else _last_freeze(backward.site)
+        frozen = [value for value in sources if value.op.has(Trait.FLAG_ONLY)]
+        span = None if frozen else causes.last_freeze(backward.site)
         weights = [value.names[0] for value in sources if value.names and (value.module or value in frozen)]
         loss = naming.text_of(root)
         drawing = Drawing(backward, frozen)
         return self.finding(
             "error",
             f"nothing that {words.code(loss)} was computed from requires grad",
-            naming.place_of(frozen[-1])
-            if frozen
-            else places.of_span(span)
-            if span
-            else naming.place_of(root),
+            places.of_span(span) if span else naming.place_of(frozen[-1] if frozen else root),
             label="frozen here" if frozen or span else "has no graph",
             step=backward.step,
             names=[loss, *naming.one_per_layer(weights)],
             related=[naming.mention_site(backward.site, "backward", "backward starts here")],
             notes=[_HIDING],
             help=["call `requires_grad_(True)` on what should be trained, before the forward pass"],
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(root),
-            focus=drawing.ids_of([*frozen[:3], root]),
+            **drawing.showing([root], [*frozen[:3], root]),
         )
 
 
@@ -247,10 +229,7 @@ def _behind_the_loss(backward: BackwardPass) -> tuple[Value, Harm] | None:
     if not dead or not found:
         return None
     cut = min(found, key=lambda cut: not any(leaf.optimizer for leaf in cuts.leaves_behind(cut)))
-    loss = naming.text_of(dead[0])
-    return cut, Harm(
-        f"so {words.code(loss)} has no gradient", [loss, *naming.leaf_names(cuts.leaves_behind(cut))]
-    )
+    return cut, Harm(naming.leaf_names(cuts.leaves_behind(cut)), loss=naming.text_of(dead[0]))
 
 
 def _before_the_targets(backward: BackwardPass) -> tuple[Value, Harm] | None:
@@ -259,18 +238,14 @@ def _before_the_targets(backward: BackwardPass) -> tuple[Value, Harm] | None:
     lost = [target for target in backward.targets if target not in reached]
     for cut in cuts.behind(backward.roots, backward):
         if not set(lost).isdisjoint(lineage.ancestors(cut.inputs)):
-            named = [naming.text_of(target) for target in lost]
-            return cut, Harm(f"so no gradient reaches {words.listed_code(named, 1)}", named)
+            return cut, Harm([naming.text_of(target) for target in lost], are_parameters=False)
     return None
 
 
-def _last_freeze(site: Site) -> Span | None:
-    for document in naming.documents_near(site):
-        for statement in reversed(statements(document)):
-            simple = isinstance(statement.node, ast.Assign | ast.Expr)
-            if simple and any(
-                text in statement.text.replace(" ", "")
-                for text in (".requires_grad=False", "requires_grad_(False)")
-            ):
-                return statement
-    return None
+def _consequence(harm: Harm) -> str:
+    if harm.loss:
+        return f"{words.code(harm.loss)} has no gradient"
+    if harm.term:
+        return f"the term {words.code(harm.term)} adds to the loss and trains nothing"
+    named = naming.parameters(harm.starved) if harm.are_parameters else words.listed_code(harm.starved, 1)
+    return f"no gradient reaches {named}"

@@ -1,24 +1,34 @@
 """Fixes for two backward passes through one graph."""
 
 import ast
+from collections.abc import Iterable
 from functools import partial
 
 from msgspec.structs import replace
 
 from gradviz import operators
-from gradviz.analysis import lineage, naming, words
+from gradviz.analysis import carriers, lineage
 from gradviz.analysis.carriers import Carrier
+from gradviz.analysis.rewrites import old_graphs
 from gradviz.analysis.rewrites.arguments import detach_for, not_reentrant
 from gradviz.analysis.rewrites.locate import call_at, side_by_side
 from gradviz.analysis.rewrites.offer import changing, need, offers, require, safe
-from gradviz.model.facts import BackwardPass, EarlierPass
+from gradviz.kinds.graph_reused.causes import ACROSS_STEPS, Reuse, has_optimizer, is_repeat
+from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
 from gradviz.model.places import Fix
+from gradviz.model.records import OptimizerRecord
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, calls_in, following, keyword, receiver
-from gradviz.source.syntax import Span, innermost
+from gradviz.source.search import called, calls_in, following, is_bare, keyword, receiver
+from gradviz.source.syntax import Span
 
 
-def for_shared(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier]) -> tuple[Fix, ...]:
+def for_reuse(
+    backward: BackwardPass, earlier: EarlierPass | None, found: list[Carrier], reuse: Reuse
+) -> tuple[Fix, ...]:
+    if reuse in ACROSS_STEPS:
+        return old_graphs.for_carriers(backward, found)
+    if earlier is None:
+        return ()
     if backward.nested:
         return offers(partial(not_reentrant, backward.site))
     if not earlier.accumulates:
@@ -27,31 +37,8 @@ def for_shared(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier
         return offers(partial(_drop_repeat, backward, earlier), partial(_count_twice, backward, earlier))
     if earlier.step == backward.step:
         return offers(partial(_add_up, backward, earlier), partial(_retain, backward, earlier))
-    return offers(
-        partial(_detach_for_first, backward, earlier, found), partial(_retain, backward, earlier), most=1
-    )
-
-
-def is_repeat(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier]) -> bool:
-    """Whether the second pass asks for the very gradients that the first gave, with no step between."""
-    if not earlier.accumulates or backward.targets or len(backward.roots) != 1 or not found:
-        return False
-    if earlier.step != backward.step and _has_optimizer(backward):
-        return False
-    first, second, root = innermost(earlier.site), innermost(backward.site), backward.roots[0]
-    if (
-        first is None
-        or second is None
-        or root.shape
-        or keyword(first, "inputs")
-        or keyword(first, "gradient")
-    ):
-        return False
-    if found[0].value is root:  # unless the first loss was built on this one
-        return not any(number in earlier.numbers for number in range(root.last_node, earlier.clock))
-    is_scaled = root.op.family in ("mul", "div") and found[0].value in root.inputs
-    in_call = any(map(second.contains, naming.spans_of(root.site)))
-    return is_scaled and in_call and first != second and first.text == second.text
+    detach = partial(_detach_for_first, backward, earlier, found)
+    return offers(detach, partial(_retain, backward, earlier), most=1)
 
 
 def _drop_repeat(backward: BackwardPass, earlier: EarlierPass) -> Fix:
@@ -83,8 +70,7 @@ def _keep_for_grad(backward: BackwardPass, earlier: EarlierPass) -> Fix:
     call, patch = call_at(earlier.site), Patch()
     require(called(call) == "grad")
     in_loss = any(
-        value.op is operators.AUTOGRAD_GRAD and value.site is earlier.site
-        for value in lineage.ancestors(backward.roots)
+        v.op is operators.AUTOGRAD_GRAD and v.site is earlier.site for v in lineage.walk(backward.roots)
     )
     if in_loss or keyword(call_at(backward.site), "create_graph"):
         patch.set_keyword(call, "create_graph", "True")
@@ -102,11 +88,9 @@ def _between(first: Span, second: Span) -> list[Span]:
 
 def _add_up(backward: BackwardPass, earlier: EarlierPass) -> Fix:
     first, second = call_at(earlier.site), call_at(backward.site)
-    require(first.text.endswith(".backward()") and second.text.endswith(".backward()"))
-    require(
-        not _between(first.statement, second.statement)
-        and not calls_in(following(second.statement), "backward")
-    )
+    require(all(called(call) == "backward" and is_bare(call) for call in (first, second)))
+    require(not _between(first.statement, second.statement))
+    require(not calls_in(following(second.statement), "backward"))
     patch = Patch()
     patch.delete(first.statement)
     patch.replace(second, f"({receiver(first)} + {receiver(second)}).backward()")
@@ -118,7 +102,7 @@ def _add_up(backward: BackwardPass, earlier: EarlierPass) -> Fix:
 def _retain(backward: BackwardPass, earlier: EarlierPass) -> Fix:
     """Right only while no weight changes between the passes."""
     call, patch = call_at(earlier.site), Patch()
-    require(called(call) == "backward" and (earlier.step == backward.step or not _has_optimizer(backward)))
+    require(called(call) == "backward" and (earlier.step == backward.step or not has_optimizer(backward)))
     if not earlier.site.is_like(backward.site):
         first, second = side_by_side(earlier.site, backward.site)
         require(not calls_in(_between(first, second), "step"))
@@ -130,32 +114,22 @@ def _retain(backward: BackwardPass, earlier: EarlierPass) -> Fix:
     return safe(patch, "Keep the graph for the second backward", effect)
 
 
-def _has_optimizer(backward: BackwardPass) -> bool:
-    return any(node.leaf and node.leaf.optimizer for node in backward.nodes)
-
-
 def _detach_for_first(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier]) -> Fix:
     """As in a GAN: the first loss belongs to another optimizer than what made the shared tensor."""
     stale = (saved for node in backward.nodes for saved in node.saved if saved.expected is not None)
     require(not any(stale))
-    behind = {
-        child.leaf
-        for node in backward.nodes
-        if node.number in earlier.numbers
-        for child in node.children
-        if child
-    }
-    optimizers = {leaf.optimizer for leaf in behind if leaf and leaf.optimizer}
-    others = {
-        node.leaf.optimizer for node in backward.nodes if node.leaf and node.leaf.optimizer
-    } - optimizers
-    require(
-        others and max(each.steps for each in others) > max((each.steps for each in optimizers), default=0)
-    )
+    old = (node for node in backward.nodes if node.number in earlier.numbers)
+    optimizers = _optimizers(child for node in old for child in node.children if child)
+    others = _optimizers(backward.nodes) - optimizers
+    require(others and max(each.steps for each in others) > max((o.steps for o in optimizers), default=0))
     first, patch = side_by_side(earlier.site, backward.site)[0], Patch()
     for carrier in found:
         for target in carrier.spans[:1]:
             detach_for(first, target, patch)
-    named = words.listed_code(each.name for each in found)
+    named = carriers.listed(found)
     effect = f"The first loss no longer sends gradients into what made {named}; the second still does."
     return changing(patch, f"Give the first loss a detached {named}", effect)
+
+
+def _optimizers(nodes: Iterable[BackwardNode]) -> set[OptimizerRecord]:
+    return {node.leaf.optimizer for node in nodes if node.leaf and node.leaf.optimizer}

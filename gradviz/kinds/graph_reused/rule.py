@@ -1,26 +1,16 @@
-from enum import Enum, auto
 from functools import partial
 
 from gradviz.analysis import carriers, naming, words
 from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.drawing import Drawing
-from gradviz.analysis.rewrites import old_graphs
 from gradviz.kinds.base import Rule
-from gradviz.kinds.graph_reused.fixes import for_shared, is_repeat
+from gradviz.kinds.graph_reused import causes
+from gradviz.kinds.graph_reused.causes import ACROSS_STEPS, Reuse, is_repeat
+from gradviz.kinds.graph_reused.fixes import for_reuse
 from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass, Fact
 from gradviz.model.findings import Finding
-from gradviz.model.places import Fix
 from gradviz.report import Symptom, raised
 from gradviz.source import places
-
-
-class Reuse(Enum):
-    CARRIED = auto()
-    RUNNING_TOTAL = auto()
-    CACHED = auto()
-    SHARED = auto()
-    CHECKPOINTED = auto()
-    SAME_LOSS = auto()
 
 
 class GraphReused(Rule):
@@ -49,7 +39,7 @@ class GraphReused(Rule):
         if isinstance(fact, BackwardPass) and fact.error and (node := fact.failed_node) and node.freed:
             earlier = carriers.first_pass_after(fact, node)
             earlier = earlier if earlier and node.number in earlier.numbers else None
-            found, reuse = _classify(fact, earlier)
+            found, reuse = causes.classify(fact, earlier)
             evidence = raised(fact.site, fact.error) | Symptom.OLD_GRAPH.of(carriers.sites(found))
             build = partial(self._finding, fact, node, earlier, found, reuse)
             self.add(fact.site, build if found else partial(self._unnamed, fact, node), explains=evidence)
@@ -67,9 +57,7 @@ class GraphReused(Rule):
                 "no variable holds the tensor that leads to it any more"
             ],
             help=["if two losses share a forward pass, add them and call backward once"],
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(node),
-            focus=drawing.ids_of([node, *backward.roots]),
+            **drawing.showing([node], [node, *backward.roots]),
         )
 
     def _finding(
@@ -87,7 +75,9 @@ class GraphReused(Rule):
             earlier.site, "freed", f"freed that graph, in step {earlier.step}"
         )
         again = naming.mention_site(backward.site, "backward", f"needs it again{naming.in_step(backward)}")
-        carried = carriers.mentions(found, "{name} leads to the old graph")
+        idle = carriers.idle_detaches(backward, found)
+        ends = [value for each in found for value in (each.value, *each.users[:1])]
+        carried = carriers.mentions(found, "leads to the old graph")
         return self.finding(
             "error",
             title,
@@ -96,67 +86,23 @@ class GraphReused(Rule):
             step=backward.step,
             names=[*(each.name for each in found), *(alias for each in found for alias in each.aliases)],
             related=[*carried, freed, again],
-            notes=[
-                *_origin(first, earlier, backward),
-                *_notes(reuse),
-                *carriers.idle_detaches(backward, found),
-            ],
+            notes=[*_origin(first, earlier, backward), *_notes(reuse), *idle],
             help=_help(backward, found, earlier, reuse),
-            fixes=partial(_fixes, backward, earlier, found, reuse),
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(first.value),
-            focus=drawing.ids_of(
-                [*(v for each in found for v in (each.value, *each.users[:1])), node, *backward.roots]
-            ),
+            fixes=partial(for_reuse, backward, earlier, found, reuse),
+            **drawing.showing([first.value], [*ends, node, *backward.roots]),
         )
 
 
-def _classify(backward: BackwardPass, earlier: EarlierPass | None) -> tuple[list[Carrier], Reuse]:
-    crossing = carriers.across_steps(backward, earlier)
-    repeats = earlier is None or (earlier.site.is_like(backward.site) and _weights_moved(backward, earlier))
-    if earlier is not None and not (repeats and crossing and crossing[0].value not in backward.roots):
-        shared = carriers.shared_with(backward, earlier)
-        if shared and shared[0].value in backward.roots:
-            return shared, Reuse.SAME_LOSS
-        if not any(each.untraced or each.value.step < earlier.step for each in shared) or not crossing:
-            return shared, Reuse.CHECKPOINTED if backward.nested else Reuse.SHARED
-    if not crossing or crossing[0].value in backward.roots:
-        return crossing, Reuse.SAME_LOSS
-    first = crossing[0]
-    if not carriers.is_remade(first, backward):
-        loops = [span.loop for span in naming.spans_of(backward.site) if span.loop]
-        if not backward.observed and loops and any(loops[0].contains(span) for span in first.spans):
-            return [], Reuse.SHARED  # it is made in every step after all, so the gap had another reason
-        return crossing, Reuse.CACHED
-    return crossing, Reuse.RUNNING_TOTAL if carriers.is_running_total(first) else Reuse.CARRIED
-
-
-def _weights_moved(backward: BackwardPass, earlier: EarlierPass) -> bool:
-    """Whether an update lies between two passes: a step, a hand-written one, or one that calls a closure."""
-    by_hand = any(value.op.in_place and value.no_grad and value.requires_grad for value in backward.recent)
-    return earlier.step < backward.step or by_hand or naming.is_in_closure(backward.site)
-
-
-def _fixes(
-    backward: BackwardPass, earlier: EarlierPass | None, found: list[Carrier], reuse: Reuse
-) -> tuple[Fix, ...]:
-    if reuse in (Reuse.CARRIED, Reuse.RUNNING_TOTAL, Reuse.CACHED):
-        return old_graphs.for_carriers(backward, found)
-    return for_shared(backward, earlier, found) if earlier else ()
-
-
 def _headline(backward: BackwardPass, found: list[Carrier], reuse: Reuse) -> tuple[str, str]:
-    named = words.listed_code(each.name for each in found)
+    named = carriers.listed(found)
     if reuse in (Reuse.CARRIED, Reuse.RUNNING_TOTAL):
         verb = words.agreeing(found, "carries", "carry")
         title = f"{named} {verb} {carriers.age(found[0], backward)}, but backward has already freed it"
         return title, "keeps its graph when it is stored here"
     if reuse is Reuse.CACHED:
         verb = words.agreeing(found, "was", "were")
-        return (
-            f"{named} {verb} computed once, with a graph that the first backward freed",
-            "made here, with its graph",
-        )
+        title = f"{named} {verb} computed once, with a graph that the first backward freed"
+        return title, "made here, with its graph"
     if reuse is Reuse.SAME_LOSS:
         return f"backward ran on {named} twice, and the first time freed its graph", "computed only once"
     verb = words.agreeing(found, "feeds", "feed")
@@ -171,11 +117,8 @@ def _origin(first: Carrier, earlier: EarlierPass | None, backward: BackwardPass)
         ]
     notes = []
     if first.untraced:
-        where = (
-            places.describe(first.place)
-            if first.place.cell is not None or first.place.line
-            else "code that ran before"
-        )
+        is_known = first.place.cell is not None or first.place.line
+        where = places.describe(first.place) if is_known else "code that ran before"
         notes.append(f"{words.code(first.name)} comes from {where}, which was not traced")
     if earlier is None:
         notes.append("the graph was freed before this trace began, probably by the last run of this code")
@@ -202,8 +145,8 @@ def _notes(reuse: Reuse) -> list[str]:
 def _help(
     backward: BackwardPass, found: list[Carrier], earlier: EarlierPass | None, reuse: Reuse
 ) -> list[str]:
-    named = words.listed_code(each.name for each in found)
-    if reuse in (Reuse.CARRIED, Reuse.RUNNING_TOTAL, Reuse.CACHED):
+    named = carriers.listed(found)
+    if reuse in ACROSS_STEPS:
         return carriers.advice(found, backward)
     if reuse is Reuse.CHECKPOINTED:
         return [

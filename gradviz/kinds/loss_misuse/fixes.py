@@ -1,41 +1,50 @@
 """Fixes that give a loss the input it expects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from gradviz.analysis import naming
 from gradviz.analysis.rewrites.arguments import set_axis
 from gradviz.analysis.rewrites.locate import call_at, definitions, layer_constructions, operand
 from gradviz.analysis.rewrites.offer import changing, need, offers, require
+from gradviz.kinds.loss_misuse.causes import Flaw, Misuse
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
+from gradviz.operators import table
 from gradviz.source import edits
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, keyword
+from gradviz.source.search import called, keyword, prefix, receiver
 
 _RIGHT_LOSS = (
     "The loss then measures what it is meant to, and its values are not comparable with those before."
 )
 
 
-def for_misuse(tag: str, loss: Value, prepared: Value | None, axis: int) -> tuple[Fix, ...]:
-    """`axis` is where the classes are."""
-    attempts: dict[str, list[Callable[[], Fix]]] = {
-        "raw-scores": [partial(_prepare_input, loss, f".log_softmax(dim={axis})", "Normalise the scores")],
-        "class-axis": [partial(_prepare_input, loss, ".movedim(-1, 1)", "Put the classes on axis 1")],
-        "probabilities": [
+def for_misuse(misuse: Misuse, loss: Value) -> tuple[Fix, ...]:
+    prepared, axis = misuse.prepared, misuse.axis
+    attempts: dict[Flaw, list[Callable[[], Fix]]] = {
+        Flaw.SCORES_FOR_LOGS: [
+            partial(_prepare_input, loss, f".log_softmax(dim={axis})", "Normalise the scores")
+        ],
+        Flaw.CLASSES_LAST: [partial(_prepare_input, loss, ".movedim(-1, 1)", "Put the classes on axis 1")],
+        Flaw.PROBABILITIES_FOR_LOGS: [
             partial(_log_softmax, prepared),
             partial(_prepare_input, loss, ".clamp(min=1e-12).log()", "Take the logarithm"),
         ],
-        "axis": [partial(_class_axis, loss, prepared, axis)],
-        "logits": [partial(_plain_binary_loss, loss, prepared), partial(_unsquashed, prepared)],
-        "swapped": [partial(_swap, loss)],
-        "batch-as-classes": [partial(_binary_loss, loss)],
-        "broadcast": [partial(_same_shape, loss)],
-        "log-target": [partial(_log_target, loss, True)],
-        "plain-target": [partial(_log_target, loss, False)],
+        Flaw.LOGS_OVER_OTHER_AXIS: [partial(_class_axis, loss, prepared, axis)],
+        Flaw.SCORES_OVER_OTHER_AXIS: [partial(_class_axis, loss, prepared, axis)],
+        Flaw.PROBABILITIES_FOR_SCORES: [
+            partial(_plain_binary_loss, loss, prepared),
+            partial(_unsquashed, prepared),
+        ],
+        Flaw.SWAPPED: [partial(_swap, loss)],
+        Flaw.BATCH_AS_CLASSES: [partial(_binary_loss, loss)],
+        Flaw.BROADCAST: [partial(_same_shape, loss)],
+        Flaw.LOG_TARGET: [partial(_log_target, loss, True)],
+        Flaw.PLAIN_TARGET: [partial(_log_target, loss, False)],
     }
-    return offers(*attempts.get(tag, []), most=1)
+    return offers(*attempts.get(misuse.flaw, []), most=1)
 
 
 def _prepare_input(loss: Value, method: str, title: str) -> Fix:
@@ -44,10 +53,17 @@ def _prepare_input(loss: Value, method: str, title: str) -> Fix:
     return changing(patch, title, _RIGHT_LOSS)
 
 
-def _log_softmax(prepared: Value | None) -> Fix:
+def _renamed(value: Value, forms: dict[str, str], unless: Iterable[str] = ()) -> Patch:
+    """Calls another form of an operator, `unless` it is given one of the keywords that this form lacks."""
     patch = Patch()
-    for call in definitions(need(prepared)):
-        patch.rename(call, need({"softmax": "log_softmax", "Softmax": "LogSoftmax"}.get(called(call))))
+    for call in definitions(value):
+        require(not any(keyword(call, name) for name in unless))
+        patch.rename(call, need(forms.get(called(call))))
+    return patch
+
+
+def _log_softmax(prepared: Value | None) -> Fix:
+    patch = _renamed(need(prepared), table.LOG_FORMS)
     effect = (
         "The loss is then right; other users of this result now get log-probabilities, with the same argmax."
     )
@@ -56,7 +72,7 @@ def _log_softmax(prepared: Value | None) -> Fix:
 
 def _class_axis(loss: Value, prepared: Value | None, axis: int) -> Fix:
     maker, given, patch = need(prepared), loss.inputs[0], Patch()
-    require(maker.op.family == "log_softmax")
+    require(maker.op.has(Trait.LOG_SOFTMAX))
     classes = given.shape[axis]
     candidates = [index for index, size in enumerate(maker.shape) if size == classes]
     require(maker is given or len(candidates) == 1)
@@ -65,12 +81,8 @@ def _class_axis(loss: Value, prepared: Value | None, axis: int) -> Fix:
 
 
 def _plain_binary_loss(loss: Value, prepared: Value | None) -> Fix:
-    require(need(prepared).op.family == "sigmoid")
-    patch = Patch()
-    plain = {"binary_cross_entropy_with_logits": "binary_cross_entropy", "BCEWithLogitsLoss": "BCELoss"}
-    for call in definitions(loss):
-        require(not keyword(call, "pos_weight"))
-        patch.rename(call, need(plain.get(called(call))))
+    require(need(prepared).op.has(Trait.SIGMOID))
+    patch = _renamed(loss, table.PROBABILITY_FORMS, unless=["pos_weight"])
     return changing(patch, "Use the loss that takes probabilities", _RIGHT_LOSS)
 
 
@@ -78,8 +90,8 @@ def _unsquashed(prepared: Value | None) -> Fix:
     maker, patch = need(prepared), Patch()
     if naming.in_library_module(maker):
         calls = layer_constructions(maker)
-        require(len(calls) == 1 and "." in calls[0].text)
-        patch.replace(calls[0], calls[0].text.partition("(")[0].rpartition(".")[0] + ".Identity()")
+        require(len(calls) == 1 and receiver(calls[0]))
+        patch.replace(calls[0], prefix(calls[0]) + "Identity()")
     else:
         patch.unwrap(call_at(maker.site), operand(maker, 0))
     effect = "The loss is then right; other users of this result now get raw scores, in the same order."
@@ -94,25 +106,15 @@ def _swap(loss: Value) -> Fix:
 
 
 def _binary_loss(loss: Value) -> Fix:
-    binary = {"cross_entropy": "binary_cross_entropy_with_logits", "CrossEntropyLoss": "BCEWithLogitsLoss"}
-    patch = Patch()
-    for call in definitions(loss):
-        require(not any(keyword(call, name) for name in ("weight", "label_smoothing", "ignore_index")))
-        patch.rename(call, need(binary.get(called(call))))
+    patch = _renamed(loss, table.BINARY_FORMS, unless=["weight", "label_smoothing", "ignore_index"])
     return changing(patch, "Use the binary loss", _RIGHT_LOSS)
 
 
 def _same_shape(loss: Value) -> Fix:
-    first, second = loss.inputs[:2]
-    position, longer, shorter = (
-        (0, first, second) if len(first.shape) > len(second.shape) else (1, second, first)
-    )
-    extra = [
-        axis
-        for axis in range(len(longer.shape))
-        if (*longer.shape[:axis], *longer.shape[axis + 1 :]) == tuple(shorter.shape)
-    ]
-    require(extra and longer.shape[extra[-1]] == 1)
+    position = int(len(loss.inputs[0].shape) <= len(loss.inputs[1].shape))
+    longer, shorter = tuple(loss.inputs[position].shape), tuple(loss.inputs[1 - position].shape)
+    extra = [axis for axis in range(len(longer)) if longer[:axis] + longer[axis + 1 :] == shorter]
+    require(extra and longer[extra[-1]] == 1)
     patch = Patch()
     patch.append(operand(loss, position), f".squeeze({extra[-1]})")
     return changing(

@@ -1,11 +1,10 @@
 from functools import partial
 
-from gradviz import operators
 from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
-from gradviz.kinds.loss_misuse import causes
-from gradviz.kinds.loss_misuse.causes import Misuse
+from gradviz.kinds.loss_misuse import causes, wording
+from gradviz.kinds.loss_misuse.causes import Flaw, Misuse
 from gradviz.kinds.loss_misuse.fixes import for_misuse
 from gradviz.model.facts import BackwardPass, Fact, LossCall
 from gradviz.model.findings import Finding
@@ -35,46 +34,45 @@ class LossMisuse(Rule):
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, BackwardPass):
             for difference in causes.broadcast_differences(fact) if fact.detail >= Detail.GRAPH else ():
-                self._report(difference, causes.of_broadcast(*difference.inputs), fact)
+                self._report(difference, Misuse(Flaw.BROADCAST), fact)
         elif isinstance(fact, LossCall) and fact.value.requires_grad:
-            if (misuse := causes.of_call(fact)) is not None:
-                self._report(fact.value, misuse, fact.used_by)
-            if fact.alignment is not None and (misuse := causes.of_alignment(fact.alignment)) is not None:
-                self._report(fact.value, misuse, fact.used_by)
+            for misuse in filter(
+                None, [causes.of_call(fact), fact.alignment and causes.of_alignment(fact.alignment)]
+            ):
+                self._report(fact.value, misuse, fact.used_by, fact)
 
-    def _report(self, loss: Value, misuse: Misuse, backward: BackwardPass | None) -> None:
-        cause = location((misuse.prepared or loss).site), misuse.tag
+    def _report(
+        self, loss: Value, misuse: Misuse, backward: BackwardPass | None, call: LossCall | None = None
+    ) -> None:
+        cause = location((misuse.prepared or loss).site), misuse.flaw
         behind = lineage.walk([loss], lambda value: value.requires_grad and value.leaf is None)
         harmed = [loss.site, *(value.leaf for value in behind if value.leaf)]
         evidence = Symptom.WRONG_LOSS.of(harmed) if misuse.severity == "error" else None
-        self.add(cause, lambda: self._finding(loss, misuse, backward), explains=evidence)
+        self.add(cause, lambda: self._finding(loss, misuse, backward, call), explains=evidence)
 
-    def _finding(self, loss: Value, misuse: Misuse, backward: BackwardPass | None) -> Finding:
+    def _finding(
+        self, loss: Value, misuse: Misuse, backward: BackwardPass | None, call: LossCall | None
+    ) -> Finding:
         prepared = misuse.prepared
-        drawing = Drawing(backward, filter(None, [loss, prepared]))
-        by = (
-            words.code(loss.op.name)
-            if loss.op.family in operators.LOSSES
-            else words.code(naming.call_text(loss.site, "the loss"))
+        drawing = Drawing(backward, [loss, prepared])
+        by = words.code(loss.op.name) if loss.op.is_loss else naming.quoted_call(loss.site, "the loss")
+        problem, evidence, advice = (
+            wording.of_call(misuse, call) if call else wording.of_broadcast(*loss.inputs)
+        )
+        operands = [naming.operand_text(loss, source) for source in loss.inputs[:2]]
+        applied = prepared and naming.mention(
+            prepared, "prepared", f"{words.code(prepared.op.name)} is applied here"
         )
         return self.finding(
             misuse.severity,
-            f"{by} {misuse.problem}",
+            f"{by} {problem}",
             naming.place_of(loss),
             label="called here",
             step=loss.step,
-            names=[
-                *(naming.operand_text(loss, source) for source in loss.inputs[:2]),
-                prepared and naming.name_of(prepared),
-            ],
-            related=[
-                prepared
-                and naming.mention(prepared, "prepared", f"{words.code(prepared.op.name)} is applied here")
-            ],
-            notes=[misuse.evidence],
-            help=[misuse.cure],
-            fixes=partial(for_misuse, misuse.tag, loss, prepared, misuse.axis),
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(loss),
-            focus=drawing.ids_of([prepared, *loss.inputs[:2], loss]),
+            names=[*operands, prepared and naming.name_of(prepared)],
+            related=[applied],
+            notes=[evidence],
+            help=[advice],
+            fixes=partial(for_misuse, misuse, loss),
+            **drawing.showing([loss], [prepared, *loss.inputs[:2], loss]),
         )

@@ -1,60 +1,22 @@
-"""Non-finite values that turn up in a tensor although no traced call made them.
-
-They came with the data, or lay in uninitialised memory, or were written where the tracer cannot see: by a
-collective call, or by NumPy through shared memory.
-"""
+"""Non-finite values that were written where the tracer cannot see: by a collective call, or through NumPy."""
 
 import math
 
-from gradviz import operators
-from gradviz.analysis.words import Reason
+from gradviz.analysis import naming
+from gradviz.kinds.nonfinite import causes
+from gradviz.kinds.nonfinite.births import Birth
+from gradviz.kinds.nonfinite.causes import Origin, Reason
 from gradviz.model.facts import Damage
-from gradviz.model.records import NO_NODE, Taint, Value
+from gradviz.model.records import Taint, Value
 
-_ENTRIES = (operators.OUTSIDE, operators.GRADIENT, operators.REWRAPPED)
-_COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py")
-UNINITIALISED = Reason(
-    "uninitialised", "its memory was never initialised", "fill all of it first, or make it with `torch.zeros`"
-)
-WRITTEN_UNSEEN = Reason(
-    "unseen",
-    "it was written out of sight, as by a collective call or through NumPy",
-    "check what is sent or copied into it; after a collective call, look at the other ranks",
-)
-UNTRACED = Reason(
-    "untraced",
-    "it was made by code that was not traced, such as compiled or scripted code",
-    "run that code once as plain Python inside the trace, to see the line",
-)
-
-
-def reason(arrival: Taint) -> Reason:
-    value = arrival.value
-    if _is_exchanged(value):
-        return WRITTEN_UNSEEN
-    if _is_uninitialised(value):
-        return UNINITIALISED
-    if value.leaf is not None and value.leaf.is_parameter:
-        since = "no traced operation put it there" if arrival.step else "it did when the trace began"
-        cure = (
-            "make the model and the optimizer again, or load a checkpoint, "
-            "and trace from the start to see the birth"
-        )
-        return Reason("weights", since, cure)
-    is_opaque = value.op is operators.OUTSIDE or (value.op.family == "custom function" and not value.inputs)
-    if is_opaque and value.first_node != NO_NODE:
-        return UNTRACED
-    if _is_data(value):
-        cure = "drop or fill in those entries before any computation uses them"
-        return Reason("data", "it came in with the data", cure)
-    return WRITTEN_UNSEEN
+_UNSEEN = (Origin.WRITTEN_UNSEEN, Origin.UNINITIALISED)
 
 
 def mend_trail(damage: Damage) -> None:
     """Takes the trail back through a collective call, to this process's own values if it sent them."""
     _blame_unread_operand(damage.taint.trail()[0])
     arrival = damage.taint.trail()[0]
-    if arrival.phase != "input" or reason(arrival) not in (WRITTEN_UNSEEN, UNINITIALISED):
+    if arrival.phase != "input" or causes.of_arrival(arrival) not in _UNSEEN:
         return
     if damage.backward is not None and (sent := _last_sent(arrival, damage.backward.recent)):
         arrival.parent, arrival.phase = sent, "forward"
@@ -63,7 +25,7 @@ def mend_trail(damage: Damage) -> None:
 def _blame_unread_operand(origin: Taint) -> None:
     """A functional collective's result cannot be read, so its first user seems to make the values."""
     for source in origin.value.inputs if origin.phase == "forward" else ():
-        if source.total is None and _is_exchanged(source):
+        if source.total is None and causes.is_exchanged(source):
             origin.parent = Taint(
                 source, "input", origin.step, has_nan=origin.has_nan, first_use=origin.value
             )
@@ -80,18 +42,18 @@ def _last_sent(arrival: Taint, calls: list[Value]) -> Taint | None:
     return sent
 
 
-def _is_exchanged(value: Value) -> bool:
-    return any(frame.code.co_filename.endswith(_COLLECTIVES) for frame in value.site.library)
-
-
-def _is_uninitialised(value: Value) -> bool:
-    return any(
-        source.op.family in operators.UNINITIALISED and math.prod(source.shape)
-        for source in (value, *value.inputs)
-    )
-
-
-def _is_data(value: Value) -> bool:
-    """`torch.load` and a data loader's workers give an empty tensor a storage that is already filled."""
-    unpickled = value.op.family in operators.UNINITIALISED or value.op.family == "set"
-    return unpickled or value.op in _ENTRIES or value.op.family in operators.FROM_PYTHON
+def may_be_received(birth: Birth, reason: Reason) -> bool:
+    """Whether another rank could have sent the values. The tracer itself sees no collective call."""
+    first = birth.trail[0]
+    # FSDP copies other ranks' shards out of a buffer that a collective call has filled.
+    files = [frame.file for frame in naming.place_of(first.value).library if frame.file != "torch/_ops.py"]
+    if files and files[-1].startswith("torch/distributed/"):
+        return True
+    if "update" in (birth.phase, first.phase):  # after an all-reduce by hand, the optimizer meets them first
+        gradient = causes.gradient_of(first)
+        return gradient is not None and not math.isfinite(
+            (gradient.low or 0) if gradient.at is None else gradient.at
+        )
+    if first.phase == "backward":  # DDP reduces during backward, where no node is seen to make them
+        return first.bad is None
+    return birth.phase == "input" and reason.origin in _UNSEEN

@@ -50,17 +50,11 @@ def of_trail(trail: list[Taint], phase: Phase, damage: Damage, drawing: Drawing)
             healer = healer_of(stop, damage)
             stops += [_at(healer, "healed", "forward", drawing)] if healer else []
     if len(stops) > MAX_STOPS:
-        skipped = len(stops) - MAX_STOPS
-        gap = stops[MAX_STOPS // 2]
-        more = PathStop(
-            state="unchecked",
-            phase=gap.phase,
-            op=f"{skipped} more",
-            name=None,
-            place=gap.place,
-            step=gap.step,
+        gap, more = stops[MAX_STOPS // 2], f"{len(stops) - MAX_STOPS} more"
+        skipped = PathStop(
+            state="unchecked", phase=gap.phase, op=more, name=None, place=gap.place, step=gap.step
         )
-        stops[MAX_STOPS // 2 : -MAX_STOPS // 2] = [more]
+        stops[MAX_STOPS // 2 : -MAX_STOPS // 2] = [skipped]
     name = damage.names[0] if damage.names else damage.value and naming.name_of(damage.value)
     end = PathStop(
         state="damaged",
@@ -83,18 +77,8 @@ def healer_of(stop: Taint, damage: Damage) -> Value | None:
 
 
 def _at(value: Value, state: Any, phase: Phase, drawing: Drawing, **detail: Any) -> PathStop:
-    place, name = naming.place_of(value), naming.name_of(value)
-    node = drawing.id_of(value)
-    return PathStop(
-        state=state,
-        phase=phase,
-        op=value.op.name,
-        name=name,
-        place=place,
-        step=value.step,
-        node=node,
-        **detail,
-    )
+    detail |= {"name": naming.name_of(value), "place": naming.place_of(value), "node": drawing.id_of(value)}
+    return PathStop(state=state, phase=phase, op=value.op.name, step=value.step, **detail)
 
 
 def _stop(stop: Taint, state: str, phase: Phase, drawing: Drawing) -> PathStop:

@@ -4,16 +4,17 @@ import ast
 from itertools import chain, takewhile
 from typing import NamedTuple
 
-from gradviz import operators
 from gradviz.analysis import lineage, naming
-from gradviz.analysis.rewrites.locate import call_at, operand, own_call, torch_name
-from gradviz.analysis.rewrites.offer import need, require, safe
+from gradviz.analysis.rewrites.locate import call_at, operand, own_call, own_operand, torch_name
+from gradviz.analysis.rewrites.offer import first_of, need, require, safe
 from gradviz.model.facts import Damage
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Taint, Value
+from gradviz.operators import table
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, keyword, parts
+from gradviz.source.search import applies, called, keyword, numbers_in, parts, reads
 from gradviz.source.syntax import Span
 
 
@@ -31,17 +32,18 @@ class Scene(NamedTuple):
     def is_half(self) -> bool:
         return "16" in str(self.call.dtype)
 
+    @property
+    def epsilon(self) -> str:
+        return "1e-4" if self.is_half else "1e-8"
+
 
 def in_float32(scene: Scene) -> Fix:
     later = [stop.value for stop in scene.trail[scene.trail.index(scene.stop) :] if stop.phase == "forward"]
     halves = takewhile(lambda value: "16" in str(value.dtype), later)
-    require(
-        scene.stop.phase == "forward" and not any(value.op.family in operators.MIXING for value in halves)
-    )
-    require(scene.call.op.family not in operators.CASTS)
+    require(scene.stop.phase == "forward" and not scene.call.op.has(Trait.CAST))
+    require(not any(value.op.has(Trait.MIXING) for value in halves))
     patch = Patch()
-    own_call(scene.call)
-    patch.append(operand(scene.call, 0), ".float()")
+    patch.append(own_operand(scene.call), ".float()")
     return safe(
         patch, "Compute this in float32", "The result is the same but for rounding, and cannot overflow here."
     )
@@ -58,20 +60,18 @@ def log_abs_det(scene: Scene) -> Fix:
 
 def log_of_squashed(scene: Scene) -> Fix:
     call, inner = own_call(scene.call), scene.call.inputs[0]
-    require(scene.call.op.family == "log")
+    require(scene.call.op.has(Trait.NATURAL_LOG))
     made, patch = own_call(inner), Patch()
     require(made.scope is call.scope)
     scores = operand(inner, 0)
-    if inner.op.family == "softmax":
-        stable = (
-            edits.source(made).replace("softmax(", "log_softmax(", 1)
-            if edits.source(made).count("softmax(") == 1
-            else None
-        )
+    if inner.op.has(Trait.PLAIN_SOFTMAX):
+        owner = need(made.part("func", "value"))  # or else the new name might not be imported
+        given = edits.source(made).removeprefix(edits.source(need(made.part("func"))))
+        stable = f"{edits.atom(owner)}.{need(table.LOG_FORMS.get(called(made)))}{given}"
     else:
         stable = f"{torch_name(inner.site)}.nn.functional.logsigmoid({edits.source(scores)})"
-    require(not any(target.text in scores.text for target in names.assigned_to(made)))
-    patch.replace(call, need(stable))
+    require(not any(reads(scores, target.text) for target in names.assigned_to(made)))
+    patch.replace(call, stable)
     return safe(patch, "Use the stable form", "It is the same function, computed without the underflow.")
 
 
@@ -81,20 +81,16 @@ def stable_exp(scene: Scene) -> Fix:
     torch, outer = torch_name(scene.call.site), call.parent
     if isinstance(outer.node, ast.Attribute):
         outer = outer.parent
-    is_plus_one = (
-        isinstance(outer.node, ast.BinOp)
-        and isinstance(outer.node.op, ast.Add)
-        and any(side.text in ("1", "1.0") for side in map(outer.at, (outer.node.left, outer.node.right)))
-    )
+    is_plus_one = _has_one(outer, ast.Add, "left", "right")
     whole = outer.parent.parent if isinstance(outer.parent.node, ast.Attribute) else outer.parent
-    if called(outer) == "log1p":
+    if applies(outer, Trait.LOG_OF_ONE_PLUS):
         patch.replace(outer, f"{torch}.nn.functional.softplus({exponent})")
-    elif is_plus_one and called(whole) == "log":
+    elif is_plus_one and applies(whole, Trait.NATURAL_LOG):
         patch.replace(whole, f"{torch}.nn.functional.softplus({exponent})")
-    elif is_plus_one and isinstance(whole.node, ast.BinOp) and whole.text.startswith(("1 /", "1.0 /", "1/")):
+    elif is_plus_one and _has_one(whole, ast.Div, "left"):
         patch.replace(whole, f"{torch}.sigmoid(-({exponent}))")
     else:
-        require(called(outer) == "sum" and called(whole) == "log")
+        require(applies(outer, Trait.TOTAL) and applies(whole, Trait.NATURAL_LOG))
         given = [edits.source(each) for each in outer.arguments if each != call]
         given += [ast.unparse(each) for each in getattr(outer.node, "keywords", [])]
         require(given)
@@ -102,32 +98,36 @@ def stable_exp(scene: Scene) -> Fix:
     return safe(patch, "Use the stable form", "It is the same function, computed without the overflow.")
 
 
+def _has_one(span: Span, sign: type[ast.operator], *sides: str) -> bool:
+    """Whether this is arithmetic with that sign, and a 1 on one of those sides."""
+    found = span.node if isinstance(span.node, ast.BinOp) and isinstance(span.node.op, sign) else None
+    return found is not None and any(getattr(getattr(found, side), "value", None) == 1 for side in sides)
+
+
 def shifted_exp(scene: Scene) -> Fix:
     """A hand-written softmax is the same after subtracting the largest score."""
     recent = scene.damage.backward.recent if scene.damage.backward else []
     users = [value for value in recent if scene.call in value.inputs]
-    total = need(next((value for value in users if value.op.family == "sum"), None))
-    ratios = [
-        value
-        for value in recent
-        if value.op.family == "div" and total in lineage.ancestors(value.inputs[1:])[:4]
-    ]
-    require(ratios and all(user is total or user in lineage.ancestors(ratios)[:6] for user in users))
-    summed, exponent, patch = own_call(total), operand(scene.call, 0), Patch()
-    numbers = [each for each in summed.arguments if isinstance(each.node, ast.Constant | ast.UnaryOp)]
-    axis = keyword(summed, "dim") or next(iter(numbers), None)
+    total = first_of(value for value in users if value.op.has(Trait.TOTAL))
+    ratios = [v for v in recent if v.op.has(Trait.DIVISION) and total in lineage.nearest(4, v.inputs[1:])]
+    require(ratios and all(user is total or user in lineage.nearest(6, ratios) for user in users))
+    summed, exponent, patch = own_call(total), own_operand(scene.call), Patch()
+    axis = keyword(summed, "dim") or next(iter(numbers_in(summed)), None)
     largest = f"amax({axis.text}, keepdim=True)" if axis else "max()"
-    own_call(scene.call)
     patch.replace(exponent, f"({edits.atom(exponent)} - {edits.atom(exponent)}.{largest})")
     return safe(patch, "Subtract the largest score first", "The ratios stay the same, and nothing overflows.")
 
 
 def mean_of_nothing(scene: Scene) -> Fix:
     call, selected, patch = own_call(scene.call), operand(scene.call, 0), Patch()
-    if call.text.endswith(".mean()") or (called(call) == "mean" and call.text.endswith(f"({selected.text})")):
+    if (
+        applies(call, Trait.MEAN)
+        and call.arguments in ([], [selected])
+        and not getattr(call.node, "keywords", ())
+    ):
         patch.replace(call, f"({edits.atom(selected)}.sum() / max({edits.atom(selected)}.numel(), 1))")
     else:
-        require(scene.call.op.family in operators.LOSSES)
+        require(scene.call.op.is_loss)
         patch.set_keyword(call, "reduction", '"sum"')
         patch.wrap(call, "(", f" / max({edits.atom(operand(scene.call, 1))}.numel(), 1))")
     return safe(
@@ -153,15 +153,19 @@ def mean_of_ignored(scene: Scene) -> Fix:
 def finite_mask(scene: Scene) -> Fix:
     origin, patch = scene.trail[0].value, Patch()
     call = call_at(origin.site)
-    nearby = list(naming.documents_near(origin.site))
+    nearby = naming.documents_near(origin.site)
     variables = [part.text for part in parts(call) if isinstance(part.node, ast.Name | ast.Attribute)]
     constants = (binding for name in variables for binding in names.bindings(name, nearby))
     infinite = (part for span in chain([call], constants) for part in parts(span) if _is_minus_infinity(part))
-    patch.replace(need(next(infinite, None)), "-1e4" if str(origin.dtype) == "torch.float16" else "-1e9")
+    patch.replace(first_of(infinite), "-1e4" if str(origin.dtype) == "torch.float16" else "-1e9")
     effect = "Masked entries still get a weight of 0; a row that is all masked gets even weights."
     return safe(patch, "Mask with a large finite number", effect)
 
 
 def _is_minus_infinity(span: Span) -> bool:
-    text = span.text.replace("'", '"').lower()
-    return text in ('float("-inf")', '-float("inf")') or (text.startswith("-") and text.endswith(".inf"))
+    match span.node:
+        case ast.UnaryOp(ast.USub(), ast.Attribute(attr=name) | ast.Call(args=[ast.Constant(str(name))])):
+            return name.lower() == "inf"
+        case ast.Call(args=[ast.Constant(str(number))]):
+            return number.lower() == "-inf"
+    return False

@@ -4,14 +4,16 @@ import ast
 import math
 from collections import Counter
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
-from gradviz import operators
 from gradviz.analysis import lineage
 from gradviz.model.facts import BackwardPass, GradientDropped, Update
+from gradviz.model.operators import Trait
 from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 from gradviz.model.steps import Detail
 from gradviz.source import names
+from gradviz.source.search import reads
 
 PASSES_AT_END = 3
 PASSES_WHILE_RUNNING = 24
@@ -19,7 +21,7 @@ PASSES_WHILE_RUNNING = 24
 
 
 @dataclass(slots=True)
-class Life:
+class Usage:
     """What has become of one leaf's gradients. A variable is what `autograd.grad` differentiates by.
 
     A leaf is `replaced` when the next graph is built on a new tensor that was computed from it.
@@ -43,22 +45,33 @@ class Life:
     alias: str | None = None
 
 
-Group = dict[Leaf, Life]
+Group = dict[Leaf, Usage]
+
+
+class Gap(Enum):
+    """Where a parameter's learning is lost."""
+
+    MISSING = auto()
+    RECREATED = auto()
+    CLEARED = auto()
+    NO_STEP = auto()
+    NO_EFFECT = auto()
+    REBOUND = auto()
 
 
 class Cause(NamedTuple):
-    tag: str
+    gap: Gap
     site: Site | None = None
     optimizer: OptimizerRecord | None = None
 
 
-class Lives:
+class UsageLog:
     """`passes` counts the backward passes that gave finite gradients, and `sample` is one in full detail."""
 
     def __init__(self) -> None:
         self.passes = 0
         self.sample: BackwardPass | None = None
-        self._lives: Group = {}
+        self._usages: Group = {}
         self._discarded: Counter[Site] = Counter()
         self._last_discarded: dict[Site, Group] = {}
         self._optimizer: OptimizerRecord | None = None
@@ -68,13 +81,13 @@ class Lives:
     def note_pass(self, backward: BackwardPass) -> None:
         for target in backward.targets if not backward.accumulates else ():
             if target.leaf is not None and not target.leaf.is_parameter:
-                self._lives.setdefault(target.leaf, Life(backward.step, backward.site)).is_variable = True
+                self._usages.setdefault(target.leaf, Usage(backward.step, backward.site)).is_variable = True
         if not backward.gradients or not math.isfinite(sum(backward.gradients.values())):
             return
         for leaf, norm in backward.gradients.items():
-            if leaf not in self._lives:
-                self._lives[leaf] = Life(backward.step, backward.site)
-            self._lives[leaf].passes += norm > 0
+            if leaf not in self._usages:
+                self._usages[leaf] = Usage(backward.step, backward.site)
+            self._usages[leaf].passes += norm > 0
         self._unowned = [leaf for leaf in backward.gradients if leaf.optimizer is None]
         if backward.detail >= Detail.GRAPH:
             self.sample = backward
@@ -82,8 +95,8 @@ class Lives:
         self.passes += 1
 
     def note_dropped(self, dropped: GradientDropped) -> None:
-        if life := self._lives.get(dropped.leaf):
-            life.dropped, life.dropped_at = life.dropped + 1, dropped.site
+        if usage := self._usages.get(dropped.leaf):
+            usage.dropped, usage.dropped_at = usage.dropped + 1, dropped.site
 
     def note_update(self, update: Update) -> None:
         if update.optimizer is not None and update.optimizer is not self._optimizer:
@@ -91,107 +104,96 @@ class Lives:
             trained = [use.leaf for use in update.leaves if use.has_gradient]
             self._trains_modules |= not trained or any(leaf.is_parameter and leaf.module for leaf in trained)
         while update.optimizer is not None and self._unowned:
-            if (life := self._lives.get(self._unowned.pop())) is not None:
-                life.passed_over, life.passed_over_by = life.passed_over + 1, update.optimizer
-                life.passed_over_at = update.site
+            if (usage := self._usages.get(self._unowned.pop())) is not None:
+                usage.passed_over, usage.passed_over_by = usage.passed_over + 1, update.optimizer
+                usage.passed_over_at = update.site
         for use in update.leaves:
-            if (life := self._lives.get(use.leaf)) is not None and use.has_gradient and use.lost_at is None:
-                life.used, life.stepped_at = life.used + 1, update.site
-                life.changed |= use.changed is True
-                life.unchanged += use.changed is False
+            if (usage := self._usages.get(use.leaf)) is not None and use.has_gradient and use.lost_at is None:
+                usage.used, usage.stepped_at = usage.used + 1, update.site
+                usage.changed |= use.changed is True
+                usage.unchanged += use.changed is False
 
     def neglected(self, needed: int) -> dict[Cause, Group]:
         """The leaves that `needed` passes have not changed. Leaves that have died are let go."""
         groups: dict[Cause, Group] = {}
-        working = {leaf.optimizer for leaf, life in self._lives.items() if life.changed}
-        for leaf, life in list(self._lives.items()):
-            untouched = not life.changed and not leaf.rewritten and life.passes > 0
-            cause = self._cause(leaf, life, leaf.optimizer not in working) if untouched else None
-            if cause is not None and (life.passes >= needed or life.replaced):
-                groups.setdefault(cause, {})[leaf] = life
-            elif leaf.alive() is None and (cause is None or life.passes < PASSES_AT_END):
-                del self._lives[leaf]
-                unused = untouched and not life.used and not leaf.gradient_read
-                if unused and leaf.is_parameter and leaf.site and life.passes < PASSES_AT_END:
-                    self._note_discarded(leaf, life, leaf.site)
+        working = {leaf.optimizer for leaf, usage in self._usages.items() if usage.changed}
+        for leaf, usage in list(self._usages.items()):
+            untouched = not usage.changed and not leaf.rewritten and usage.passes > 0
+            cause = self._cause(leaf, usage, leaf.optimizer not in working) if untouched else None
+            if cause is not None and (usage.passes >= needed or usage.replaced):
+                groups.setdefault(cause, {})[leaf] = usage
+            elif leaf.alive() is None and (cause is None or usage.passes < PASSES_AT_END):
+                del self._usages[leaf]
+                unused = untouched and not usage.used and not leaf.gradient_read
+                if unused and leaf.is_parameter and leaf.site and usage.passes < PASSES_AT_END:
+                    self._note_discarded(leaf, usage, leaf.site)
         return groups
 
     def recreated(self, needed: int) -> dict[Cause, Group]:
         """The parameters that one line has made anew for about `needed` passes."""
         repeated = (site for site, count in self._discarded.items() if count >= needed - 1)
-        return {Cause("recreated", site): self._last_discarded[site] for site in repeated}
+        return {Cause(Gap.RECREATED, site): self._last_discarded[site] for site in repeated}
 
     def count(self, cause: Cause, group: Group) -> int:
-        if cause.tag == "recreated" and cause.site:
+        if cause.gap is Gap.RECREATED and cause.site:
             return self._discarded[cause.site]
-        return max(life.passes for life in group.values())
+        return max(usage.passes for usage in group.values())
 
     def trained_modules(self) -> set[str]:
-        return {leaf.module.name or "" for leaf in self._lives if leaf.module and leaf.optimizer}
+        return {leaf.module.name or "" for leaf in self._usages if leaf.module and leaf.optimizer}
 
     def _note_detail(self, backward: BackwardPass) -> None:
         for node in backward.nodes:  # a parameter behind `.to()` goes by the name of the result
             for child in node.children:
-                if child and child.leaf in self._lives and child.leaf and node.value and node.value.names:
-                    self._lives[child.leaf].alias = min(
-                        node.value.names, key=lambda name: name.startswith("self.")
+                if child and child.leaf in self._usages and child.leaf and node.value and node.value.names:
+                    self._usages[child.leaf].alias = min(
+                        node.value.names, key=lambda n: n.startswith("self.")
                     )
         for value in filter(_is_update_by_rebinding, backward.recent):
-            if (leaf := lineage.producer(value.inputs[0]).leaf) and (life := self._lives.get(leaf)):
-                life.rebound_at = value.site
-                life.replaced |= any(node.value is value for node in backward.nodes)
+            if (leaf := lineage.producer(value.inputs[0]).leaf) and (usage := self._usages.get(leaf)):
+                usage.rebound_at = value.site
+                usage.replaced |= any(node.value is value for node in backward.nodes)
 
-    def _note_discarded(self, leaf: Leaf, life: Life, site: Site) -> None:
-        site = next((known for known in self._discarded if known.frames == site.frames), site)
+    def _note_discarded(self, leaf: Leaf, usage: Usage, site: Site) -> None:
+        site = next((known for known in self._discarded if known.is_like(site)), site)
         group = self._last_discarded.setdefault(site, {})
-        if all(other.first_step != life.first_step for other in group.values()):
+        if all(other.first_step != usage.first_step for other in group.values()):
             self._discarded[site] += 1
         if len(group) > 16:
             group.pop(list(group)[-1])
-        group[leaf] = life
+        group[leaf] = usage
 
-    def _cause(self, leaf: Leaf, life: Life, optimizer_is_idle: bool) -> Cause | None:
+    def _cause(self, leaf: Leaf, usage: Usage, optimizer_is_idle: bool) -> Cause | None:
         own, other = leaf.optimizer, self._optimizer
         if own is not None and own.steps:
             if not optimizer_is_idle:  # single parameters can be held still on purpose
                 return None
-            if not life.used and life.dropped_at:
-                return Cause("cleared", life.dropped_at, own)
-            return Cause("no-effect", life.stepped_at, own) if life.unchanged >= PASSES_AT_END else None
-        if life.rebound_at is not None and other is None:
-            return Cause("rebound", life.rebound_at)
-        if (leaf.module is not None and not leaf.module.training) or (
-            own is None and (life.is_variable or _is_data(leaf))
-        ):
+            if not usage.used and usage.dropped_at:
+                return Cause(Gap.CLEARED, usage.dropped_at, own)
+            return Cause(Gap.NO_EFFECT, usage.stepped_at, own) if usage.unchanged >= PASSES_AT_END else None
+        if usage.rebound_at is not None and other is None:
+            return Cause(Gap.REBOUND, usage.rebound_at)
+        if leaf.module is not None and not leaf.module.training:
             return None
         if own is not None:
-            forgotten = (
-                life.dropped >= 2
-                or life.passes >= PASSES_WHILE_RUNNING
-                or (other and other.steps >= PASSES_AT_END)
-            )
-            measured = leaf.gradient_read and other is None
-            return (
-                Cause("no-step", life.dropped_at or life.backward_site, own)
-                if forgotten and not measured
-                else None
-            )
-        if life.passed_over < 2 or (
-            leaf.module is not None and leaf.is_parameter and not self._trains_modules
-        ):
+            is_overdue = usage.passes >= PASSES_WHILE_RUNNING or (other and other.steps >= PASSES_AT_END)
+            is_forgotten = (usage.dropped >= 2 or is_overdue) and not (leaf.gradient_read and other is None)
+            return Cause(Gap.NO_STEP, usage.dropped_at or usage.backward_site, own) if is_forgotten else None
+        is_fixed = leaf.module is not None and leaf.is_parameter and not self._trains_modules
+        if usage.is_variable or usage.passed_over < 2 or is_fixed or _is_data(leaf):
             return None
-        return Cause("missing", None, life.passed_over_by)
+        return Cause(Gap.MISSING, None, usage.passed_over_by)
 
 
 def _is_update_by_rebinding(value: Value) -> bool:
     """Whether this is `p = p - lr * p.grad`, or the same with its result dropped."""
-    if value.op.family not in ("add", "sub") or value.op.in_place or len(value.inputs) != 2:
+    if not value.op.has(Trait.ADDITION, Trait.SUBTRACTION) or value.op.in_place or len(value.inputs) != 2:
         return False
-    if not any(source.op is operators.GRADIENT for source in lineage.ancestors(value.inputs[1:])[:8]):
+    if not lineage.is_from_gradient(value.inputs[1:], 8):
         return False
     old = names.argument(value.site, 0)
     dropped = old is not None and isinstance(old.statement.node, ast.Expr)
-    return dropped or any(old and old.text.startswith(new.text) for new in names.receivers(value.site))
+    return dropped or any(old and reads(old, new.text) for new in names.receivers(value.site))
 
 
 def _is_data(leaf: Leaf) -> bool:
@@ -202,9 +204,6 @@ def _is_data(leaf: Leaf) -> bool:
         return leaf.site is not None
     op, position = leaf.first_use
     if leaf.unregistered:  # a module's own tensor is a weight, unless a layer takes it as its input
-        return op.family in operators.LAYERS and position == 0
-    fed = op.family in operators.LAYERS | operators.LOSSES | operators.COPIES or op.view
-    return leaf.size > 1 and (
-        (fed and (position == 0 or op.family not in operators.LAYERS))
-        or (op.family == "matmul" and position == 0)
-    )
+        return op.has(Trait.LAYER) and position == 0
+    is_input = position == 0 and op.has(Trait.LAYER, Trait.MATRIX_PRODUCT)
+    return leaf.size > 1 and (is_input or op.has(Trait.LOSS, Trait.COPY, Trait.VIEW))

@@ -8,12 +8,26 @@ from typing import NamedTuple
 
 from gradviz.analysis import naming, words
 from gradviz.analysis.rewrites.locate import argument, call_at, step_after, torch_name
-from gradviz.analysis.rewrites.offer import changing, need, offers, require
+from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require
+from gradviz.kinds.not_updated.causes import Gap
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Leaf, OptimizerRecord, Site
 from gradviz.source import edits, names, order
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, calls_in, following, index_of, parts, reads, receiver, uncalled
+from gradviz.source.search import (
+    applies,
+    called,
+    calls_in,
+    following,
+    index_of,
+    involves,
+    parts,
+    reads,
+    receiver,
+    uncalled,
+    words_in,
+)
 from gradviz.source.syntax import Span, statements
 
 MAX_OWNERS = 6
@@ -32,27 +46,26 @@ class Neglect(NamedTuple):
     trained_modules: set[str]
 
 
-def for_neglect(tag: str, neglect: Neglect) -> tuple[Fix, ...]:
-    attempts: dict[str, list[Callable[[Neglect], Fix]]] = {
-        "missing": [_register, _build_later, _include, _add_group],
-        "recreated": [_build_once],
-        "cleared": [lambda each: _clear_elsewhere(need(each.site), each.backward)],
-        "no-step": [lambda each: _add_step(need(need(each.optimizer).name), each.backward)],
-        "rebound": [lambda each: _update_in_place(need(each.site))],
+def for_neglect(gap: Gap, neglect: Neglect) -> tuple[Fix, ...]:
+    attempts: dict[Gap, list[Callable[[Neglect], Fix]]] = {
+        Gap.MISSING: [_register, _build_later, _include, _add_group],
+        Gap.RECREATED: [_build_once],
+        Gap.CLEARED: [lambda each: _clear_elsewhere(need(each.site), each.backward)],
+        Gap.NO_STEP: [lambda each: _add_step(need(need(each.optimizer).name), each.backward)],
+        Gap.REBOUND: [lambda each: _update_in_place(need(each.site))],
     }
-    return offers(*(partial(attempt, neglect) for attempt in attempts.get(tag, [])), most=1)
+    return offers(*(partial(attempt, neglect) for attempt in attempts.get(gap, [])), most=1)
 
 
 def _register(neglect: Neglect) -> Fix:
     binding, patch = need(neglect.binding), Patch()
     attribute = "self." + names.last_word(names.stored_in(binding)[0].text)
-    owner = next((node for node in binding.ancestors() if isinstance(node, ast.ClassDef)), None)
     assigned = (
-        each for each in statements(binding.document, owner) if each.text.startswith(attribute + " =")
+        each for each in statements(binding.document, binding.owner) if isinstance(each.node, ast.Assign)
     )
-    value = need(need(next(assigned, None)).part("value"))
-    nn = "nn" if re.search(r"(?<![.\w])nn\.", binding.document.code) else torch_name(neglect.backward) + ".nn"
-    if called(value) in ("to", "cuda", "double", "float", "half") and "Parameter(" in receiver(value):
+    value = need(first_of(each for each in assigned if _binds(each, attribute)).part("value"))
+    nn = "nn" if "nn" in index_of(binding.document).variables else torch_name(neglect.backward) + ".nn"
+    if applies(value, Trait.CAST) and calls_in([value], "Parameter"):
         inner = need(value.part("func", "value"))
         require(called(inner) == "Parameter")
         patch.append(argument(inner), edits.source(value).removeprefix(edits.source(inner)))
@@ -62,23 +75,24 @@ def _register(neglect: Neglect) -> Fix:
         shape = "Dict" if isinstance(value.node, ast.Dict | ast.DictComp) else "List"
         patch.wrap(value, f"{nn}.{'Module' if layers else 'Parameter'}{shape}(", ")")
     else:
-        require(not any(leaf.is_parameter for leaf in neglect.leaves) and "requires_grad" in value.text)
+        require(not any(leaf.is_parameter for leaf in neglect.leaves) and involves(value, Trait.FLAG_ONLY))
         patch.wrap(value, f"{nn}.Parameter(", ")")
     return changing(patch, f"Register {words.code(attribute)} with its module", _LEARNS)
+
+
+def _binds(statement: Span, name: str) -> bool:
+    return [target.text for target in names.targets(statement)] == [name]
 
 
 def _build_later(neglect: Neglect) -> Fix:
     """The optimizer was given the right model, which changed afterwards."""
     model, built = receiver(argument(need(neglect.construction))), need(neglect.construction).statement
     require(
-        model
-        and all(leaf.name and leaf.name.startswith((model + ".", model + "[")) for leaf in neglect.leaves)
+        model and all((leaf.name or "").startswith((model + ".", model + "[")) for leaf in neglect.leaves)
     )
     outer = (span.statement.enclosing[-1] for span in naming.spans_of(neglect.backward))
     at_top = isinstance(built.scope, ast.Module)
-    training = need(
-        next((s for s in outer if s.scope is built.scope or (at_top and s.scope is s.tree.root)), None)
-    )
+    training = first_of(s for s in outer if s.scope is built.scope or (at_top and s.scope is s.tree.root))
     require(order.has_run(built, training if training.scope is built.scope else None))
     name, apart = names.targets(built)[0].text, built.document is not training.document
     before = [each for each in following(built) if apart or each.node.lineno < training.node.lineno]
@@ -104,24 +118,21 @@ def _owners(neglect: Neglect) -> list[str]:
 
 def _is_built_lazily(neglect: Neglect) -> bool:
     """A layer that the first forward pass makes does not exist yet where the optimizer is built."""
-    nearby = list(
-        naming.documents_near(neglect.backward, neglect.optimizer.documents if neglect.optimizer else ())
-    )
+    nearby = naming.documents_near(neglect.backward, neglect.optimizer.documents if neglect.optimizer else ())
     layers = [leaf.module.name for leaf in neglect.leaves if leaf.module and leaf.module.name]
-    scopes = (binding.scope for layer in layers for binding in names.bindings(layer, nearby))
-    return any(getattr(scope, "name", "") == "forward" for scope in scopes)
+    return any(each.function_name == "forward" for layer in layers for each in names.bindings(layer, nearby))
 
 
 def _include(neglect: Neglect) -> Fix:
     given, patch = argument(need(neglect.construction)), Patch()
     require(not any(isinstance(part.node, ast.Dict) for part in parts(given)))
-    nearby = list(naming.documents_near(neglect.backward, [given.document]))
+    nearby = naming.documents_near(neglect.backward, [given.document])
     require(not _is_built_lazily(neglect))
-    in_method = given.text.startswith("self.")
+    in_method = names.first_word(receiver(given) or given.text) == "self"
     owners = [re.sub(r"\w+", "self", each, count=1) if in_method else each for each in _owners(neglect)]
     for owner in owners:
         word = names.first_word(owner.lstrip("*").removeprefix("self."))
-        defined = need(next(names.bindings(word, nearby), None))
+        defined = first_of(names.bindings(word, nearby))
         require(defined.document is not given.document or defined.node.lineno < given.node.lineno)
     patch.wrap(given, "[*", f", {', '.join(owners)}]")
     return changing(patch, "Give them to the optimizer", _LEARNS)
@@ -130,13 +141,12 @@ def _include(neglect: Neglect) -> Fix:
 def _add_group(neglect: Neglect) -> Fix:
     """Works wherever the optimizer was made, but a scheduler would not know the new group."""
     name, owners, patch = need(need(neglect.optimizer).name), _owners(neglect), Patch()
-    training = need(next(reversed(naming.spans_of(neglect.backward)), None)).statement.enclosing[-1]
-    nearby = list(naming.documents_near(neglect.backward))
+    training = first_of(reversed(naming.spans_of(neglect.backward))).statement.enclosing[-1]
+    nearby = naming.documents_near(neglect.backward)
     for root in {names.first_word(each.lstrip("*")) for each in (name, *owners)}:
         bound = list(names.bindings(root, nearby))
-        require(
-            any(each.scope is each.tree.root for each in bound) and not any(map(training.contains, bound))
-        )
+        require(any(each.scope is each.tree.root for each in bound))
+        require(not any(map(training.contains, bound)))
     require(not _is_built_lazily(neglect))
     require(not any("lr_scheduler" in index_of(document).words for document in nearby))
     patch.insert_before(training, f'{name}.add_param_group({{"params": [{", ".join(owners)}]}})')
@@ -145,9 +155,8 @@ def _add_group(neglect: Neglect) -> Fix:
 
 def _build_once(neglect: Neglect) -> Fix:
     call, patch = call_at(need(neglect.site)), Patch()
-    owner = need(next((node for node in call.ancestors() if isinstance(node, ast.ClassDef)), None))
-    init = need(
-        next((n for n in owner.body if isinstance(n, ast.FunctionDef) and n.name == "__init__"), None)
+    init = first_of(
+        n for n in need(call.owner).body if isinstance(n, ast.FunctionDef) and n.name == "__init__"
     )
     nodes = list(ast.walk(call.scope))
     local = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self"}
@@ -155,7 +164,7 @@ def _build_once(neglect: Neglect) -> Fix:
     require(called(call)[:1].isupper() and not any(part.text in local for part in parts(call)))
     word = names.last_word(next((each.text for each in names.assigned_to(call)), called(call).lower()))
     patch.insert_after(call.at(init.body[-1]), f"self.{word} = {edits.source(call)}")
-    if call.statement.text.startswith(f"self.{word} ="):
+    if _binds(call.statement, f"self.{word}"):
         patch.delete(call.statement)
     else:
         patch.replace(call, f"self.{word}")
@@ -196,7 +205,9 @@ def _update_in_place(site: Site) -> Fix:
     require(isinstance(statement.node, ast.Assign) and statement.part("value") == span)
     sign = "-" if isinstance(getattr(span.node, "op", None), ast.Sub) else "+"
     update = f"{names.targets(statement)[0].text} {sign}= {edits.source(need(span.part('right')))}"
-    if not any(isinstance(outer.node, ast.With) and "no_grad" in outer.text for outer in statement.enclosing):
+    if not any(
+        isinstance(outer.node, ast.With) and "no_grad" in words_in(outer) for outer in statement.enclosing
+    ):
         update = f"with {torch_name(site)}.no_grad():\n{edits.indent_unit(span.document)}{update}"
     patch.replace_lines(statement, statement, update)
     return changing(patch, "Update in place", "The parameter itself then changes.")

@@ -4,7 +4,15 @@ from gradviz.analysis import naming, words
 from gradviz.analysis.constructions import optimizer_candidates
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
-from gradviz.kinds.not_updated.causes import PASSES_AT_END, PASSES_WHILE_RUNNING, Cause, Group, Life, Lives
+from gradviz.kinds.not_updated.causes import (
+    PASSES_AT_END,
+    PASSES_WHILE_RUNNING,
+    Cause,
+    Gap,
+    Group,
+    Usage,
+    UsageLog,
+)
 from gradviz.kinds.not_updated.fixes import Neglect, for_neglect
 from gradviz.kinds.not_updated.stalls import Stall, Stalls
 from gradviz.model.facts import BackwardPass, End, Fact, GradientDropped, LossCall, Update
@@ -17,6 +25,9 @@ from gradviz.source.search import calls_in
 from gradviz.source.syntax import Span, innermost
 
 PASSES_BETWEEN_REVIEWS = 8
+_FREEZE = (
+    "if they are meant to stay fixed, freeze them with `requires_grad_(False)`, which also saves the work"
+)
 
 
 class NotUpdated(Rule):
@@ -42,7 +53,7 @@ class NotUpdated(Rule):
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
-        self._lives = Lives()
+        self._log = UsageLog()
         self._stalls = Stalls()
         self._reported: set[Cause] = set()
         self._idle_steps = 0
@@ -50,26 +61,26 @@ class NotUpdated(Rule):
         self._loss: Value | None = None
 
     def observe(self, fact: Fact) -> None:
-        lives = self._lives
+        log = self._log
         if isinstance(fact, BackwardPass):
-            before = lives.passes
-            lives.note_pass(fact)
+            before = log.passes
+            log.note_pass(fact)
             self._stalls.note_pass(fact)
-            if lives.passes > before and lives.passes % PASSES_BETWEEN_REVIEWS == 0:
+            if log.passes > before and log.passes % PASSES_BETWEEN_REVIEWS == 0:
                 self._review(PASSES_WHILE_RUNNING)
         elif isinstance(fact, GradientDropped):
-            lives.note_dropped(fact)
+            log.note_dropped(fact)
             self._stalls.note_dropped(fact)
         elif isinstance(fact, Update):
-            if not lives.passes and not any(use.has_gradient for use in fact.leaves):
+            if not log.passes and not any(use.has_gradient for use in fact.leaves):
                 self._idle_steps, self._idle_step = self._idle_steps + 1, fact
-            lives.note_update(fact)
+            log.note_update(fact)
             self._stalls.note_update(fact)
         elif isinstance(fact, End):
             self._review(PASSES_AT_END)
             if stall := self._stalls.lasting():
-                self.add("stall", partial(self._stalled, stall), stall.length)
-            if self._idle_steps >= PASSES_AT_END and self._idle_step and self._loss and not lives.passes:
+                self.add(Stall, partial(self._stalled, stall), stall.length)
+            if self._idle_steps >= PASSES_AT_END and self._idle_step and self._loss and not log.passes:
                 self.add(self._idle_step.site, partial(self._no_backward, self._idle_step, self._loss))
         elif isinstance(fact, LossCall) and fact.value.requires_grad and fact.used_by is None:
             self._loss = fact.value
@@ -78,22 +89,21 @@ class NotUpdated(Rule):
         return Detail.GRAPH if self._stalls.wants_sample() else Detail.SUMMARY
 
     def _review(self, needed: int) -> None:
-        groups = self._lives.neglected(needed)
-        for cause, group in self._lives.recreated(needed).items():
+        groups = self._log.neglected(needed)
+        for cause, group in self._log.recreated(needed).items():
             if not self.is_explained(Symptom.NEW_LEAVES.of([cause.site])):
                 groups[cause] = group
         for cause in self._reported - groups.keys():
             self.retract(cause)
         self._reported = set(groups)
         for cause, group in groups.items():
-            self.add(cause, partial(self._finding, cause, group), self._lives.count(cause, group))
+            self.add(cause, partial(self._finding, cause, group), self._log.count(cause, group))
 
     def _no_backward(self, step: Update, loss: Value) -> Finding:
         name = naming.text_of(loss)
         return self.finding(
             "warning",
-            f"{words.code(naming.call_text(step.site, 'the step'))} has no gradients to apply, "
-            "as backward never ran",
+            f"{naming.quoted_call(step.site, 'the step')} has no gradients to apply, as backward never ran",
             places.of_site(step.site),
             label="changes nothing",
             names=[name, step.optimizer and step.optimizer.name],
@@ -107,13 +117,13 @@ class NotUpdated(Rule):
         named = words.code(optimizer or "the optimizer")
         lost = naming.leaf_names(sorted(stall.lost, key=lambda leaf: leaf.order))
         if stall.idle_step:
-            title, label, cure = _words(Cause("cleared"), naming.parameters(lost), named, len(lost) == 1)
+            title, label, advice = _words(Gap.CLEARED, naming.parameters(lost), named, len(lost) == 1)
             title = f"from step {stall.first_step} on, {title}"
             culprit = next(use.lost_at for use in step.leaves if use.lost_at)
             other = naming.mention_site(step.site, "step", "finds no gradients")
         else:
             title = f"from step {stall.first_step} on, backward still runs but {named} takes no more steps"
-            label, cure = "no longer runs", "check the condition under which the step is taken"
+            label, advice = "no longer runs", "check the condition under which the step is taken"
             culprit = step.site
             other = naming.mention_site(stall.cleared_at, "cleared", "throws the gradients away")
         return self.finding(
@@ -127,80 +137,77 @@ class NotUpdated(Rule):
             notes=[
                 f"gradients were cleared unused {stall.length:,} times, and none was applied up to the end"
             ],
-            help=[cure],
+            help=[advice],
         )
 
     def _finding(self, cause: Cause, group: Group) -> Finding:
         leaves = sorted(group, key=lambda leaf: leaf.order)
-        life = group[leaves[0]]
+        usage = group[leaves[0]]
         lost = list(dict.fromkeys(name for leaf in leaves if (name := leaf.name or group[leaf].alias)))
-        if cause.tag == "recreated" and cause.site:
+        if cause.gap is Gap.RECREATED and cause.site:
             lost = [span.text for span in names.receivers(cause.site)] + lost
         optimizer = cause.optimizer and (cause.optimizer.name or cause.optimizer.kind)
-        in_use = life.passed_over_at or life.backward_site
+        in_use = usage.passed_over_at or usage.backward_site
         makers = optimizer_candidates(cause.optimizer, in_use) if cause.optimizer else []
         built = makers[0] if len(makers) == 1 else None
-        title, label, cure = _words(
-            cause, naming.parameters(lost), words.code(optimizer or "the optimizer"), len(lost) == 1
+        title, label, advice = _words(
+            cause.gap, naming.parameters(lost), words.code(optimizer or "the optimizer"), len(lost) == 1
         )
-        is_unplaced = cause.tag == "missing" and built is None
+        is_unplaced = cause.gap is Gap.MISSING and built is None
         if is_unplaced:
             label = "computes gradients that no step applies"
         wrapping = _wrapping(cause, leaves[0])
         if wrapping is not None:
             label = "a new parameter each time, which the optimizer does not hold"
-            cure = (
+            advice = (
                 "compute with the tensor as it is, or `copy_` it into the parameter under `torch.no_grad()`"
             )
-        hidden, why = _hiding(leaves, life)
+        hidden, why = _hiding(leaves, usage)
         nearby = naming.documents_near(
-            life.backward_site, cause.optimizer.documents if cause.optimizer else ()
+            usage.backward_site, cause.optimizer.documents if cause.optimizer else ()
         )
         binding = next(names.bindings(hidden, nearby), None) if hidden else None
-        notes, cures = [why], [f"register {words.code(hidden)} with its module" if hidden else cure]
-        if cause.tag == "no-effect" and cause.optimizer and "lr" in cause.optimizer.settings:
+        notes, helps = [why], [f"register {words.code(hidden)} with its module" if hidden else advice]
+        if cause.gap is Gap.NO_EFFECT and cause.optimizer and "lr" in cause.optimizer.settings:
             notes.append(f"the learning rate is {words.number(cause.optimizer.settings['lr'])}")
-        if cause.tag == "missing":
-            cures.append(
-                "if they are meant to stay fixed, freeze them with `requires_grad_(False)`, "
-                "which also saves the work"
-            )
-        computed = naming.mention_site(life.backward_site, "backward", "computes the gradients")
-        trained = self._lives.trained_modules()
-        neglect = Neglect(leaves, cause.site, life.backward_site, cause.optimizer, built, binding, trained)
-        sample = self._lives.sample
+        if cause.gap is Gap.MISSING:
+            helps.append(_FREEZE)
+        computed = naming.mention_site(usage.backward_site, "backward", "computes the gradients")
+        unregistered = binding and naming.mention_span(
+            binding, "created", "not registered as a parameter or submodule"
+        )
+        unsure = makers if is_unplaced else []
+        maybe = [
+            naming.mention_span(each, "created", "the optimizer may have been made here") for each in unsure
+        ]
+        trained = self._log.trained_modules()
+        neglect = Neglect(leaves, cause.site, usage.backward_site, cause.optimizer, built, binding, trained)
+        sample = self._log.sample
         blamed = wrapping if cause.site else built
         drawing = Drawing(sample)
         nodes = [node for node in sample.nodes if node.leaf in group] if sample else []
         return self.finding(
             "warning",
             title,
-            places.of_span(blamed) if blamed else places.of_site(cause.site or life.backward_site),
+            places.of_span(blamed) if blamed else places.of_site(cause.site or usage.backward_site),
             label=label,
-            step=life.first_step,
+            step=usage.first_step,
             names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
             related=[
-                binding
-                and naming.mention_span(binding, "created", "not registered as a parameter or submodule"),
-                computed if cause.site is not life.backward_site and not is_unplaced else None,
-                *(
-                    naming.mention_span(each, "created", "the optimizer may have been made here")
-                    for each in makers
-                    if is_unplaced
-                ),
+                unregistered,
+                None if cause.site is usage.backward_site or is_unplaced else computed,
+                *maybe,
             ],
             notes=notes,
-            help=cures,
-            fixes=partial(for_neglect, cause.tag, neglect),
-            graph=drawing.graph,
-            culprit_node=drawing.first_id(nodes),
-            focus=drawing.ids_of([*nodes[:4], *(sample.roots if sample else ())]),
+            help=helps,
+            fixes=partial(for_neglect, cause.gap, neglect),
+            **drawing.showing(nodes, [*nodes[:4], *(sample.roots if sample else ())]),
         )
 
 
 def _wrapping(cause: Cause, leaf: Leaf) -> Span | None:
     """`Parameter(x)` cannot be observed, so a leaf that it makes is first seen where it is used."""
-    use = innermost(cause.site) if cause.tag == "recreated" and cause.site else None
+    use = innermost(cause.site) if cause.gap is Gap.RECREATED and cause.site else None
     if use is None or not leaf.name:
         return None
     bound = (each for each in names.bindings(leaf.name, [use.document]) if each.scope is use.scope)
@@ -208,53 +215,51 @@ def _wrapping(cause: Cause, leaf: Leaf) -> Span | None:
     return next(iter(calls), None)
 
 
-def _hiding(leaves: list[Leaf], life: Life) -> tuple[str | None, str | None]:
+def _hiding(leaves: list[Leaf], usage: Usage) -> tuple[str | None, str | None]:
     """The attribute that hides these leaves from `parameters()`, and how it does."""
     if hidden := next((leaf.unregistered for leaf in leaves if leaf.unregistered and leaf.name), None):
         return hidden, f"{words.code(hidden)} is a plain attribute, so `parameters()` does not look into it"
-    if leaves[0].name is None and life.alias:
-        return (
-            life.alias,
-            f"{words.code(life.alias)} is computed from a parameter, by `.to()` or the like, "
-            "and so is not a parameter itself",
-        )
+    if leaves[0].name is None and usage.alias:
+        how = "is computed from a parameter, by `.to()` or the like, and so is not a parameter itself"
+        return usage.alias, f"{words.code(usage.alias)} {how}"
     return None, None
 
 
-def _words(cause: Cause, lost: str, optimizer: str, single: bool) -> tuple[str, str, str]:
-    """The title, the label and the cure."""
-    gets, it, is_ = ("gets", "it", "is") if single else ("get", "them", "are")
+def _words(gap: Gap, lost: str, optimizer: str, single: bool) -> tuple[str, str, str]:
+    """The title, the label and the advice."""
+    gets, it, is_, learns = (
+        ("gets", "it", "is", "it learns") if single else ("get", "them", "are", "they learn")
+    )
     return {
-        "missing": (
+        Gap.MISSING: (
             f"{lost} {gets} gradients but {is_} not in {optimizer}",
             f"made without {it}",
             f"make the optimizer after the model is complete, and include {it}",
         ),
-        "recreated": (
-            f"{lost} {is_} made anew in every step, "
-            f"so what {'it learns' if single else 'they learn'} is thrown away",
+        Gap.RECREATED: (
+            f"{lost} {is_} made anew in every step, so what {learns} is thrown away",
             "new random weights each time",
             f"make {it} once, in `__init__`, before the optimizer",
         ),
-        "cleared": (
+        Gap.CLEARED: (
             f"the gradients of {lost} are cleared before {optimizer} can use them",
             "runs between backward and the step",
             "clear the gradients before backward, or after the step",
         ),
-        "no-step": (
+        Gap.NO_STEP: (
             f"{lost} {gets} gradients, but {optimizer} never takes a step",
             "the gradients are never applied",
             "call the optimizer's `step()` after backward",
         ),
-        "no-effect": (
+        Gap.NO_EFFECT: (
             f"the steps of {optimizer} leave {lost} unchanged",
             "changes nothing",
             "raise the learning rate, or keep the parameters in float32, "
             "where small updates are not rounded away",
         ),
-        "rebound": (
+        Gap.REBOUND: (
             f"this update makes a new tensor and leaves {lost} unchanged",
             "the result is not a leaf, so it gets no `.grad`",
             "update in place, with `-=` under `torch.no_grad()`",
         ),
-    }[cause.tag]
+    }[gap]

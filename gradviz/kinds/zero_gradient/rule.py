@@ -5,10 +5,11 @@ from functools import partial
 from gradviz.analysis import naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
-from gradviz.kinds.zero_gradient import zero_sources
-from gradviz.kinds.zero_gradient.fixes import for_blocker
+from gradviz.kinds.zero_gradient import causes
+from gradviz.kinds.zero_gradient.fixes import for_source
 from gradviz.model.facts import BackwardPass, End, Fact
 from gradviz.model.findings import Finding
+from gradviz.model.operators import Trait
 from gradviz.model.records import Leaf, Site, Value
 from gradviz.model.steps import Detail
 from gradviz.report import Report, Symptom
@@ -28,7 +29,7 @@ class _Streak:
     from_the_start: bool
     steps: int = 1
     examined: bool = False
-    blocker: Value | None = None
+    source: Value | None = None
     backward: BackwardPass | None = None
 
 
@@ -71,11 +72,9 @@ class ZeroGradient(Rule):
     def _follow(self, backward: BackwardPass) -> None:
         if backward.detail >= Detail.GRAPH:
             self._learned = {leaf for leaf in self._learned if leaf.alive() is not None}
-            self._streaks = {
-                leaf: streak for leaf, streak in self._streaks.items() if leaf.alive() is not None
-            }
+            self._streaks = {leaf: run for leaf, run in self._streaks.items() if leaf.alive() is not None}
         if backward.nodes:
-            self._drowned = zero_sources.behind_constants(backward)
+            self._drowned = causes.behind_constants(backward)
         for leaf, norm in backward.gradients.items():
             if norm and leaf not in self._drowned:
                 self._learned.add(leaf)
@@ -86,23 +85,21 @@ class ZeroGradient(Rule):
                 streak.steps, streak.last_step = streak.steps + 1, backward.step
 
     def _examine(self, backward: BackwardPass) -> None:
-        found = zero_sources.find(backward)
+        found = causes.zero_sources(backward)
         for node in backward.nodes:
             if node.leaf is not None and (streak := self._streaks.get(node.leaf)) is not None:
                 streak.examined = streak.steps >= 2
-                blocker = self._drowned.get(node.leaf) or found.get(node)
+                source = self._drowned.get(node.leaf) or found.get(node)
                 converged = not streak.from_the_start and abs(backward.loss or 0.0) < CONVERGED
-                streak.blocker, streak.backward = (None, None) if converged else (blocker, backward)
+                streak.source, streak.backward = (None, None) if converged else (source, backward)
 
     def _review(self, at_end: bool) -> None:
         groups: dict[Site, dict[Leaf, _Streak]] = {}
         for leaf, streak in self._streaks.items():
-            if streak.blocker is not None and (leaf.is_parameter or leaf.optimizer or not self._learned):
+            if streak.source is not None and (leaf.is_parameter or leaf.optimizer or not self._learned):
                 needed = (FROM_THE_START if streak.from_the_start else AFTER_LEARNING)[at_end]
-                if streak.steps >= needed or (
-                    at_end and streak.blocker.op.family in zero_sources.STEP_FUNCTIONS
-                ):
-                    groups.setdefault(streak.blocker.site, {})[leaf] = streak
+                if streak.steps >= needed or (at_end and streak.source.op.has(Trait.STEP)):
+                    groups.setdefault(streak.source.site, {})[leaf] = streak
         for site in self._reported - groups.keys():
             self.retract(site)
         self._reported = set(groups)
@@ -112,25 +109,24 @@ class ZeroGradient(Rule):
 
     def _finding(self, group: dict[Leaf, _Streak]) -> Finding:
         streak = next(iter(group.values()))
-        blocker, backward = streak.blocker, streak.backward
-        assert blocker is not None and backward is not None
+        source, backward = streak.source, streak.backward
+        assert source is not None and backward is not None
         starved = naming.leaf_names(sorted(group, key=lambda leaf: leaf.order))
-        tag, why, cure = zero_sources.reason(blocker)
+        cause, op = causes.flatness(source), words.code(source.op.name)
+        why = cause.why.format(op=op, shape=words.shape(source.inputs[0].shape if source.inputs else ()))
         since = "every step" if streak.from_the_start else f"every step since step {streak.first_step}"
-        drawing = Drawing(backward, [blocker])
+        drawing = Drawing(backward, [source])
         leaves = [node for node in backward.nodes if node.leaf in group]
         return self.finding(
             "warning",
-            f"{words.code(naming.call_text(blocker.site, blocker.op.name))} turns the whole gradient "
+            f"{naming.quoted_call(source.site, source.op.name)} turns the whole gradient "
             f"of {naming.parameters(starved)} to zero",
-            naming.place_of(blocker),
-            label=f"a gradient arrives at {words.code(blocker.op.name)}, and none leaves",
+            naming.place_of(source),
+            label=f"a gradient arrives at {op}, and none leaves",
             step=streak.first_step,
-            names=[*naming.one_per_layer(starved)[:6], naming.name_of(blocker), *starved],
+            names=[*naming.one_per_layer(starved)[:6], naming.name_of(source), *starved],
             notes=[why, f"the gradient was 0 in {since}"],
-            help=[cure],
-            fixes=partial(for_blocker, tag, blocker, starved),
-            graph=drawing.graph,
-            culprit_node=drawing.id_of(blocker),
-            focus=drawing.ids_of([*leaves[:2], *blocker.inputs[:1], blocker, *backward.roots]),
+            help=[cause.advice],
+            fixes=partial(for_source, cause, source, starved),
+            **drawing.showing([source], [*leaves[:2], *source.inputs[:1], source, *backward.roots]),
         )
