@@ -34,13 +34,9 @@ def optimizer_construction(optimizer: OptimizerRecord, site: Site) -> Span | Non
 def optimizer_candidates(optimizer: OptimizerRecord, site: Site) -> list[Span]:
     """The places that agree with the optimizer's class and settings, and with how far the code has run."""
     nearby = naming.documents_near(site, optimizer.documents)
-    calls = [call for document in nearby for call in calls_of(optimizer.kind, document)]
     name, running = optimizer.name or "", naming.spans_of(site)
-    by_function: dict[str | None, list[Span]] = {}
-    for call in calls:
-        by_function.setdefault(call.function_name, []).append(call)
-    makers = {each: _makers(each, name, optimizer.kind, by_function) for each in names.bindings(name, nearby)}
-    bound = [each for each, found in makers.items() if found]
+    calls, makers = _makers_by_binding(name, optimizer.kind, tuple(nearby))
+    bound = list(makers)
     live = _in_force(bound, running) if name.isidentifier() else []
     if not live:
         bound = [each for each in bound if not any(order.is_ahead(each, span) for span in running)]
@@ -53,6 +49,18 @@ def optimizer_candidates(optimizer: OptimizerRecord, site: Site) -> list[Span]:
     if any(_may_retune(document) for document in nearby):
         return found
     return [each for each in found if not _contradicts(each, optimizer)] or found
+
+
+@lru_cache(maxsize=64)
+def _makers_by_binding(
+    name: str, kind: str, nearby: tuple[Document, ...]
+) -> tuple[list[Span], dict[Span, list[Span]]]:
+    calls = [call for document in nearby for call in calls_of(kind, document)]
+    by_function: dict[str | None, list[Span]] = {}
+    for call in calls:
+        by_function.setdefault(call.function_name, []).append(call)
+    bound = names.bindings(name, nearby)
+    return calls, {each: found for each in bound if (found := _makers(each, name, kind, by_function))}
 
 
 @lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import ast
 from functools import lru_cache
+from typing import NamedTuple
 
 from gradviz.model.records import Document, Site
 from gradviz.source.names import passed_as, stored_in, value_of, without_index
@@ -31,7 +32,16 @@ def feeds(origin: Site, use: Site, expression: Span | None = None) -> bool:
     wanted = [expression or span_of(use.frames[0])]
     for caller in use.frames[1 : len(use.frames) - depth + 1]:
         wanted = _in_caller(wanted, span_of(caller))
-    return any(part.contains(start) for span in wanted if span for part in sources(span))
+    return any(_depends(span, start) for span in wanted if span)
+
+
+def _depends(span: Span, start: Span) -> bool:
+    if span.contains(start):
+        return True
+    statement = start.statement
+    value, stored = value_of(statement.node), _stored(statement)
+    is_stored = value is not None and statement.at(value).contains(start) and span.scope in start.ancestors()
+    return is_stored and not variables(span).isdisjoint(stored)
 
 
 def _in_caller(wanted: list[Span | None], call: Span | None) -> list[Span | None]:
@@ -44,33 +54,48 @@ def _in_caller(wanted: list[Span | None], call: Span | None) -> list[Span | None
         if not isinstance(scope, Function):
             found.append(call)
             continue
-        variables = {name for part in sources(span) for name in _variables(part)}
-        found += [passed_as(name, scope, call) for name in variables]
+        found += [passed_as(name, scope, call) for name in variables(span)]
     return found
 
 
-def sources(span: Span) -> list[Span]:
-    """The expression and every one in its function whose value it may depend on."""
+def variables(span: Span) -> set[str]:
+    """The variables of its function that an expression may depend on."""
     stores = _stores(span.document, span.scope)
-    found, seen = [span], set[str]()
-    for part in found:
-        fresh = _variables(part) - seen
-        seen |= fresh
-        found += [value for name in sorted(fresh) for value in stores.get(name, ())]
-    return list(dict.fromkeys(found))
+    pending, found = [_read(span)], set[str]()
+    for read in pending:
+        pending += [stores[name].reads for name in read - found if name in stores]
+        found |= read
+    return found
+
+
+def sources(span: Span) -> set[Span]:
+    """The expression, and all that is stored in the variables that it may depend on."""
+    stores = _stores(span.document, span.scope)
+    return {span}.union(*(stores[name].values for name in variables(span) & stores.keys()))
+
+
+class _Stores(NamedTuple):
+    values: list[Span]
+    reads: set[str]
 
 
 @lru_cache(maxsize=256)
-def _stores(document: Document, scope: Scope) -> dict[str, list[Span]]:
-    found: dict[str, list[Span]] = {}
+def _stores(document: Document, scope: Scope) -> dict[str, _Stores]:
+    found: dict[str, _Stores] = {}
     for statement in statements(document, scope):
         if (value := value_of(statement.node)) is not None:
-            for target in stored_in(statement):
-                found.setdefault(without_index(target).text, []).append(statement.at(value))
+            for name in _stored(statement):
+                stores = found.setdefault(name, _Stores([], set()))
+                stores.values.append(statement.at(value))
+                stores.reads.update(_read(statement.at(value)))
     return found
 
 
-def _variables(span: Span) -> set[str]:
+def _stored(statement: Span) -> set[str]:
+    return {without_index(target).text for target in stored_in(statement)}
+
+
+def _read(span: Span) -> set[str]:
     return {
         part.text for part in parts(span) if isinstance(part.node, ast.Name | ast.Attribute | ast.Subscript)
     }

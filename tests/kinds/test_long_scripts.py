@@ -25,7 +25,7 @@ def calls_made(work):
 
 def look_around(site):
     span, patch = innermost(site), Patch()
-    places.of_site(site), flow.sources(span), names.definition(span.arguments[0])
+    places.of_site(site), flow.feeds(site, site, span.arguments[0]), names.definition(span.arguments[0])
     search.calls_of("g", span.document), list(names.bindings("y", [span.document]))
     patch.append(span, ".detach()")
     return patch.edits()
@@ -34,7 +34,7 @@ def look_around(site):
 def test_a_second_look_costs_the_same_however_long_the_script():
     counts = []
     for lines in (200, 3200):
-        script = Script("".join(f"v{n} = f({n})\n" for n in range(lines)) + "y = g(v1)\nz = g(y)\n")
+        script = Script("".join(f"v{n % 9} = f({n})\n" for n in range(lines)) + "y = g(v1)\nz = g(y)\n")
         first, second = script.site("g(v1)"), script.site("g(y)")
         look_around(first)
         counts.append(calls_made(lambda: look_around(second)))  # noqa: B023

@@ -15,7 +15,7 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Value
 from gradviz.source import edits, flow, names
 from gradviz.source.edits import Patch
-from gradviz.source.search import applies, called, calls_in, following, parts, prefix, reads, receiver
+from gradviz.source.search import applies, called, calls_in, following, parts, prefix, receiver
 from gradviz.source.syntax import Span
 
 _FLOWS_AGAIN = "The values stay the same, and gradients reach what came before this line."
@@ -51,7 +51,7 @@ def _undetach(cut: Value, backward: BackwardPass, patch: Patch) -> str:
     # As in a GAN, earlier losses on the same tensor still need it without its graph.
     for target in names.assigned_to(span):
         passes = [each for each in following(span.statement) if calls_in([each], "backward")]
-        users = [each for each in passes if any(reads(part, target.text) for part in flow.sources(each))]
+        users = [each for each in passes if target.text in flow.variables(each)]
         for earlier in users[:-1]:
             detach_for(earlier, target, patch)
     return f"Drop the {words.code(cut.op.name)}"
