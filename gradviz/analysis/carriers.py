@@ -1,6 +1,7 @@
 """Finds the tensors through which a backward pass reaches a graph that it can no longer use."""
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, takewhile
 
@@ -88,14 +89,12 @@ def _is_repeated(span: Span, backward: Site) -> bool:
     return loop is not None and loop.contains(span)
 
 
-def mentions(carriers: list[Carrier], predicate: str) -> list[Related]:
+def mentions(carriers: list[Carrier], predicate: str) -> Iterator[Related | None]:
     """A "carried" place for each variable, labelled with its name and the `predicate`."""
-    found = []
     for carrier in carriers:
-        named = [(places.of_span(span), names.without_index(span).text) for span in carrier.spans[:2]]
-        for place, name in named or [(carrier.place, carrier.name)]:
-            found.append(places.related(place, "carried", f"{words.code(name)} {predicate}"))
-    return found
+        named: list[tuple[naming.Where, str]] = [(s, names.without_index(s).text) for s in carrier.spans[:2]]
+        for at, name in named or [(carrier.place, carrier.name)]:
+            yield naming.mention(at, "carried", f"{words.code(name)} {predicate}")
 
 
 def age(carrier: Carrier, backward: BackwardPass) -> str:
@@ -137,7 +136,7 @@ def advice(carriers: list[Carrier], backward: BackwardPass) -> list[str]:
 def idle_detaches(backward: BackwardPass, carriers: list[Carrier]) -> list[str]:
     """Why the `detach` calls that the user has already tried do not help."""
     found = {}
-    for value in backward.recent:
+    for value in backward.recent if carriers else ():
         source = value.inputs[0] if value.inputs else None
         if value.op.has(Trait.DETACHES) and source and source.requires_grad and source.leaf is None:
             span = None if value.site.library else innermost(value.site)

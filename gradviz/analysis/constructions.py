@@ -103,7 +103,5 @@ def _contradicts(call: Span, optimizer: OptimizerRecord) -> bool:
         written["lr"] = call.arguments[1]
     if any(isinstance(part.node, ast.Dict) for part in parts(call)):  # groups have settings of their own
         return False
-    return any(
-        span and isinstance(span.node, ast.Constant) and span.node.value != optimizer.settings[key]
-        for key, span in written.items()
-    )
+    constants = ((key, s.node.value) for key, s in written.items() if s and isinstance(s.node, ast.Constant))
+    return any(value != optimizer.settings[key] for key, value in constants)

@@ -4,15 +4,17 @@ import ast
 from collections.abc import Iterable
 from itertools import pairwise
 
+from msgspec.structs import asdict
+
 from gradviz import operators
 from gradviz.analysis import words
-from gradviz.model.facts import BackwardPass
 from gradviz.model.places import Place, Related
 from gradviz.model.records import Document, Leaf, Site, Value
 from gradviz.source import cells, documents, names, places
 from gradviz.source.search import called, calls_of, receiver
 from gradviz.source.syntax import Span, innermost, span_of
 
+Where = Value | Site | Span | Place
 _FROM_OUTSIDE = (operators.OUTSIDE, operators.GRADIENT)
 
 
@@ -70,24 +72,14 @@ def module_of(value: Value) -> str | None:
     return value.module and (value.module.name or value.module.kind)
 
 
-def place_of(value: Value) -> Place:
-    return places.of_site(value.site, module_of(value))
+def place_of(at: Where) -> Place:
+    if isinstance(at, Value):
+        return places.of_site(at.site, module_of(at))
+    return places.of_site(at) if isinstance(at, Site) else places.of_span(at) if isinstance(at, Span) else at
 
 
-def mention(value: Value, role: str, label: str) -> Related:
-    return places.related(place_of(value), role, label)
-
-
-def mention_site(site: Site, role: str, label: str) -> Related:
-    return places.related(places.of_site(site), role, label)
-
-
-def mention_span(span: Span, role: str, label: str) -> Related:
-    return places.related(places.of_span(span), role, label)
-
-
-def in_step(backward: BackwardPass) -> str:
-    return f", in step {backward.step}" if backward.observed else ""
+def mention(at: Where | None, role: str, label: str) -> Related | None:
+    return None if at is None else Related(**asdict(place_of(at)), role=role, label=label)
 
 
 def leaf_names(leaves: Iterable[Leaf]) -> list[str]:

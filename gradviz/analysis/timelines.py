@@ -25,12 +25,9 @@ def writes_after(node: BackwardNode, saved: Saved) -> list[Write]:
 
 def written_name(write: Write) -> str | None:
     """The variable through which a write was made."""
-    if write.optimizer is not None:
+    if write.optimizer is not None or _initialises(write) or write.op.has(Trait.RENORMS_TABLE):
         return None
-    target = names.written(write.site)
-    return (
-        target.text if target and not _initialises(write) and not write.op.has(Trait.RENORMS_TABLE) else None
-    )
+    return (target := names.written(write.site)) and target.text
 
 
 def _initialises(write: Write) -> bool:

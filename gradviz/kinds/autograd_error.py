@@ -3,9 +3,8 @@ from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardPass, Fact, FailedCall
 from gradviz.model.findings import Finding
-from gradviz.model.records import Site, Value
+from gradviz.model.records import Site
 from gradviz.report import raised
-from gradviz.source import places
 
 _ABOUT_AUTOGRAD = ("grad", "backward", "leaves", "leaf variable")
 _ADVICE = {
@@ -42,21 +41,19 @@ class AutogradError(Rule):
         # An error that the user has accepted under its own kind is not news under this one.
         if self.report.explaining(raised(site, error)):
             return
-        if isinstance(fact, BackwardPass):
-            values = (*fact.roots, *fact.targets)
-            self.add(site, lambda: self._finding(error, site, fact.step, values, fact))
-        elif any(phrase in error.lower() for phrase in _ABOUT_AUTOGRAD):
-            self.add(site, lambda: self._finding(error, site, fact.call.step, fact.call.inputs, None))
+        if isinstance(fact, BackwardPass) or any(phrase in error.lower() for phrase in _ABOUT_AUTOGRAD):
+            self.add(site, lambda: self._finding(fact, error, site))
 
-    def _finding(
-        self, error: str, site: Site, step: int, values: tuple[Value, ...], backward: BackwardPass | None
-    ) -> Finding:
+    def _finding(self, fact: BackwardPass | FailedCall, error: str, site: Site) -> Finding:
+        if isinstance(fact, BackwardPass):
+            backward, step, values = fact, fact.step, (*fact.roots, *fact.targets)
+        else:
+            backward, step, values = None, fact.call.step, fact.call.inputs
         drawing = Drawing(backward, values)
         inner = [node for node in backward.nodes if node.leaf is None] if backward else []
         ran = [node for node in inner if node.ran]
         unreached = (node for node in inner if ran and not node.ran)
         stuck = (backward and backward.failed_node) or next(unreached, None)
-        last = stuck and stuck.value
         tensors = [
             f"{words.code(naming.text_of(value))} has shape {words.shape(value.shape)} and "
             f"{'requires' if value.requires_grad else 'does not require'} grad"
@@ -65,12 +62,12 @@ class AutogradError(Rule):
         return self.finding(
             "error",
             f"{naming.quoted_call(site, 'autograd')} raised an autograd error",
-            places.of_site(site),
+            site,
             label="raised here; no rule traced it further back",
             step=step,
             unexplained_error=error[:2000],
             names=map(naming.name_of, values),
-            related=[last and naming.mention(last, "failed", "backward got no further than this")],
+            related=[naming.mention(stuck and stuck.value, "failed", "backward got no further than this")],
             notes=[
                 error.splitlines()[0][:400],
                 *tensors,

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
+from gradviz.analysis import naming
 from gradviz.analysis.rewrites.offer import guarded
 from gradviz.model.facts import Fact
 from gradviz.model.findings import MAX_NAMES, MAX_RELATED, Finding, Severity
-from gradviz.model.places import Fix, Place, Related
+from gradviz.model.places import Fix, Related
 from gradviz.model.steps import Detail
 from gradviz.report import Evidence, Report
 from gradviz.source.names import shorten
@@ -68,7 +69,7 @@ class Rule(ABC):
         self,
         severity: Severity,
         title: str,
-        culprit: Place,
+        culprit: naming.Where,
         *,
         names: Iterable[str | None] = (),
         related: Iterable[Related | None] = (),
@@ -83,7 +84,7 @@ class Rule(ABC):
             kind=self.kind,
             severity=severity,
             title=title,
-            culprit=culprit,
+            culprit=naming.place_of(culprit),
             names=distinct_names(names),
             related=tuple(dict.fromkeys(filter(None, related)))[:MAX_RELATED],
             notes=tuple(dict.fromkeys(filter(None, notes))),

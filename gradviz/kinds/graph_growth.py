@@ -13,7 +13,7 @@ from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Site
 from gradviz.report import Report, Symptom
-from gradviz.source import names, places
+from gradviz.source import names
 from gradviz.source.edits import Patch
 from gradviz.source.search import applies, calls_in, calls_of, following, parts, reads, receiver
 from gradviz.source.syntax import Span
@@ -54,9 +54,8 @@ class GraphGrowth(Rule):
             if fact.accumulates and not fact.nested and (self._awaiting or not self._trained):
                 self._trained = True
                 spent = set(lineage.walk(fact.roots if self._awaiting else (), lambda v: v.requires_grad))
-                self._settle(
-                    [each for each in self._awaiting.values() if spent.isdisjoint(each.losses)], True
-                )
+                unspent = [each for each in self._awaiting.values() if spent.isdisjoint(each.losses)]
+                self._settle(unspent, trained=True)
         elif isinstance(fact, End):
             self._settle(list(self._awaiting.values()), self._trained)
             for holder in self._last.values():
@@ -94,14 +93,13 @@ class GraphGrowth(Rule):
         newest, store = holder.newest, _store(holder)
         kept, unit = naming.text_of(newest), "batch" if per_batch else "step"
         chained = holder.tensors < graphs
-        drawing = Drawing(None, [newest])
         nodes = words.counted(round(holder.nodes / graphs), "node")
         each = f"{words.size_in_bytes(holder.bytes / graphs)} of tensors and {nodes}"
         made = naming.mention(newest, "created", f"{words.code(kept)} gets its graph here")
         return self.finding(
             "warning",
             f"{words.code(holder.name)} keeps the graph of every {unit} alive",
-            places.of_span(store) if store else naming.place_of(newest),
+            store or newest,
             label="each new value links to the one before" if chained else "stored with its graph",
             step=holder.steps[0] if holder.steps else newest.step,
             names=[holder.name, kept],
@@ -112,7 +110,7 @@ class GraphGrowth(Rule):
                 "store `.item()` or `.detach()`; the numbers stay the same, and so does training",
             ],
             fixes=partial(_store_detached, holder, store),
-            **drawing.showing([newest], lineage.nearest(5, [newest])),
+            **Drawing(None, [newest]).showing([newest], lineage.nearest(5, [newest])),
         )
 
 
@@ -134,15 +132,10 @@ def _store(holder: Holder) -> Span | None:
             return span.statement
     nearby = naming.documents_near(site, holder.documents)
     appends = (call for document in nearby for call in calls_of("append", document))
-    in_lambdas = (
-        call for call in appends if isinstance(call.scope, ast.Lambda) and names.stored_as(word, call)
-    )
+    in_lambdas = (c for c in appends if isinstance(c.scope, ast.Lambda) and names.stored_as(word, c))
     found, kept = [*names.bindings(word, nearby), *in_lambdas], naming.assigned_at(site)
-    return min(
-        found,
-        key=lambda store: (names.is_fresh_start(store), store.loop is None, not _keeps_graph(store, kept)),
-        default=None,
-    )
+    ranks = {s: (names.is_fresh_start(s), s.loop is None, not _keeps_graph(s, kept)) for s in found}
+    return min(ranks, key=ranks.__getitem__, default=None)
 
 
 def _keeps_graph(store: Span, variables: set[str]) -> bool:

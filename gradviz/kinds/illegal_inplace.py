@@ -87,9 +87,8 @@ class IllegalInplace(Rule):
         leaf = f"{'a view of ' if 'a view of' in failure.error else ''}a leaf that requires grad"
         if base_name and base_name != name:
             leaf = f"a view of the leaf {words.code(base_name)}"
-        made = [
-            _made(target, "view" if base else "created", f"{'the view' if base else shown} was made here")
-        ]
+        role, subject = ("view", "the view") if base else ("created", shown)
+        made = [_made(target, role, f"{subject} was made here")]
         if base is not None and failure.is_leaf and not lineage.is_parameter(base):
             made.append(_made(base, "created", "the leaf was made here"))
         used = (
@@ -117,18 +116,14 @@ class IllegalInplace(Rule):
 def _from_message(failure: FailedCall) -> FailedCall:
     """With no trace, PyTorch's own words are all that tells what was written to."""
     error = failure.error
-    kind = (
-        "MULTI_OUTPUT_NODE" if "multiple views" in error else "NO_GRAD_MODE" if "no_grad" in error else None
-    )
+    views = {"multiple views": Objection.MULTI_OUTPUT_NODE, "no_grad": Objection.NO_GRAD_MODE}
+    kind = next((view.name for phrase, view in views.items() if phrase in error), None)
     failure = replace(failure, writes=True, target=failure.call, view_kind=kind)
     return replace(failure, is_leaf="leaf Variable" in error, overlapping="single memory" in error)
 
 
 def _made(value: Value, role: str, label: str) -> Related | None:
-    if value.op is not operators.OUTSIDE:
-        return naming.mention(value, role, label)
-    origin = naming.origin_of(value)
-    return origin and naming.mention_span(origin, role, label)
+    return naming.mention(lineage.traced(value) or naming.origin_of(value), role, label)
 
 
 def _objection(failure: FailedCall) -> Objection:
@@ -173,9 +168,8 @@ def _under_no_grad(site: Site) -> Fix:
         run.append(later)
     body = textwrap.indent("".join(map(edits.lines_of, run)), edits.indent_unit(statement.document))
     patch.replace_lines(statement, run[-1], f"with {torch_name(site)}.no_grad():\n{body}")
-    return safe(
-        patch, "Write under `no_grad`", "The values change, and the tensor goes on being trained from them."
-    )
+    effect = "The values change, and the tensor goes on being trained from them."
+    return safe(patch, "Write under `no_grad`", effect)
 
 
 def _plain_accumulator(owner: Value) -> Fix:

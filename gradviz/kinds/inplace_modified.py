@@ -1,4 +1,6 @@
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from gradviz.analysis import carriers, lineage, naming, timelines, words
 from gradviz.analysis.carriers import Carrier
@@ -17,6 +19,16 @@ from gradviz.source.search import receiver
 from gradviz.source.syntax import Span
 
 _STILL_NEEDED = "while an earlier graph still needed it"
+
+
+class Conflict(NamedTuple):
+    """`write` is None if it was not seen. With `carried`, the node belongs to an earlier step."""
+
+    backward: BackwardPass
+    node: BackwardNode
+    saved: Saved
+    write: Write | None
+    carried: list[Carrier]
 
 
 class InplaceModified(Rule):
@@ -48,39 +60,33 @@ class InplaceModified(Rule):
             write = next(iter(timelines.writes_after(node, saved)), None)
             carried = _carried(fact, node)
             evidence = raised(fact.site, fact.error) | Symptom.OLD_GRAPH.of(carriers.sites(carried))
-            build = partial(self._finding, fact, node, saved, write, carried)
+            build = partial(self._finding, Conflict(fact, node, saved, write, carried))
             self.add(write.site if write else fact.site, build, explains=evidence)
 
-    def _finding(
-        self,
-        backward: BackwardPass,
-        node: BackwardNode,
-        saved: Saved,
-        write: Write | None,
-        carried: list[Carrier],
-    ) -> Finding:
+    def _finding(self, conflict: Conflict) -> Finding:
+        backward, node, saved, write, carried = conflict
         through = write and timelines.written_name(write)
         own = saved_value(saved, node.value) or (write and write.target)
         origin = own and naming.name_of(lineage.first_state(own))
         name = saved_name(saved, node.value) or origin or through
-        tensor = _tensor(name, saved)
+        tensor = words.code(name) if name else f"a tensor of shape {words.shape(saved.shape or ())}"
         saver = lineage.traced(node.value)
         version = f"version {saved.expected}"
         saved_at = saver and naming.mention(saver, "saved", f"saved at {version}, in step {saver.step}")
+        culprit: naming.Where
         if write is None and (step := _likely_step(saved, backward, bool(carried))):
             title = f"{tensor} was changed {_STILL_NEEDED}, most likely by {words.code(step.text)}"
-            culprit, label = places.of_span(step), f"updates it; it is now at version {saved.version}"
+            culprit, label = step, f"updates it; it is now at version {saved.version}"
         elif write is None:
             title = f"{tensor} was changed in place after it was saved for backward"
-            fallback = naming.place_of(saver) if saver else places.of_site(backward.site)
-            culprit = carried[0].place if carried else fallback
+            culprit = carried[0].place if carried else saver or backward.site
             label = f"its graph needs version {saved.expected}; the tensor is now at version {saved.version}"
         else:
             writer = naming.quoted_call(write.site, write.op.name)
             stepped = write.optimizer is not None or (carried and saved.leaf is not None)
             still = _STILL_NEEDED if stepped else "after it was saved for backward"
             title = f"{writer} changed {tensor} {still}"
-            culprit = naming.place_of(write.result) if write.result else places.of_site(write.site)
+            culprit = write.result or write.site
             label = f"written here, now version {write.version}{_companions(backward, saved, write)}"
         values = [saver, own, write and write.result, *(carrier.value for carrier in carried)]
         drawing = Drawing(backward, values, {carrier.value: carrier.name for carrier in carried})
@@ -101,14 +107,11 @@ class InplaceModified(Rule):
                     if carried
                     else ()
                 ),
-                naming.mention_site(backward.site, "backward", f"needs {version}"),
+                naming.mention(backward.site, "backward", f"needs {version}"),
             ],
-            notes=[
-                *_notes(backward, node, saved, write, name),
-                *(carriers.idle_detaches(backward, carried) if carried else ()),
-            ],
+            notes=[*_notes(conflict, name, tensor), *carriers.idle_detaches(backward, carried)],
             help=carriers.advice(carried, backward) if carried else _help(saved, write, tensor),
-            fixes=partial(_fixes, backward, node, saved, write, carried),
+            fixes=partial(_fixes, conflict),
             timelines=(timelines.of_saved(name or "tensor", backward, node, saved, write, drawing),),
             **drawing.showing([write and write.result, own, node], focus),
         )
@@ -121,16 +124,11 @@ def _carried(backward: BackwardPass, node: BackwardNode) -> list[Carrier]:
     return carriers.across_steps(backward, earlier) if is_old else []
 
 
-def _fixes(
-    backward: BackwardPass, node: BackwardNode, saved: Saved, write: Write | None, carried: list[Carrier]
-) -> tuple[Fix, ...]:
+def _fixes(conflict: Conflict) -> tuple[Fix, ...]:
+    backward, node, saved, write, carried = conflict
     if carried:
         return old_graphs.for_carriers(backward, carried)
     return overwritten.for_conflict(backward, node, saved, write) if write else ()
-
-
-def _tensor(name: str | None, saved: Saved) -> str:
-    return words.code(name) if name else f"a tensor of shape {words.shape(saved.shape or ())}"
 
 
 def _companions(backward: BackwardPass, saved: Saved, write: Write) -> str:
@@ -153,30 +151,22 @@ def _likely_step(saved: Saved, backward: BackwardPass, carried: bool) -> Span | 
     return step if carried or any(step and step.node.lineno < span.node.lineno for span in later) else None
 
 
-def _notes(
-    backward: BackwardPass, node: BackwardNode, saved: Saved, write: Write | None, name: str | None
-) -> list[str]:
-    tensor = _tensor(name, saved)
+def _notes(conflict: Conflict, name: str | None, tensor: str) -> Iterator[str]:
+    backward, node, saved, write, _ = conflict
     saver = naming.operation(call) if (call := lineage.traced(node.value)) else words.code(node.name)
-    notes = [
-        f"the derivative of {saver} needs {tensor} as it was at version {saved.expected}; "
-        f"it is at version {saved.version} now"
-    ]
+    then, now = f"version {saved.expected}", f"version {saved.version}"
+    yield f"the derivative of {saver} needs {tensor} as it was at {then}; it is at {now} now"
     through = write and timelines.written_name(write)
     if through and name and last_word(through) != last_word(name) and saved.leaf is None:
-        notes.append(f"{words.code(through)} shares its memory with {tensor}, so writing to one changes both")
+        yield f"{words.code(through)} shares its memory with {tensor}, so writing to one changes both"
     if write is not None and write.op.has(Trait.RENORMS_TABLE):
-        notes.append("an embedding with `max_norm` rescales its own weight each time that it is called")
+        yield "an embedding with `max_norm` rescales its own weight each time that it is called"
     if write is None and backward.observed:
-        notes.append("the write was not seen: it ran before the trace, or inside a hook or compiled code")
+        yield "the write was not seen: it ran before the trace, or inside a hook or compiled code"
     retained = [each.site for each in backward.earlier if each.retained and node.number in each.numbers]
     if retained or backward.retained:
-        line = places.describe(places.of_site(retained[0] if retained else backward.site))
-        notes.append(
-            f"`retain_graph=True` on {line} keeps the old graph, but not the old values; "
-            "it does not cure this"
-        )
-    return notes
+        flag = "`retain_graph=True` on " + places.describe(places.of_site([*retained, backward.site][0]))
+        yield f"{flag} keeps the old graph, but not the old values; it does not cure this"
 
 
 def _help(saved: Saved, write: Write | None, tensor: str) -> list[str]:

@@ -14,7 +14,7 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Value
 from gradviz.operators import table
 from gradviz.report import Report
-from gradviz.source import names, places
+from gradviz.source import names
 from gradviz.source.edits import Patch
 from gradviz.source.search import applies, parts, receiver, words_in
 from gradviz.source.syntax import Span, location
@@ -65,9 +65,10 @@ class SilentMutation(Rule):
         name = saved_name(saved, node.value) or (mutation.alias and naming.name_of(mutation.alias))
         through = write and timelines.written_name(write)
         tensor = words.code(name or through or "a saved tensor")
+        culprit: naming.Where
         if write is not None:
             change = f"{naming.quoted_call(write.site, write.op.name)} changed {tensor}"
-            culprit, label = places.of_site(write.site), "written here, with no new version"
+            culprit, label = write.site, "written here, with no new version"
             how = _UNVERSIONED_STEP.format(write.optimizer.kind) if write.optimizer else _THROUGH_DATA
             fixes = partial(overwritten.for_conflict, backward, node, saved, write)
             advice = f"write after the last backward that needs {tensor}, or write to a `clone()`"
@@ -75,7 +76,7 @@ class SilentMutation(Rule):
             assert mutation.alias is not None
             change, label = f"{tensor} was changed outside torch", "shares its memory with a NumPy array"
             span = _alias_span(mutation.alias)
-            culprit = places.of_span(span) if span else naming.place_of(mutation.alias)
+            culprit = span or mutation.alias
             how = "its contents differ from when it was saved, though no torch operation wrote to it"
             fixes, advice = partial(_copy_data, span), _COPY
         own = (write and (write.result or write.target)) or mutation.alias
@@ -89,7 +90,7 @@ class SilentMutation(Rule):
             names=[name, through, *saved.names],
             related=[
                 node.value and naming.mention(node.value, "saved", f"saved here, in step {node.value.step}"),
-                naming.mention_site(backward.site, "backward", "uses the changed values"),
+                naming.mention(backward.site, "backward", "uses the changed values"),
             ],
             notes=[how],
             help=[advice],
@@ -119,9 +120,8 @@ def _names_numpy(span: Span) -> bool:
 
 def _copy_data(span: Span | None) -> tuple[Fix, ...]:
     """`span` makes a tensor and an array share their memory."""
-    sharing = (
-        part for part in parts(need(span)) if applies(part, Trait.ADOPTS_ARRAY, Trait.SHARES_WITH_NUMPY)
-    )
-    call, patch = first_of(part for part in sharing if receiver(part) not in ("np", "numpy")), Patch()
+    calls = (part for part in parts(need(span)) if receiver(part) not in ("np", "numpy"))
+    call = first_of(each for each in calls if applies(each, Trait.ADOPTS_ARRAY, Trait.SHARES_WITH_NUMPY))
+    patch = Patch()
     patch.append(call, ".clone()" if applies(call, Trait.ADOPTS_ARRAY) else ".copy()")
     return (safe(patch, "Copy the data", "Backward then sees the values that the forward pass saw."),)

@@ -12,7 +12,6 @@ from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.records import Site
 from gradviz.report import Report
-from gradviz.source import places
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, parts, receiver, uncalled
 
@@ -63,12 +62,12 @@ class StaleGradient(Rule):
         cleared = f"the gradients of {words.counted(others, 'other parameter')} were cleared"
         drawing, reused = Drawing(backward), {use.leaf for use in stale}
         values = [node for node in backward.nodes if node.leaf in reused] if backward else []
-        adds = backward and naming.mention_site(backward.site, "backward", "adds to the old gradients")
+        adds = backward and naming.mention(backward.site, "backward", "adds to the old gradients")
         return self.finding(
             "error",
             f"{naming.quoted_call(update.site, 'the step')} uses gradients that step "
             f"{min(stale[0].reused_from or 0, update.step - 1)} already used",
-            places.of_site(update.site),
+            update.site,
             label="applies the old gradients again",
             step=update.step,
             names=[optimizer, *naming.one_per_layer(leaves)],
@@ -125,9 +124,7 @@ def _clear_after(update: Update) -> Fix:
     if update.optimizer is not None:
         patch.insert_after(statement, f"{_stepper(update)}.zero_grad()")
         return _cleared(patch)
-    simple = [
-        each for each in statement.block if isinstance(each.node, ast.AugAssign | ast.Expr | ast.Assign)
-    ]
+    simple = [s for s in statement.block if isinstance(s.node, ast.AugAssign | ast.Expr | ast.Assign)]
     read = [(each, p.text) for each in simple for p in parts(each) if getattr(p.node, "attr", "") == "grad"]
     require(read)
     last = max(read[-1][0], statement, key=lambda span: span.node.lineno)

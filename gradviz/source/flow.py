@@ -96,6 +96,5 @@ def _stored(statement: Span) -> set[str]:
 
 
 def _read(span: Span) -> set[str]:
-    return {
-        part.text for part in parts(span) if isinstance(part.node, ast.Name | ast.Attribute | ast.Subscript)
-    }
+    kinds = ast.Name | ast.Attribute | ast.Subscript
+    return {part.text for part in parts(span) if isinstance(part.node, kinds)}

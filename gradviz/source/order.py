@@ -47,7 +47,5 @@ def overrides(later: Span, earlier: Span, position: Span | None = None) -> bool:
         return False
     if _start(earlier) >= _start(later) or later.scope is not earlier.scope or not later.is_beside(earlier):
         return False
-    ours, theirs = (
-        [each.at(node).text for node in getattr(each.node, "targets", ())] for each in (later, earlier)
-    )
+    ours, theirs = ([s.at(node).text for node in getattr(s.node, "targets", ())] for s in (later, earlier))
     return bool(ours) and ours == theirs

@@ -3,9 +3,9 @@
 import ast
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from gradviz.model.places import LibraryFrame, Place, Related
+from gradviz.model.places import LibraryFrame, Place
 from gradviz.model.records import Document, Frame, Site
 from gradviz.source.documents import shown_line, shown_text
 from gradviz.source.syntax import Span, position, span_of
@@ -55,10 +55,6 @@ def of_site(site: Site, module: str | None = None) -> Place:
         beneath = []
     library = tuple(_library_frame(frame) for frame in reversed(beneath[:MAX_LIBRARY_FRAMES]))
     return replace(place, module=module, library=library)
-
-
-def related(place: Place, role: str, label: str = "") -> Related:
-    return Related(**asdict(place), role=role, label=label)
 
 
 def describe(place: Place, seen_from: Place | None = None) -> str:

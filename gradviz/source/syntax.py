@@ -120,19 +120,13 @@ class Span:
 
     def is_beside(self, other: Span) -> bool:
         """Whether `other` is in this statement's block, at any depth."""
-        parents = self.tree.parents
-        level = (node for node in (other.node, *other.ancestors()) if parents.get(node) is parents[self.node])
-        return any(
-            isinstance(node, ast.stmt) and self.at(node)._siblings() is self._siblings() for node in level
-        )
+        around = (node for node in (other.node, *other.ancestors()) if isinstance(node, ast.stmt))
+        return any(other.at(node)._siblings() is self._siblings() for node in around)
 
     def _siblings(self) -> list[ast.stmt]:
-        fields = ast.iter_fields(self.tree.parents[self.node])
-        blocks = (items for _, items in fields if isinstance(items, list) and items)
-        starts = (
-            each for each in blocks if isinstance(each[0], ast.stmt) and each[0].lineno <= self.node.lineno
-        )
-        return max(starts, key=lambda block: block[0].lineno)
+        parent = self.tree.parents[self.node]
+        blocks: list[list[ast.stmt]] = [getattr(parent, name, []) for name in ("finalbody", "orelse", "body")]
+        return next(block for block in blocks if block and block[0].lineno <= self.node.lineno)
 
     @property
     def owner(self) -> ast.ClassDef | None:

@@ -90,9 +90,7 @@ def _write_later(backward: BackwardPass, saved: Saved, write: Write) -> Fix:
     stepper = next((receiver(call) for call in calls_in([update], "step")), None)
     owner = (saved.leaf and saved.leaf.name) or ""
     clearing = calls_in(between, "zero_grad")
-    cleared = [
-        call for call in clearing if receiver(call) == stepper or owner.startswith(receiver(call) + ".")
-    ]
+    cleared = [c for c in clearing if receiver(c) == stepper or owner.startswith(receiver(c) + ".")]
     patch.delete(update)
     if any(receiver(call) == stepper for call in calls_in(following(needing), "step")):
         for call in cleared:

@@ -49,9 +49,8 @@ def _forget_memo(span: Span, patch: Patch) -> bool:
 
 def _keys(test: Span) -> set[str]:
     """The names in a test, with those that it spells as strings, as for `hasattr`."""
-    return words_in(test) | {
-        str(part.node.value) for part in parts(test) if isinstance(part.node, ast.Constant)
-    }
+    constants = (part.node for part in parts(test) if isinstance(part.node, ast.Constant))
+    return words_in(test) | {str(each.value) for each in constants}
 
 
 def _move_down(carrier: Carrier, backward: BackwardPass, patch: Patch) -> None:
@@ -83,9 +82,9 @@ def _move_down(carrier: Carrier, backward: BackwardPass, patch: Patch) -> None:
 def _repeated_body(use: Span, made: Span) -> Span | None:
     """The first statement of the innermost loop or closure around a use, if that lies below `made`."""
     for node in use.ancestors():
-        if isinstance(node, ast.For | ast.While) or (
-            isinstance(node, ast.FunctionDef) and not node.args.args
-        ):
+        if isinstance(node, ast.FunctionDef) and node.args.args:
+            continue
+        if isinstance(node, ast.For | ast.While | ast.FunctionDef):
             outer = use.at(node)
             in_earlier_cell = isinstance(made.scope, ast.Module) and made.document is not use.document
             visible = made.scope in outer.ancestors() or in_earlier_cell

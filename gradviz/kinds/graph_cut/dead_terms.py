@@ -12,6 +12,8 @@ from gradviz.model.records import Value
 from gradviz.source import flow, names
 from gradviz.source.syntax import Span
 
+Term = Value | Span
+
 
 class DeadTerm(NamedTuple):
     """`total` is the call that adds it to the loss."""
@@ -31,7 +33,7 @@ def find(backward: BackwardPass) -> Iterator[DeadTerm]:
                     yield DeadTerm(_term_name(term) if isinstance(term, Value) else term.text, total, cut)
 
 
-def _dead_operands(total: Value, backward: BackwardPass) -> Iterator[tuple[Value | Span, list[Value]]]:
+def _dead_operands(total: Value, backward: BackwardPass) -> Iterator[tuple[Term, list[Value]]]:
     """What a sum in the loss adds without a graph, each with the cuts behind it."""
     if not _adds_terms(total):
         return
@@ -58,15 +60,12 @@ def _adds_terms(total: Value) -> bool:
 def _is_trained(value: Value) -> bool:
     if value.op is operators.OUTSIDE and value.requires_grad:
         return True
-    leaf = value.leaf
-    return bool(
-        leaf and (leaf.is_parameter or leaf.optimizer or (leaf.site and leaf.name and leaf.gradient_read))
-    )
+    if (leaf := value.leaf) is None:
+        return False
+    return bool(leaf.is_parameter or leaf.optimizer or (leaf.site and leaf.name and leaf.gradient_read))
 
 
-def _is_accident(
-    cut: Value, term: Value | Span, terms: list[Value], total: Value, backward: BackwardPass
-) -> bool:
+def _is_accident(cut: Value, term: Term, terms: list[Value], total: Value, backward: BackwardPass) -> bool:
     """Whether a cut behind a term of the loss withholds a gradient that the term was meant to give."""
     earlier = [each for each in backward.earlier if each.accumulates]
     sources = [source for source in cut.inputs if source.requires_grad]

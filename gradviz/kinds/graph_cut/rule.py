@@ -152,26 +152,24 @@ class GraphCut(Rule):
         hiding = _REVIVED if revived else _HIDING if backward.error and not backward.targets else None
         harmed = [*filter(None, [harm.loss, harm.term]), *harm.starved]
         involved = [naming.operand_text(cut, source), naming.name_of(cut), naming.name_of(source)]
-        restart = None if revived is cut else revived
-        drawing = Drawing(backward, [cut, revived])
         return self.finding(
             "warning" if backward.error is None else "error",
             f"{words.code(written)} {cause.why}, so {_consequence(harm)}",
-            places.of_span(span) if span else places.of_site(site, naming.module_of(cut)),
+            span or places.of_site(site, naming.module_of(cut)),
             label="the graph ends here",
             step=backward.step,
             names=[*harmed[:1], *involved, *harmed[1:]],
             related=[
-                switch and naming.mention_span(switch[0], "disabled", "gradients are switched off here"),
+                switch and naming.mention(switch[0], "disabled", "gradients are switched off here"),
                 naming.mention(cut, "cut", "runs without gradients") if cause is Cut.LEFT_OFF else None,
-                restart and naming.mention(restart, "revived", "a new graph starts here"),
-                harm.total and naming.mention(harm.total, "loss", "added to the loss as a constant"),
-                naming.mention_site(backward.site, "backward", "backward starts here"),
+                naming.mention(None if revived is cut else revived, "revived", "a new graph starts here"),
+                naming.mention(harm.total, "loss", "added to the loss as a constant"),
+                naming.mention(backward.site, "backward", "backward starts here"),
             ],
             notes=[hiding],
             help=[cause.advice, None if backward.error or harm.total else _FREEZE],
             fixes=partial(for_cut, cause, cut, backward, revived),
-            **drawing.showing([cut], [source, cut, revived, *backward.roots]),
+            **Drawing(backward, [cut, revived]).showing([cut], [source, cut, revived, *backward.roots]),
         )
 
     def _unseen_cut(self, backward: BackwardPass, has_no_graph: bool) -> Finding:
@@ -180,7 +178,7 @@ class GraphCut(Rule):
         return self.finding(
             "error",
             f"{words.code(loss)} {lack}: something on the way to it dropped the gradient",
-            places.of_site(backward.site),
+            backward.site,
             label="fails here",
             names=[loss],
             notes=[
@@ -197,18 +195,17 @@ class GraphCut(Rule):
         span = None if frozen else causes.last_freeze(backward.site)
         weights = [value.names[0] for value in sources if value.names and (value.module or value in frozen)]
         loss = naming.text_of(root)
-        drawing = Drawing(backward, frozen)
         return self.finding(
             "error",
             f"nothing that {words.code(loss)} was computed from requires grad",
-            places.of_span(span) if span else naming.place_of(frozen[-1] if frozen else root),
+            span or (frozen[-1] if frozen else root),
             label="frozen here" if frozen or span else "has no graph",
             step=backward.step,
             names=[loss, *naming.one_per_layer(weights)],
-            related=[naming.mention_site(backward.site, "backward", "backward starts here")],
+            related=[naming.mention(backward.site, "backward", "backward starts here")],
             notes=[_HIDING],
             help=["call `requires_grad_(True)` on what should be trained, before the forward pass"],
-            **drawing.showing([root], [*frozen[:3], root]),
+            **Drawing(backward, frozen).showing([root], [*frozen[:3], root]),
         )
 
 

@@ -1,10 +1,11 @@
 """Tells apart the ways in which a backward pass comes to a graph that another has freed."""
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 from gradviz.analysis import carriers, naming
 from gradviz.analysis.carriers import Carrier
-from gradviz.model.facts import BackwardPass, EarlierPass
+from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
 from gradviz.model.operators import Trait
 from gradviz.source.search import keyword
 from gradviz.source.syntax import innermost
@@ -22,7 +23,22 @@ class Reuse(Enum):
 ACROSS_STEPS = (Reuse.CARRIED, Reuse.RUNNING_TOTAL, Reuse.CACHED)
 
 
-def classify(backward: BackwardPass, earlier: EarlierPass | None) -> tuple[list[Carrier], Reuse]:
+class Reused(NamedTuple):
+    """`earlier` is the pass that freed the graph, if it was seen, and `carriers` lead back to that graph."""
+
+    backward: BackwardPass
+    earlier: EarlierPass | None
+    carriers: list[Carrier]
+    how: Reuse
+
+
+def of_failure(backward: BackwardPass, node: BackwardNode) -> Reused:
+    earlier = carriers.first_pass_after(backward, node)
+    earlier = earlier if earlier and node.number in earlier.numbers else None
+    return Reused(backward, earlier, *_classify(backward, earlier))
+
+
+def _classify(backward: BackwardPass, earlier: EarlierPass | None) -> tuple[list[Carrier], Reuse]:
     crossing = carriers.across_steps(backward, earlier)
     repeats = earlier is None or (earlier.site.is_like(backward.site) and _weights_moved(backward, earlier))
     if earlier is not None and not (repeats and crossing and crossing[0].value not in backward.roots):

@@ -13,7 +13,7 @@ from gradviz.analysis.rewrites import old_graphs
 from gradviz.analysis.rewrites.arguments import detach_for, not_reentrant
 from gradviz.analysis.rewrites.locate import call_at, side_by_side
 from gradviz.analysis.rewrites.offer import changing, need, offers, require, safe
-from gradviz.kinds.graph_reused.causes import ACROSS_STEPS, Reuse, has_optimizer, is_repeat
+from gradviz.kinds.graph_reused.causes import ACROSS_STEPS, Reused, has_optimizer, is_repeat
 from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
 from gradviz.model.places import Fix
 from gradviz.model.records import OptimizerRecord
@@ -22,9 +22,8 @@ from gradviz.source.search import called, calls_in, following, is_bare, keyword,
 from gradviz.source.syntax import Span
 
 
-def for_reuse(
-    backward: BackwardPass, earlier: EarlierPass | None, found: list[Carrier], reuse: Reuse
-) -> tuple[Fix, ...]:
+def for_reuse(reused: Reused) -> tuple[Fix, ...]:
+    backward, earlier, found, reuse = reused
     if reuse in ACROSS_STEPS:
         return old_graphs.for_carriers(backward, found)
     if earlier is None:
@@ -69,10 +68,10 @@ def _count_twice(backward: BackwardPass, earlier: EarlierPass) -> Fix:
 def _keep_for_grad(backward: BackwardPass, earlier: EarlierPass) -> Fix:
     call, patch = call_at(earlier.site), Patch()
     require(called(call) == "grad")
-    in_loss = any(
-        v.op is operators.AUTOGRAD_GRAD and v.site is earlier.site for v in lineage.walk(backward.roots)
-    )
-    if in_loss or keyword(call_at(backward.site), "create_graph"):
+    gradients = (value for value in lineage.walk(backward.roots) if value.op is operators.AUTOGRAD_GRAD)
+    if any(each.site is earlier.site for each in gradients) or keyword(
+        call_at(backward.site), "create_graph"
+    ):
         patch.set_keyword(call, "create_graph", "True")
         effect = "The graph stays, and a loss on this gradient trains the model."
         return changing(patch, "Make this gradient differentiable", effect)
@@ -94,9 +93,8 @@ def _add_up(backward: BackwardPass, earlier: EarlierPass) -> Fix:
     patch = Patch()
     patch.delete(first.statement)
     patch.replace(second, f"({receiver(first)} + {receiver(second)}).backward()")
-    return safe(
-        patch, "Add the losses and call backward once", "The gradients are the same, for one pass less."
-    )
+    effect = "The gradients are the same, for one pass less."
+    return safe(patch, "Add the losses and call backward once", effect)
 
 
 def _retain(backward: BackwardPass, earlier: EarlierPass) -> Fix:

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from functools import partial
 
 from gradviz.analysis import carriers, naming, words
@@ -5,7 +6,7 @@ from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
 from gradviz.kinds.graph_reused import causes
-from gradviz.kinds.graph_reused.causes import ACROSS_STEPS, Reuse, is_repeat
+from gradviz.kinds.graph_reused.causes import ACROSS_STEPS, Reuse, Reused, is_repeat
 from gradviz.kinds.graph_reused.fixes import for_reuse
 from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass, Fact
 from gradviz.model.findings import Finding
@@ -37,44 +38,32 @@ class GraphReused(Rule):
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, BackwardPass) and fact.error and (node := fact.failed_node) and node.freed:
-            earlier = carriers.first_pass_after(fact, node)
-            earlier = earlier if earlier and node.number in earlier.numbers else None
-            found, reuse = causes.classify(fact, earlier)
-            evidence = raised(fact.site, fact.error) | Symptom.OLD_GRAPH.of(carriers.sites(found))
-            build = partial(self._finding, fact, node, earlier, found, reuse)
-            self.add(fact.site, build if found else partial(self._unnamed, fact, node), explains=evidence)
+            reused = causes.of_failure(fact, node)
+            evidence = raised(fact.site, fact.error) | Symptom.OLD_GRAPH.of(carriers.sites(reused.carriers))
+            describe = self._finding if reused.carriers else self._unnamed
+            self.add(fact.site, partial(describe, reused, node), explains=evidence)
 
-    def _unnamed(self, backward: BackwardPass, node: BackwardNode) -> Finding:
-        drawing = Drawing(backward)
+    def _unnamed(self, reused: Reused, node: BackwardNode) -> Finding:
+        backward, name = reused.backward, words.code(node.name)
         return self.finding(
             "error",
             "backward reached a graph that an earlier backward had already freed",
-            places.of_site(backward.site),
+            backward.site,
             label="needs it again",
             step=backward.step,
-            notes=[
-                f"{words.code(node.name)} has been freed; "
-                "no variable holds the tensor that leads to it any more"
-            ],
+            notes=[f"{name} has been freed; no variable holds the tensor that leads to it any more"],
             help=["if two losses share a forward pass, add them and call backward once"],
-            **drawing.showing([node], [node, *backward.roots]),
+            **Drawing(backward).showing([node], [node, *backward.roots]),
         )
 
-    def _finding(
-        self,
-        backward: BackwardPass,
-        node: BackwardNode,
-        earlier: EarlierPass | None,
-        found: list[Carrier],
-        reuse: Reuse,
-    ) -> Finding:
+    def _finding(self, reused: Reused, node: BackwardNode) -> Finding:
+        backward, earlier, found, reuse = reused
         first = found[0]
         title, label = _headline(backward, found, reuse)
         drawing = Drawing(backward, (each.value for each in found), {each.value: each.name for each in found})
-        freed = earlier and naming.mention_site(
-            earlier.site, "freed", f"freed that graph, in step {earlier.step}"
-        )
-        again = naming.mention_site(backward.site, "backward", f"needs it again{naming.in_step(backward)}")
+        freed = earlier and naming.mention(earlier.site, "freed", f"freed that graph, in step {earlier.step}")
+        when = f", in step {backward.step}" if backward.observed else ""
+        again = naming.mention(backward.site, "backward", f"needs it again{when}")
         idle = carriers.idle_detaches(backward, found)
         ends = [value for each in found for value in (each.value, *each.users[:1])]
         carried = carriers.mentions(found, "leads to the old graph")
@@ -87,8 +76,8 @@ class GraphReused(Rule):
             names=[*(each.name for each in found), *(alias for each in found for alias in each.aliases)],
             related=[*carried, freed, again],
             notes=[*_origin(first, earlier, backward), *_notes(reuse), *idle],
-            help=_help(backward, found, earlier, reuse),
-            fixes=partial(for_reuse, backward, earlier, found, reuse),
+            help=_help(reused),
+            fixes=partial(for_reuse, reused),
             **drawing.showing([first.value], [*ends, node, *backward.roots]),
         )
 
@@ -110,41 +99,35 @@ def _headline(backward: BackwardPass, found: list[Carrier], reuse: Reuse) -> tup
     return f"{named} {verb} {users}, and the first freed the graph behind it", "both graphs meet here"
 
 
-def _origin(first: Carrier, earlier: EarlierPass | None, backward: BackwardPass) -> list[str]:
+def _origin(first: Carrier, earlier: EarlierPass | None, backward: BackwardPass) -> Iterator[str]:
     if not backward.observed:
-        return [
-            "this is inferred from the graph that survives; the line is where the variable is last assigned"
-        ]
-    notes = []
+        yield "this is inferred from the graph that survives; the line is where the variable is last assigned"
+        return
     if first.untraced:
         is_known = first.place.cell is not None or first.place.line
         where = places.describe(first.place) if is_known else "code that ran before"
-        notes.append(f"{words.code(first.name)} comes from {where}, which was not traced")
+        yield f"{words.code(first.name)} comes from {where}, which was not traced"
     if earlier is None:
-        notes.append("the graph was freed before this trace began, probably by the last run of this code")
-    return notes
+        yield "the graph was freed before this trace began, probably by the last run of this code"
 
 
-def _notes(reuse: Reuse) -> list[str]:
-    notes = []
+def _notes(reuse: Reuse) -> Iterator[str]:
     if reuse is Reuse.CACHED:
-        notes.append(
+        yield (
             "`retain_graph=True` would not cure this: every step would go back through the same old graph, "
             "and fail as soon as a weight that it saved is updated"
         )
-    elif reuse in (Reuse.CARRIED, Reuse.RUNNING_TOTAL):
-        notes.append(
+    elif reuse in ACROSS_STEPS:
+        yield (
             "`retain_graph=True` would not cure this: the graph would grow with every step, "
             "and backward would fail on the weights that the optimizer has changed since"
         )
     if reuse in (Reuse.CACHED, Reuse.CARRIED):
-        notes.append("detaching any other tensor, such as the loss or the output, leaves this link in place")
-    return notes
+        yield "detaching any other tensor, such as the loss or the output, leaves this link in place"
 
 
-def _help(
-    backward: BackwardPass, found: list[Carrier], earlier: EarlierPass | None, reuse: Reuse
-) -> list[str]:
+def _help(reused: Reused) -> list[str]:
+    backward, earlier, found, reuse = reused
     named = carriers.listed(found)
     if reuse in ACROSS_STEPS:
         return carriers.advice(found, backward)

@@ -134,7 +134,9 @@ def _judge_target(loss: LossCall, target: Distribution) -> Misuse | None:
     return Misuse(Flaw.LOG_TARGET if holds_logs else Flaw.TARGET_RANGE)
 
 
-def of_alignment(alignment: Alignment) -> Misuse | None:
+def of_alignment(alignment: Alignment | None) -> Misuse | None:
+    if alignment is None:
+        return None
     if alignment.with_blank:
         return Misuse(Flaw.BLANK_IN_TARGET)
     short, samples = len(alignment.too_short), len(alignment.frames)
@@ -161,8 +163,7 @@ def broadcast_differences(backward: BackwardPass) -> Iterator[Value]:
     for difference in sized:
         if difference.op.has(Trait.SUBTRACTION) and len(difference.inputs) == 2:
             one, other = difference.inputs
-            is_reshaped = math.prod(one.shape) == math.prod(other.shape) and len(one.shape) != len(
-                other.shape
-            )
+            same_count = math.prod(one.shape) == math.prod(other.shape)
+            is_reshaped = same_count and len(one.shape) != len(other.shape)
             if one.requires_grad != other.requires_grad and is_reshaped and _crosses(one, other):
                 yield difference

@@ -23,21 +23,16 @@ _RIGHT_LOSS = (
 
 def for_misuse(misuse: Misuse, loss: Value) -> tuple[Fix, ...]:
     prepared, axis = misuse.prepared, misuse.axis
+    prepare, other_axis = partial(_prepare_input, loss), partial(_class_axis, loss, prepared, axis)
+    take_log = partial(prepare, ".clamp(min=1e-12).log()", "Take the logarithm")
+    unsquash = partial(_unsquashed, prepared)
     attempts: dict[Flaw, list[Callable[[], Fix]]] = {
-        Flaw.SCORES_FOR_LOGS: [
-            partial(_prepare_input, loss, f".log_softmax(dim={axis})", "Normalise the scores")
-        ],
-        Flaw.CLASSES_LAST: [partial(_prepare_input, loss, ".movedim(-1, 1)", "Put the classes on axis 1")],
-        Flaw.PROBABILITIES_FOR_LOGS: [
-            partial(_log_softmax, prepared),
-            partial(_prepare_input, loss, ".clamp(min=1e-12).log()", "Take the logarithm"),
-        ],
-        Flaw.LOGS_OVER_OTHER_AXIS: [partial(_class_axis, loss, prepared, axis)],
-        Flaw.SCORES_OVER_OTHER_AXIS: [partial(_class_axis, loss, prepared, axis)],
-        Flaw.PROBABILITIES_FOR_SCORES: [
-            partial(_plain_binary_loss, loss, prepared),
-            partial(_unsquashed, prepared),
-        ],
+        Flaw.SCORES_FOR_LOGS: [partial(prepare, f".log_softmax(dim={axis})", "Normalise the scores")],
+        Flaw.CLASSES_LAST: [partial(prepare, ".movedim(-1, 1)", "Put the classes on axis 1")],
+        Flaw.PROBABILITIES_FOR_LOGS: [partial(_log_softmax, prepared), take_log],
+        Flaw.PROBABILITIES_FOR_SCORES: [partial(_plain_binary_loss, loss, prepared), unsquash],
+        Flaw.LOGS_OVER_OTHER_AXIS: [other_axis],
+        Flaw.SCORES_OVER_OTHER_AXIS: [other_axis],
         Flaw.SWAPPED: [partial(_swap, loss)],
         Flaw.BATCH_AS_CLASSES: [partial(_binary_loss, loss)],
         Flaw.BROADCAST: [partial(_same_shape, loss)],
@@ -117,9 +112,8 @@ def _same_shape(loss: Value) -> Fix:
     require(extra and longer[extra[-1]] == 1)
     patch = Patch()
     patch.append(operand(loss, position), f".squeeze({extra[-1]})")
-    return changing(
-        patch, "Give both the same shape", "Each prediction is compared with its own target only."
-    )
+    effect = "Each prediction is compared with its own target only."
+    return changing(patch, "Give both the same shape", effect)
 
 
 def _log_target(loss: Value, logged: bool) -> Fix:

@@ -36,43 +36,35 @@ class LossMisuse(Rule):
             for difference in causes.broadcast_differences(fact) if fact.detail >= Detail.GRAPH else ():
                 self._report(difference, Misuse(Flaw.BROADCAST), fact)
         elif isinstance(fact, LossCall) and fact.value.requires_grad:
-            for misuse in filter(
-                None, [causes.of_call(fact), fact.alignment and causes.of_alignment(fact.alignment)]
-            ):
-                self._report(fact.value, misuse, fact.used_by, fact)
+            for misuse in filter(None, [causes.of_call(fact), causes.of_alignment(fact.alignment)]):
+                self._report(fact.value, misuse, fact)
 
-    def _report(
-        self, loss: Value, misuse: Misuse, backward: BackwardPass | None, call: LossCall | None = None
-    ) -> None:
+    def _report(self, loss: Value, misuse: Misuse, fact: LossCall | BackwardPass) -> None:
         cause = location((misuse.prepared or loss).site), misuse.flaw
         behind = lineage.walk([loss], lambda value: value.requires_grad and value.leaf is None)
         harmed = [loss.site, *(value.leaf for value in behind if value.leaf)]
         evidence = Symptom.WRONG_LOSS.of(harmed) if misuse.severity == "error" else None
-        self.add(cause, lambda: self._finding(loss, misuse, backward, call), explains=evidence)
+        self.add(cause, lambda: self._finding(loss, misuse, fact), explains=evidence)
 
-    def _finding(
-        self, loss: Value, misuse: Misuse, backward: BackwardPass | None, call: LossCall | None
-    ) -> Finding:
+    def _finding(self, loss: Value, misuse: Misuse, fact: LossCall | BackwardPass) -> Finding:
+        if isinstance(fact, LossCall):
+            backward, (problem, evidence, advice) = fact.used_by, wording.of_call(misuse, fact)
+        else:
+            backward, (problem, evidence, advice) = fact, wording.of_broadcast(*loss.inputs)
         prepared = misuse.prepared
-        drawing = Drawing(backward, [loss, prepared])
         by = words.code(loss.op.name) if loss.op.is_loss else naming.quoted_call(loss.site, "the loss")
-        problem, evidence, advice = (
-            wording.of_call(misuse, call) if call else wording.of_broadcast(*loss.inputs)
-        )
         operands = [naming.operand_text(loss, source) for source in loss.inputs[:2]]
-        applied = prepared and naming.mention(
-            prepared, "prepared", f"{words.code(prepared.op.name)} is applied here"
-        )
+        applied = f"{words.code(prepared.op.name)} is applied here" if prepared else ""
         return self.finding(
             misuse.severity,
             f"{by} {problem}",
-            naming.place_of(loss),
+            loss,
             label="called here",
             step=loss.step,
             names=[*operands, prepared and naming.name_of(prepared)],
-            related=[applied],
+            related=[naming.mention(prepared, "prepared", applied)],
             notes=[evidence],
             help=[advice],
             fixes=partial(for_misuse, misuse, loss),
-            **drawing.showing([loss], [prepared, *loss.inputs[:2], loss]),
+            **Drawing(backward, [loss, prepared]).showing([loss], [prepared, *loss.inputs[:2], loss]),
         )

@@ -50,10 +50,8 @@ def may_be_received(birth: Birth, reason: Reason) -> bool:
     if files and files[-1].startswith("torch/distributed/"):
         return True
     if "update" in (birth.phase, first.phase):  # after an all-reduce by hand, the optimizer meets them first
-        gradient = causes.gradient_of(first)
-        return gradient is not None and not math.isfinite(
-            (gradient.low or 0) if gradient.at is None else gradient.at
-        )
+        arrived = causes.gradient_of(first)
+        return bool(arrived and not math.isfinite((arrived.low or 0) if arrived.at is None else arrived.at))
     if first.phase == "backward":  # DDP reduces during backward, where no node is seen to make them
         return first.bad is None
     return birth.phase == "input" and reason.origin in _UNSEEN

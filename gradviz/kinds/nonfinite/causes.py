@@ -174,9 +174,8 @@ def of_arrival(arrival: Taint) -> Origin:
         return Origin.UNINITIALISED
     if lineage.is_parameter(value):
         return Origin.WEIGHTS_LATER if arrival.step else Origin.WEIGHTS_AT_START
-    if value.first_node != NO_NODE and (
-        op is operators.OUTSIDE or (op.has(Trait.CUSTOM) and not value.inputs)
-    ):
+    is_opaque = op is operators.OUTSIDE or (op.has(Trait.CUSTOM) and not value.inputs)
+    if is_opaque and value.first_node != NO_NODE:
         return Origin.UNTRACED
     # `torch.load` and a data loader's workers give an empty tensor a storage that is already filled.
     is_data = op in ENTRIES or op.has(Trait.FROM_PYTHON, Trait.UNINITIALISED, Trait.ADOPTS_STORAGE)
@@ -199,6 +198,7 @@ def _of_call(stop: Taint) -> Origin:
     if stop.parent is not None:
         return _of_infinity(stop)
     source = (stop.value.inputs or [stop.value])[0].op
+    in_softmax = not stop.inner or operators.operator(stop.inner).has(Trait.SOFTMAX_KERNEL)
     divides_by_zero = has(Trait.HAS_DIVISOR) and (0 in at or None in at or not at)
     likeliest_first = {
         Origin.LOG_OF_SOFTMAX: has(Trait.LOG) and not nan and source.has(Trait.PLAIN_SOFTMAX),
@@ -214,23 +214,18 @@ def _of_call(stop: Taint) -> Origin:
         Origin.ALL_IGNORED: has(Trait.CLASS_LOSS) and nan,
         Origin.UNALIGNED: has(Trait.ALIGNING_LOSS),
         Origin.NEGATIVE_TARGET: has(Trait.DIVERGENCE),
-        Origin.MASKED_ROW: has(Trait.ATTENTION) and nan and (not stop.inner or _is_softmax(stop.inner)),
+        Origin.MASKED_ROW: has(Trait.ATTENTION) and nan and in_softmax,
         Origin.ZERO_LENGTH: has(Trait.UNIT_LENGTH),
         Origin.DOMAIN: nan and not any(map(_is_huge, stop.samples)),
     }
     return next((origin for origin, fits in likeliest_first.items() if fits), _overflow(stop))
 
 
-def _is_softmax(kernel: str) -> bool:
-    return operators.operator(kernel).has(Trait.SOFTMAX_KERNEL)
-
-
 def _of_infinity(stop: Taint) -> Origin:
     has = stop.value.op.has
     if has(Trait.SOFTMAX, Trait.ATTENTION):
-        return (
-            Origin.INFINITE_SCORE if any(each.at == math.inf for each in stop.samples) else Origin.MASKED_ROW
-        )
+        is_positive = any(sample.at == math.inf for sample in stop.samples)
+        return Origin.INFINITE_SCORE if is_positive else Origin.MASKED_ROW
     if has(Trait.PRODUCT):
         return Origin.ZERO_TIMES_INF if has(Trait.MULTIPLICATION) else Origin.INF_BY_INF
     return Origin.INFINITE_OPERAND

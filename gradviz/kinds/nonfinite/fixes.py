@@ -32,9 +32,8 @@ _NEAR_THE_EDGE = "Only values at the very edge change, and those get no gradient
 
 
 def for_origin(origin: Origin, scene: Scene) -> tuple[Fix, ...]:
-    return offers(
-        *(partial(attempt, scene) for attempt, origins in _MENDS.items() if origin in origins), most=1
-    )
+    fitting = (attempt for attempt, origins in _MENDS.items() if origin in origins)
+    return offers(*(partial(attempt, scene) for attempt in fitting), most=1)
 
 
 def for_divergence(damage: Damage, series: list[float]) -> tuple[Fix, ...]:
@@ -71,11 +70,9 @@ def _safe_divisor(scene: Scene) -> Fix:
     call, divisor, patch = scene.call, scene.call.inputs[-1], Patch()
     require(len(call.inputs) == 2 or call.op.has(Trait.RECIPROCAL, Trait.NUMBER_OVER_TENSOR))
     given = own_operand(call, 0 if call.op.has(Trait.RECIPROCAL) else 1)
-    sample = next(
-        (each for each in scene.stop.samples if each.source is divisor or each.label == "other"), None
-    )
+    lows = (each.low for each in scene.stop.samples if each.source is divisor or each.label == "other")
     least = "1" if "int" in str(divisor.dtype) else scene.epsilon
-    if sample is None or (sample.low or 0) >= 0:
+    if (next(lows, None) or 0) >= 0:
         patch.append(given, f".clamp(min={least})")
     else:
         patch.wrap(given, "(", f" + {least})")
@@ -101,27 +98,22 @@ def _capped_exp(scene: Scene) -> Fix:
     require(not any(divisor.op.has(Trait.TOTAL) for divisor in divisors))
     patch, most = Patch(), 5 if scene.is_half else 30
     patch.append(own_operand(scene.call, 0), f".clamp(max={most})")
-    return changing(
-        patch, f"Cap the exponent at {most}", "Larger exponents are cut off, and get no gradient through it."
-    )
+    effect = "Larger exponents are cut off, and get no gradient through it."
+    return changing(patch, f"Cap the exponent at {most}", effect)
 
 
 def _population_spread(scene: Scene) -> Fix:
     call, patch = own_call(scene.call), Patch()
     patch.set_keyword(call, *(("unbiased", "False") if keyword(call, "unbiased") else ("correction", "0")))
-    return changing(
-        patch,
-        "Divide by n, not n - 1",
-        "One value has a spread of 0, and larger batches get a slightly smaller one.",
-    )
+    effect = "One value has a spread of 0, and larger batches get a slightly smaller one."
+    return changing(patch, "Divide by n, not n - 1", effect)
 
 
 def _off_the_origin(scene: Scene) -> Fix:
     patch = Patch()
     patch.wrap(own_operand(scene.call, len(scene.call.inputs) - 1), "", " + 1e-10")
-    return changing(
-        patch, "Move the operand off the origin", "Only points within about 1e-10 of (0, 0) change."
-    )
+    effect = "Only points within about 1e-10 of (0, 0) change."
+    return changing(patch, "Move the operand off the origin", effect)
 
 
 def _distinct_values(scene: Scene) -> Fix:
@@ -136,9 +128,8 @@ def _drop_unalignable(scene: Scene) -> Fix:
     patch = Patch()
     for call in definitions(scene.call):
         patch.set_keyword(call, "zero_infinity", "True")
-    return changing(
-        patch, "Leave such samples out of the loss", "They add no gradient, and the rest of the batch trains."
-    )
+    effect = "They add no gradient, and the rest of the batch trains."
+    return changing(patch, "Leave such samples out of the loss", effect)
 
 
 def _advise_rescaling(scene: Scene) -> Fix:
@@ -155,19 +146,15 @@ def _optimizer(scene: Scene) -> Span:
 def _larger_eps(scene: Scene) -> Fix:
     patch = Patch()
     patch.set_keyword(_optimizer(scene), "eps", scene.epsilon)
-    return changing(
-        patch,
-        "Use an `eps` that this precision can hold",
-        "Parameters with tiny gradients take smaller steps.",
-    )
+    effect = "Parameters with tiny gradients take smaller steps."
+    return changing(patch, "Use an `eps` that this precision can hold", effect)
 
 
 def _not_centered(scene: Scene) -> Fix:
     patch = Patch()
     patch.drop_keyword(_optimizer(scene), "centered")
-    return changing(
-        patch, "Drop `centered=True`", "Steps are scaled by the size of the gradients, not their variance."
-    )
+    effect = "Steps are scaled by the size of the gradients, not their variance."
+    return changing(patch, "Drop `centered=True`", effect)
 
 
 def _zeros_for_empty(scene: Scene) -> Fix:
@@ -182,9 +169,7 @@ def _fill_missing(scene: Scene) -> Fix:
     """Sound for a feature, and for a target that is masked anyway; not for a target that is used."""
     calls = [stop.value for stop in scene.trail]
     user = first_of(call for call in calls if call.requires_grad and call.inputs)
-    position = first_of(
-        i for i, source in enumerate(user.inputs) if source.taint and not source.requires_grad
-    )
+    position = first_of(i for i, each in enumerate(user.inputs) if each.taint and not each.requires_grad)
     products = (call for call in calls if call.op.has(Trait.MULTIPLICATION))
     weighted = any(not factor.requires_grad for product in products for factor in product.inputs)
     is_feature = user.op.has(Trait.LAYER, Trait.TAKES_FEATURES)

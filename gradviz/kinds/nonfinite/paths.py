@@ -13,10 +13,8 @@ MAX_STOPS = 24
 
 
 def operand_name(stop: Taint, sample: Sample) -> str:
-    if sample.label == "gradient":
-        return "the gradient"
-    if sample.label == "constant":
-        return "the constant"
+    if sample.label in ("gradient", "constant"):
+        return f"the {sample.label}"
     source = sample.source
     if source is None and sample.label.startswith("result"):
         source = stop.value
@@ -25,9 +23,8 @@ def operand_name(stop: Taint, sample: Sample) -> str:
         source = alike[0] if len(alike) == 1 else None
     if source is None:
         return words.code(sample.label)
-    return words.code(
-        naming.text_of(source) if source is stop.value else naming.operand_text(stop.value, source)
-    )
+    is_result = source is stop.value
+    return words.code(naming.text_of(source) if is_result else naming.operand_text(stop.value, source))
 
 
 def operand_value(sample: Sample) -> str | None:

@@ -1,24 +1,23 @@
 import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from msgspec import UNSET
 
 from gradviz.analysis import naming
-from gradviz.analysis.drawing import Drawing
+from gradviz.analysis.drawing import Drawing, Item
 from gradviz.kinds.base import Rule
 from gradviz.kinds.nonfinite import arrivals, births, causes, paths, wording
 from gradviz.kinds.nonfinite.births import Birth, Growth, Spoiled
 from gradviz.kinds.nonfinite.causes import Origin
 from gradviz.kinds.nonfinite.fixes import for_divergence, for_origin
 from gradviz.kinds.nonfinite.stable_forms import Scene
-from gradviz.model.facts import BackwardPass, Damage, Fact, NonfiniteState
+from gradviz.model.facts import BackwardNode, BackwardPass, Damage, Fact, NonfiniteState
 from gradviz.model.findings import Finding
 from gradviz.report import Report, Symptom, raised
-from gradviz.source import places
 from gradviz.source.syntax import location
 
 GROWTH_STEPS = 6
@@ -117,10 +116,7 @@ class Nonfinite(Rule):
         values = [each.value for each in birth.trail]
         drawing = Drawing(backward if damage.to != "reading" else None, [call, *values])
         title, label = wording.headline(birth, reason, damage)
-        roots, nodes, norms = (
-            (backward.roots, backward.nodes, backward.gradients) if backward else ((), [], {})
-        )
-        spoiled = [node for node in nodes if node.leaf and not math.isfinite(norms.get(node.leaf, 0))]
+        ends: list[Item] = [*backward.roots, *islice(_spoiled_leaves(backward), 1)] if backward else []
         scene = Scene(stop, birth.trail, damage, healer is not None)
         # A guard at the line that overflows would only hide a divergence.
         fixes = (
@@ -133,7 +129,7 @@ class Nonfinite(Rule):
         seen.finding = self.finding(
             "note" if damage.to == "reading" else "error",
             title,
-            naming.place_of(call),
+            call,
             label=label,
             phase=birth.phase,
             step=stop.step if step is None else step,
@@ -144,9 +140,7 @@ class Nonfinite(Rule):
             may_be_received=arrivals.may_be_received(birth, reason) or UNSET,
             fixes=fixes,
             path=paths.of_trail(birth.trail, birth.phase, damage, drawing),
-            **drawing.showing(
-                [call], [*call.inputs[:2], call, *values[:3], *values[-1:], *roots, *spoiled[:1]]
-            ),
+            **drawing.showing([call], [*call.inputs[:2], call, *values[:3], *values[-1:], *ends]),
         )
         return wording.with_spoiled(seen.finding, seen.spoiled)
 
@@ -157,7 +151,7 @@ class Nonfinite(Rule):
         return self.finding(
             "error",
             f"NaN or Inf is in {whose}{what}",
-            places.of_site(state.site),
+            state.site,
             label="the run stopped here, which may be a symptom" if state.site.frames else "",
             names=naming.one_per_layer(spoiled),
             notes=["where they were born cannot be told afterwards"],
@@ -174,3 +168,7 @@ class Nonfinite(Rule):
             if len(series) >= 3 and series[-1] > 1000 * series[0] > 0:
                 return Growth(of_loss, series)
         return None
+
+
+def _spoiled_leaves(backward: BackwardPass) -> Iterator[BackwardNode]:
+    return (n for n in backward.nodes if n.leaf and not math.isfinite(backward.gradients.get(n.leaf, 0)))

@@ -44,18 +44,16 @@ def in_float32(scene: Scene) -> Fix:
     require(not any(value.op.has(Trait.MIXING) for value in halves))
     patch = Patch()
     patch.append(own_operand(scene.call), ".float()")
-    return safe(
-        patch, "Compute this in float32", "The result is the same but for rounding, and cannot overflow here."
-    )
+    effect = "The result is the same but for rounding, and cannot overflow here."
+    return safe(patch, "Compute this in float32", effect)
 
 
 def log_abs_det(scene: Scene) -> Fix:
     patch = Patch()
     around = f"{torch_name(scene.call.site)}.linalg.slogdet(", ").logabsdet"
     patch.unwrap(own_call(scene.call), operand(scene.call, 0), around)
-    return safe(
-        patch, "Take the log of its absolute value", "Nothing changes while the determinant is positive."
-    )
+    effect = "Nothing changes while the determinant is positive."
+    return safe(patch, "Take the log of its absolute value", effect)
 
 
 def log_of_squashed(scene: Scene) -> Fix:
@@ -130,11 +128,8 @@ def mean_of_nothing(scene: Scene) -> Fix:
         require(scene.call.op.is_loss)
         patch.set_keyword(call, "reduction", '"sum"')
         patch.wrap(call, "(", f" / max({edits.atom(operand(scene.call, 1))}.numel(), 1))")
-    return safe(
-        patch,
-        "Count an empty selection as 0",
-        "Such batches add nothing to this term, and the others are unchanged.",
-    )
+    effect = "Such batches add nothing to this term, and the others are unchanged."
+    return safe(patch, "Count an empty selection as 0", effect)
 
 
 def mean_of_ignored(scene: Scene) -> Fix:
@@ -143,11 +138,8 @@ def mean_of_ignored(scene: Scene) -> Fix:
     ignored = given.text if (given := keyword(call, "ignore_index")) else "-100"
     patch.set_keyword(call, "reduction", '"sum"')
     patch.wrap(call, "(", f" / ({edits.atom(operand(scene.call, 1))} != {ignored}).sum().clamp(min=1))")
-    return safe(
-        patch,
-        "Count a batch with no targets as 0",
-        "Such batches add no gradient, and the others are unchanged.",
-    )
+    effect = "Such batches add no gradient, and the others are unchanged."
+    return safe(patch, "Count a batch with no targets as 0", effect)
 
 
 def finite_mask(scene: Scene) -> Fix:

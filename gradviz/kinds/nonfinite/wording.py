@@ -36,10 +36,8 @@ def headline(birth: Birth, reason: Reason, damage: Damage) -> tuple[str, str]:
     name, is_untraced = words.code(naming.text_of(value)), reason.origin is Origin.UNTRACED
     if birth.phase == "input":
         made = "made here, and written later" if reason.origin is Origin.WRITTEN_UNSEEN else "brought in here"
-        return (
-            f"{name} holds {what}: {why}",
-            "first used here" if birth.call is not value or is_untraced else made,
-        )
+        is_use = birth.call is not value or is_untraced
+        return f"{name} holds {what}: {why}", "first used here" if is_use else made
     if is_untraced:
         node = words.code(stop.node or "a derivative")
         return f"{node} made {what}, in the code that gave {name}, which was not traced", "first used here"
@@ -101,17 +99,12 @@ def _evidence(birth: Birth) -> Iterator[str]:
         where = f"among {bad.size:,} elements, the first at index {list(bad.index)}"
         yield f"in step {stop.step}, {_tensor(birth)} has {kinds} {where}"
     # CTC's labels, and the gradient that it is given, have no part in what it makes.
-    telling = [
-        s for s in stop.samples if not op.has(Trait.ALIGNING_LOSS) or s.source in stop.value.inputs[:1]
-    ]
-    for exact, lead in (
-        (True, "at that index" if bad and bad.size > 1 else "there"),
-        (False, "its operands"),
-    ):
-        shown = (
-            (sample, paths.operand_value(sample)) for sample in telling if (sample.at is not None) == exact
-        )
-        if values := [f"{paths.operand_name(stop, sample)} is {value}" for sample, value in shown if value]:
+    only = stop.value.inputs[:1] if op.has(Trait.ALIGNING_LOSS) else None
+    shown = [(s, paths.operand_value(s)) for s in stop.samples if only is None or s.source in only]
+    there = "at that index" if bad and bad.size > 1 else "there"
+    for exact, lead in ((True, there), (False, "its operands")):
+        alike = ((sample, value) for sample, value in shown if value and (sample.at is not None) == exact)
+        if values := [f"{paths.operand_name(stop, sample)} is {value}" for sample, value in alike]:
             yield f"{lead}: {words.listed(values, 4)}"
     if stop.inner and not stop.node and stop.inner.replace("_", "") not in op.name.replace("_", ""):
         yield f"inside {words.code(op.name)}, the first to give them is {words.code(stop.inner)}"
@@ -147,18 +140,18 @@ def _ctc_evidence(birth: Birth, loss: LossCall, batch: Alignment) -> Iterator[st
         yield "`zero_infinity=True` only drops infinite losses; it does not help here"
 
 
-def related(birth: Birth, damage: Damage, healer: Value | None) -> Iterator[Related]:
+def related(birth: Birth, damage: Damage, healer: Value | None) -> Iterator[Related | None]:
     first = birth.trail[0].value
     if birth.trail[0] is not birth.stop and first.op is not operators.OUTSIDE and first is not birth.call:
         yield naming.mention(first, "created", "the infinite values come from here")
     elif birth.call is not first and first.leaf is None and (made := naming.origin_of(first)):
-        yield naming.mention_span(made, "created", "the data comes from here")
+        yield naming.mention(made, "created", "the data comes from here")
     if healer:
         yield naming.mention(healer, "healed", "hides them from the loss, but not from the gradient")
     reached = places.of_site(damage.site)
     if reached != Place() and reached.line != naming.place_of(birth.call).line:
         role = "backward" if damage.to in ("loss", "unapplied") else "damaged"
-        yield places.related(reached, role, f"reaches {_HARM[damage.to]} in step {damage.step}")
+        yield naming.mention(reached, role, f"reaches {_HARM[damage.to]} in step {damage.step}")
 
 
 def with_spoiled(finding: Finding, spoiled: list[Spoiled]) -> Finding:

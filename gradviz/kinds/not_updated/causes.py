@@ -144,11 +144,10 @@ class UsageLog:
 
     def _note_detail(self, backward: BackwardPass) -> None:
         for node in backward.nodes:  # a parameter behind `.to()` goes by the name of the result
-            for child in node.children:
-                if child and child.leaf in self._usages and child.leaf and node.value and node.value.names:
-                    self._usages[child.leaf].alias = min(
-                        node.value.names, key=lambda n: n.startswith("self.")
-                    )
+            held = node.value.names if node.value else ()
+            for child in node.children if held else ():
+                if child and child.leaf and (usage := self._usages.get(child.leaf)):
+                    usage.alias = min(held, key=lambda name: name.startswith("self."))
         for value in filter(_is_update_by_rebinding, backward.recent):
             if (leaf := lineage.producer(value.inputs[0]).leaf) and (usage := self._usages.get(leaf)):
                 usage.rebound_at = value.site

@@ -12,7 +12,7 @@ from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, re
 from gradviz.kinds.not_updated.causes import Gap
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
-from gradviz.model.records import Leaf, OptimizerRecord, Site
+from gradviz.model.records import Document, Leaf, OptimizerRecord, Site
 from gradviz.source import edits, names, order
 from gradviz.source.edits import Patch
 from gradviz.source.search import (
@@ -44,6 +44,7 @@ class Neglect(NamedTuple):
     construction: Span | None
     binding: Span | None
     trained_modules: set[str]
+    nearby: list[Document]
 
 
 def for_neglect(gap: Gap, neglect: Neglect) -> tuple[Fix, ...]:
@@ -60,10 +61,8 @@ def for_neglect(gap: Gap, neglect: Neglect) -> tuple[Fix, ...]:
 def _register(neglect: Neglect) -> Fix:
     binding, patch = need(neglect.binding), Patch()
     attribute = "self." + names.last_word(names.stored_in(binding)[0].text)
-    assigned = (
-        each for each in statements(binding.document, binding.owner) if isinstance(each.node, ast.Assign)
-    )
-    value = need(first_of(each for each in assigned if _binds(each, attribute)).part("value"))
+    inside = statements(binding.document, binding.owner)
+    value = need(first_of(each for each in inside if _binds(each, attribute)).part("value"))
     nn = "nn" if "nn" in index_of(binding.document).variables else torch_name(neglect.backward) + ".nn"
     if applies(value, Trait.CAST) and calls_in([value], "Parameter"):
         inner = need(value.part("func", "value"))
@@ -81,15 +80,14 @@ def _register(neglect: Neglect) -> Fix:
 
 
 def _binds(statement: Span, name: str) -> bool:
-    return [target.text for target in names.targets(statement)] == [name]
+    return [statement.at(target).text for target in getattr(statement.node, "targets", ())] == [name]
 
 
 def _build_later(neglect: Neglect) -> Fix:
     """The optimizer was given the right model, which changed afterwards."""
     model, built = receiver(argument(need(neglect.construction))), need(neglect.construction).statement
-    require(
-        model and all((leaf.name or "").startswith((model + ".", model + "[")) for leaf in neglect.leaves)
-    )
+    prefixes = model + ".", model + "["
+    require(model and all((leaf.name or "").startswith(prefixes) for leaf in neglect.leaves))
     outer = (span.statement.enclosing[-1] for span in naming.spans_of(neglect.backward))
     at_top = isinstance(built.scope, ast.Module)
     training = first_of(s for s in outer if s.scope is built.scope or (at_top and s.scope is s.tree.root))
@@ -118,9 +116,9 @@ def _owners(neglect: Neglect) -> list[str]:
 
 def _is_built_lazily(neglect: Neglect) -> bool:
     """A layer that the first forward pass makes does not exist yet where the optimizer is built."""
-    nearby = naming.documents_near(neglect.backward, neglect.optimizer.documents if neglect.optimizer else ())
     layers = [leaf.module.name for leaf in neglect.leaves if leaf.module and leaf.module.name]
-    return any(each.function_name == "forward" for layer in layers for each in names.bindings(layer, nearby))
+    bound = (each for layer in layers for each in names.bindings(layer, neglect.nearby))
+    return any(each.function_name == "forward" for each in bound)
 
 
 def _include(neglect: Neglect) -> Fix:
@@ -155,9 +153,8 @@ def _add_group(neglect: Neglect) -> Fix:
 
 def _build_once(neglect: Neglect) -> Fix:
     call, patch = call_at(need(neglect.site)), Patch()
-    init = first_of(
-        n for n in need(call.owner).body if isinstance(n, ast.FunctionDef) and n.name == "__init__"
-    )
+    methods = (node for node in need(call.owner).body if isinstance(node, ast.FunctionDef))
+    init = first_of(method for method in methods if method.name == "__init__")
     nodes = list(ast.walk(call.scope))
     local = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self"}
     local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -205,9 +202,7 @@ def _update_in_place(site: Site) -> Fix:
     require(isinstance(statement.node, ast.Assign) and statement.part("value") == span)
     sign = "-" if isinstance(getattr(span.node, "op", None), ast.Sub) else "+"
     update = f"{names.targets(statement)[0].text} {sign}= {edits.source(need(span.part('right')))}"
-    if not any(
-        isinstance(outer.node, ast.With) and "no_grad" in words_in(outer) for outer in statement.enclosing
-    ):
+    if not any("no_grad" in words_in(outer) for outer in statement.enclosing[1:]):
         update = f"with {torch_name(site)}.no_grad():\n{edits.indent_unit(span.document)}{update}"
     patch.replace_lines(statement, statement, update)
     return changing(patch, "Update in place", "The parameter itself then changes.")

@@ -20,7 +20,7 @@ from gradviz.model.findings import Finding
 from gradviz.model.records import Leaf, Value
 from gradviz.model.steps import Detail
 from gradviz.report import Report, Symptom
-from gradviz.source import names, places
+from gradviz.source import names
 from gradviz.source.search import calls_in
 from gradviz.source.syntax import Span, innermost
 
@@ -104,7 +104,7 @@ class NotUpdated(Rule):
         return self.finding(
             "warning",
             f"{naming.quoted_call(step.site, 'the step')} has no gradients to apply, as backward never ran",
-            places.of_site(step.site),
+            step.site,
             label="changes nothing",
             names=[name, step.optimizer and step.optimizer.name],
             related=[naming.mention(loss, "loss", "backward is never called on this")],
@@ -117,23 +117,23 @@ class NotUpdated(Rule):
         named = words.code(optimizer or "the optimizer")
         lost = naming.leaf_names(sorted(stall.lost, key=lambda leaf: leaf.order))
         if stall.idle_step:
-            title, label, advice = _words(Gap.CLEARED, naming.parameters(lost), named, len(lost) == 1)
+            title, label, advice = _words(Gap.CLEARED, lost, optimizer)
             title = f"from step {stall.first_step} on, {title}"
             culprit = next(use.lost_at for use in step.leaves if use.lost_at)
-            other = naming.mention_site(step.site, "step", "finds no gradients")
+            other = naming.mention(step.site, "step", "finds no gradients")
         else:
             title = f"from step {stall.first_step} on, backward still runs but {named} takes no more steps"
             label, advice = "no longer runs", "check the condition under which the step is taken"
             culprit = step.site
-            other = naming.mention_site(stall.cleared_at, "cleared", "throws the gradients away")
+            other = naming.mention(stall.cleared_at, "cleared", "throws the gradients away")
         return self.finding(
             "warning",
             title,
-            places.of_site(culprit),
+            culprit,
             label=label,
             step=stall.first_step,
             names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
-            related=[naming.mention_site(stall.backward.site, "backward", "computes the gradients"), other],
+            related=[naming.mention(stall.backward.site, "backward", "computes the gradients"), other],
             notes=[
                 f"gradients were cleared unused {stall.length:,} times, and none was applied up to the end"
             ],
@@ -143,16 +143,15 @@ class NotUpdated(Rule):
     def _finding(self, cause: Cause, group: Group) -> Finding:
         leaves = sorted(group, key=lambda leaf: leaf.order)
         usage = group[leaves[0]]
+        backward = usage.backward_site
         lost = list(dict.fromkeys(name for leaf in leaves if (name := leaf.name or group[leaf].alias)))
         if cause.gap is Gap.RECREATED and cause.site:
             lost = [span.text for span in names.receivers(cause.site)] + lost
         optimizer = cause.optimizer and (cause.optimizer.name or cause.optimizer.kind)
-        in_use = usage.passed_over_at or usage.backward_site
+        in_use = usage.passed_over_at or backward
         makers = optimizer_candidates(cause.optimizer, in_use) if cause.optimizer else []
         built = makers[0] if len(makers) == 1 else None
-        title, label, advice = _words(
-            cause.gap, naming.parameters(lost), words.code(optimizer or "the optimizer"), len(lost) == 1
-        )
+        title, label, advice = _words(cause.gap, lost, optimizer)
         is_unplaced = cause.gap is Gap.MISSING and built is None
         if is_unplaced:
             label = "computes gradients that no step applies"
@@ -163,45 +162,38 @@ class NotUpdated(Rule):
                 "compute with the tensor as it is, or `copy_` it into the parameter under `torch.no_grad()`"
             )
         hidden, why = _hiding(leaves, usage)
-        nearby = naming.documents_near(
-            usage.backward_site, cause.optimizer.documents if cause.optimizer else ()
-        )
+        nearby = naming.documents_near(backward, cause.optimizer.documents if cause.optimizer else ())
         binding = next(names.bindings(hidden, nearby), None) if hidden else None
         notes, helps = [why], [f"register {words.code(hidden)} with its module" if hidden else advice]
         if cause.gap is Gap.NO_EFFECT and cause.optimizer and "lr" in cause.optimizer.settings:
             notes.append(f"the learning rate is {words.number(cause.optimizer.settings['lr'])}")
         if cause.gap is Gap.MISSING:
             helps.append(_FREEZE)
-        computed = naming.mention_site(usage.backward_site, "backward", "computes the gradients")
-        unregistered = binding and naming.mention_span(
-            binding, "created", "not registered as a parameter or submodule"
-        )
+        computed = naming.mention(backward, "backward", "computes the gradients")
+        unregistered = naming.mention(binding, "created", "not registered as a parameter or submodule")
         unsure = makers if is_unplaced else []
-        maybe = [
-            naming.mention_span(each, "created", "the optimizer may have been made here") for each in unsure
-        ]
+        maybe = [naming.mention(each, "created", "the optimizer may have been made here") for each in unsure]
         trained = self._log.trained_modules()
-        neglect = Neglect(leaves, cause.site, usage.backward_site, cause.optimizer, built, binding, trained)
+        neglect = Neglect(leaves, cause.site, backward, cause.optimizer, built, binding, trained, nearby)
         sample = self._log.sample
         blamed = wrapping if cause.site else built
-        drawing = Drawing(sample)
         nodes = [node for node in sample.nodes if node.leaf in group] if sample else []
         return self.finding(
             "warning",
             title,
-            places.of_span(blamed) if blamed else places.of_site(cause.site or usage.backward_site),
+            blamed or cause.site or backward,
             label=label,
             step=usage.first_step,
             names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
             related=[
                 unregistered,
-                None if cause.site is usage.backward_site or is_unplaced else computed,
+                None if cause.site is backward or is_unplaced else computed,
                 *maybe,
             ],
             notes=notes,
             help=helps,
             fixes=partial(for_neglect, cause.gap, neglect),
-            **drawing.showing(nodes, [*nodes[:4], *(sample.roots if sample else ())]),
+            **Drawing(sample).showing(nodes, [*nodes[:4], *(sample.roots if sample else ())]),
         )
 
 
@@ -225,11 +217,11 @@ def _hiding(leaves: list[Leaf], usage: Usage) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _words(gap: Gap, lost: str, optimizer: str, single: bool) -> tuple[str, str, str]:
+def _words(gap: Gap, paths: list[str], owner: str | None) -> tuple[str, str, str]:
     """The title, the label and the advice."""
-    gets, it, is_, learns = (
-        ("gets", "it", "is", "it learns") if single else ("get", "them", "are", "they learn")
-    )
+    lost, optimizer = naming.parameters(paths), words.code(owner or "the optimizer")
+    gets, it, is_ = ("gets", "it", "is") if len(paths) == 1 else ("get", "them", "are")
+    learns = words.agreeing(paths, "it learns", "they learn")
     return {
         Gap.MISSING: (
             f"{lost} {gets} gradients but {is_} not in {optimizer}",

@@ -30,9 +30,7 @@ def zero_sources(backward: BackwardPass) -> dict[BackwardNode, Value]:
 def behind_constants(backward: BackwardPass) -> dict[Leaf, Value]:
     """Leaves whose only path is a layer norm of one feature: its slope is 0, give or take rounding."""
     norms = [node.value for node in backward.nodes if node.value and node.value.op.has(Trait.LAYER_NORM)]
-    constant = [
-        each for each in norms if each.shape[-1] == 1 and all(map(lineage.is_scalar, each.inputs[1:]))
-    ]
+    constant = [v for v in norms if v.shape[-1] == 1 and all(map(lineage.is_scalar, v.inputs[1:]))]
     if not constant:
         return {}
     live = set(lineage.walk(backward.roots, lambda value: value.requires_grad and value not in constant))

@@ -29,10 +29,8 @@ def for_source(cause: Flatness, source: Value, starved: list[str]) -> tuple[Fix,
 
 def _random_start(starved: list[str], source: Value) -> Fix:
     made = (each for name in starved for each in names.bindings(name, naming.documents_near(source.site)))
-    zeros, patch = (
-        first_of(part for each in made for part in parts(each) if applies(part, Trait.ZEROS)),
-        Patch(),
-    )
+    zeros = first_of(part for each in made for part in parts(each) if applies(part, Trait.ZEROS))
+    patch = Patch()
     require(calls_in([zeros.statement], "Parameter"))
     patch.wrap(zeros, "0.1 * ", "")
     patch.rename(zeros, "randn")

@@ -121,7 +121,7 @@ class ZeroGradient(Rule):
             "warning",
             f"{naming.quoted_call(source.site, source.op.name)} turns the whole gradient "
             f"of {naming.parameters(starved)} to zero",
-            naming.place_of(source),
+            source,
             label=f"a gradient arrives at {op}, and none leaves",
             step=streak.first_step,
             names=[*naming.one_per_layer(starved)[:6], naming.name_of(source), *starved],
