@@ -3,11 +3,14 @@
 OTHER_TORCH ?= 2.9.1 2.14.1
 STACKS := .venv/.stacks
 
-.PHONY: bench bench-memory bench-pretrained test-operators test-stacks test-torch-versions
+.PHONY: bench bench-memory bench-pretrained bench-short-paths test-operators test-stacks test-torch-versions
 
 # For a GPU: make bench BENCH_FLAGS="--device cuda"
 bench: $(INSTALLED)
 	$(RUN) python -m benchmarks.speed $(BENCH_FLAGS)
+
+bench-short-paths: $(INSTALLED)
+	$(RUN) python -m benchmarks.short_paths
 
 bench-memory: $(INSTALLED)
 	$(RUN) python -m benchmarks.memory

@@ -67,8 +67,8 @@ class Session:
         self.id = uuid.uuid4().hex
         self.on_findings: Callable[[], None] | None = None
         self._diagnosis = Diagnosis(ignore)
-        self._tracer = Tracer(self._observe, self._fail, self._reason_to_stop, self._diagnosis.needs)
-        self._tracer.may_stop = stop
+        must_stop = self._reason_to_stop if stop else None
+        self._tracer = Tracer(self._observe, self._diagnosis.needs, self._fail, must_stop)
         self._cell, self._cell_id = cell, cell_id
         self._status: Status = "running"
         self._started = time.time()
@@ -114,14 +114,14 @@ class Session:
 
     def snapshot(self) -> TraceData:
         """The trace as it stands. Any thread may ask at any time."""
-        diagnosis, ledger = self._diagnosis, self._tracer.ledger
+        diagnosis, counts = self._diagnosis, self._tracer.counts
         findings, ignored = diagnosis.findings()
         if len(findings) != len(self._findings) or any(
             a is not b for a, b in zip(findings, self._findings, strict=True)
         ):
             self._findings = findings
         (graph, timelines), history = diagnosis.overview(), diagnosis.history()
-        sampled = [_SAMPLING] if self._tracer.backward.calls >= SAMPLED_FROM else []
+        sampled = [_SAMPLING] if counts.backward_calls >= SAMPLED_FROM else []
         return TraceData(
             id=self.id,
             status=self._status,
@@ -130,14 +130,15 @@ class Session:
             cell=self._cell,
             cell_id=self._cell_id,
             torch_version=TORCH_VERSION,
-            steps=ledger.step,
-            operations=ledger.serial,
-            backward_calls=self._tracer.backward.calls,
+            steps=counts.steps,
+            operations=counts.operations,
+            unseen_backward_calls=counts.unseen_backward_calls,
+            backward_calls=counts.backward_calls,
             error=self._error,
             fault=self._fault,
             findings=self._findings,
             ignored=ignored,
-            blind_spots=(*list(ledger.blind_spots), *diagnosis.blind_spots(), *sampled),
+            blind_spots=(*self._tracer.blind_spots, *diagnosis.blind_spots(), *sampled),
             graph=graph,
             timelines=timelines,
             history=history,
@@ -169,7 +170,7 @@ class Session:
 
     def _fail(self, fault: Exception) -> None:
         """Stops tracing for good. The user's code goes on."""
-        self._tracer.active = False
+        self._tracer.halt()
         if self._fault is None and not isinstance(fault, Stopped):
             self._fault = describe_fault(fault)
             print(

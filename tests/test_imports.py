@@ -6,7 +6,6 @@ import grimp
 def test_no_module_imports_itself_by_way_of_others():
     """Imports inside functions and for annotations count. A CycleError names the modules."""
     graph = grimp.build_graph("gradviz", cache_dir=None)
-    graph.squash_module("gradviz.capture")  # exempt: cycles within it go unseen
     TopologicalSorter(
         {each: graph.find_modules_directly_imported_by(each) for each in graph.modules}
     ).prepare()

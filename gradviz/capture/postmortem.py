@@ -6,42 +6,55 @@ from typing import Any
 
 from torch import Tensor
 
-from gradviz import operators
-from gradviz.capture import measure, namespace, nodes, private
-from gradviz.capture.autopsy import Autopsy
-from gradviz.capture.chains import grad_fn
-from gradviz.capture.finite import ForwardCheck
-from gradviz.capture.ledger import Ledger
-from gradviz.capture.namespace import Found
-from gradviz.capture.naming import Namer
-from gradviz.capture.nodes import Node, Walk
-from gradviz.capture.writes import WriteLog
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api, saved
+from gradviz.capture.compat.chains import grad_fn
+from gradviz.capture.measure import layout, numbers
+from gradviz.capture.names import Found, Namer, variables
+from gradviz.capture.outlet import Outlet
+from gradviz.capture.probes import Failures
+from gradviz.capture.record import (
+    CallLog,
+    Codes,
+    Modules,
+    Node,
+    Optimizers,
+    Sites,
+    Values,
+    Walk,
+    WriteLog,
+    graph,
+    is_freed,
+)
+from gradviz.capture.schedule import Schedule
 from gradviz.model.facts import BackwardNode, BackwardPass, Fact, FailedCall, NonfiniteState
 from gradviz.model.records import Site, Value
+from gradviz.model.steps import Detail
 
 SIGNATURE_DEPTH = 4
 _ENTRIES = {"backward": "tensors", "grad": "outputs"}
 
 
-def examine(error: BaseException | None, variables: dict[str, Any], report: Callable[[Fact], None]) -> None:
+def examine(error: BaseException | None, namespace: dict[str, Any], report: Callable[[Fact], None]) -> None:
     """Reports what can still be seen. It reads tensors and runs none of the user's code."""
-    ledger = Ledger(report)
-    namer = Namer(ledger)
-    with private.without_functions():
-        site = ledger.sites.of_error(error) if error else Site()
-        ledger.sites.globals[id(variables)] = variables
+    clock, outlet, modules = Clock(), Outlet(report), Modules()
+    schedule, codes = Schedule(clock, lambda: Detail.GRAPH), Codes(outlet)
+    sites = Sites(codes, modules, schedule)
+    values = Values(clock, schedule, outlet, sites, CallLog(schedule))
+    namer = Namer(codes, values, modules, Optimizers())
+    with api.without_functions():
+        site = sites.of_error(error) if error else Site()
+        codes.add_globals(namespace)
         namer.remember_frames(error.__traceback__ if error else None)
         namer.survey()
-        found = [each for scope in namer.scopes() for each in namespace.search([scope])]
-        tensors = [each for each in found if namespace.is_tensor(each.item)]
         if isinstance(error, RuntimeError):
             message = f"{type(error).__name__}: {error}"
             if roots := _roots(error):
-                report(_failed_pass(roots, message, site, tensors, ledger, namer))
+                failures = Failures(clock, values, WriteLog(clock, values), namer)
+                report(_failed_pass(roots, message, site, values, namer, failures))
             else:
-                call = _unseen(site, ledger)
-                report(FailedCall(call=call, error=message, observed=False))
-        report(_wreckage(ledger, site))
+                report(FailedCall(call=values.describe_unseen(site), error=message, observed=False))
+        report(_nonfinite_state(values, site))
 
 
 def _roots(error: BaseException) -> list[Tensor]:
@@ -50,46 +63,41 @@ def _roots(error: BaseException) -> list[Tensor]:
     while traceback is not None:
         frame, traceback = traceback.tb_frame, traceback.tb_next
         if frame.f_globals.get("__name__") == "torch.autograd" and frame.f_code.co_name in _ENTRIES:
-            given = namespace.variables(frame).get(_ENTRIES[frame.f_code.co_name], ())
+            given = variables.of_frame(frame).get(_ENTRIES[frame.f_code.co_name], ())
             roots = [given] if isinstance(given, Tensor) else [t for t in given if isinstance(t, Tensor)]
     return roots
 
 
-def _unseen(site: Site, ledger: Ledger) -> Value:
-    ledger.serial += 1
-    return Value(operators.OUTSIDE, site, None, 0, ledger.serial, (), (), None, True, lambda: None)
-
-
 def _failed_pass(
-    roots: list[Tensor], message: str, site: Site, variables: list[Found], ledger: Ledger, namer: Namer
+    roots: list[Tensor], message: str, site: Site, values: Values, namer: Namer, failures: Failures
 ) -> BackwardPass:
-    walk = Walk(map(grad_fn, roots))
-    described = nodes.describe(walk, {}, ledger)
-    values = tuple(ledger.value_of(tensor, site) for tensor in roots)
-    backward = BackwardPass(site=site, step=0, roots=values, accumulates=True, retained=False, observed=False)
+    walk = Walk(api.node_number, map(grad_fn, roots))
+    described = graph.describe(walk, {}, values)
+    starts = tuple(values.value_of(tensor, site) for tensor in roots)
+    found = [each for scope in namer.scopes() for each in variables.search([scope])]
+    backward = BackwardPass(site=site, step=0, roots=starts, accumulates=True, retained=False, observed=False)
     backward.error, backward.nodes = message, list(described.values())
-    held = [(each, node) for each in variables if (node := grad_fn(each.item)) is not None]
+    held = [(each, node) for each in found if variables.is_tensor(each.item) and (node := grad_fn(each.item))]
     for variable, node in held:
-        if node in walk.numbers:
-            _name(described[node], ledger.value_of(variable.item, site), variable, namer)
+        if node in walk.times:
+            _name(described[node], values.value_of(variable.item, site), variable, namer)
     reused = "second time" in message
-    if reused or private.versions_in(message):
+    if reused or saved.versions_in(message):
         twins = list(_earlier_twins(held, walk))
         backward.trace_clock = _start_of_step(walk, twins, described, guess=reused)
         for variable, _, twin in twins:
-            if walk.numbers[twin] < backward.trace_clock and variable.item not in set(roots):
-                value = described[twin].value or _unseen(site, ledger)
-                value.first_node, value.last_node = walk.numbers[twin], walk.numbers[twin] + 1
-                value.shape = measure.shape_of(variable.item)
+            if walk.times[twin] < backward.trace_clock and variable.item not in set(roots):
+                value = described[twin].value or values.describe_unseen(site)
+                value.first_node, value.last_node = walk.times[twin], walk.times[twin] + 1
+                value.shape = layout.shape_of(variable.item)
                 _name(described[twin], value, variable, namer)
                 backward.recurring.add(value)
     # What this pass itself has freed looks the same as what an earlier one did, so go by age.
-    freed = [node for node in walk.in_running_order() if reused and nodes.is_freed(node)]
-    for node in [node for node in freed if walk.numbers[node] < backward.trace_clock] or freed[-1:]:
+    freed = [node for node in walk.in_running_order() if reused and is_freed(node)]
+    for node in [node for node in freed if walk.times[node] < backward.trace_clock] or freed[-1:]:
         described[node].freed = True
-    autopsy = Autopsy(ledger, namer, WriteLog(ledger, ForwardCheck(ledger)))
-    backward.failed_node = autopsy.failed_node(described, message)
-    for tensor, value in zip(roots, values, strict=True):
+    backward.failed_node = failures.failed_node(described, message)
+    for tensor, value in zip(roots, starts, strict=True):
         if (start := described.get(grad_fn(tensor))) is not None:
             start.value = start.value or value
     return backward
@@ -105,10 +113,10 @@ def _signature(node: Node, depth: int, known: dict[tuple[Node, int], Hashable]) 
     """Equal for the nodes that one line makes in different steps: their type and the nearest parameters."""
     if (node, depth) not in known:
         edges = [edge for edge in node.next_functions if edge[0] is not None] if depth else []
-        own = frozenset(id(child.variable) for child, _ in edges if type(child) is private.AccumulateGrad)
+        own = frozenset(id(child.variable) for child, _ in edges if type(child) is api.AccumulateGrad)
         known[node, depth] = node.name(), own
         if edges and not own:  # the first step lacks the edge to the step before, so follow only the newest
-            newest, output = max(edges, key=lambda edge: private.node_number(edge[0]))
+            newest, output = max(edges, key=lambda edge: api.node_number(edge[0]))
             known[node, depth] = node.name(), output, _signature(newest, depth - 1, known)
     return known[node, depth]
 
@@ -124,7 +132,7 @@ def _earlier_twins(held: list[tuple[Found, Node]], walk: Walk) -> Iterator[tuple
         alike.setdefault(_signature(node, SIGNATURE_DEPTH, known), []).append(node)
     for variable, node in held:
         twins = alike.get(_signature(node, SIGNATURE_DEPTH, known), [])
-        older = [twin for twin in twins if walk.numbers[twin] < private.node_number(node)]
+        older = [twin for twin in twins if walk.times[twin] < api.node_number(node)]
         yield from ((variable, node, twin) for twin in older[:256])
 
 
@@ -135,33 +143,33 @@ def _start_of_step(
 
     The earlier step's loss is not in this graph, so its nodes leave a gap in the numbers.
     """
-    numbers = sorted(walk.numbers.values())
-    gaps = [(later - earlier, later) for earlier, later in pairwise(numbers) if later - earlier > 1]
+    times = sorted(walk.times.values())
+    gaps = [(later - earlier, later) for earlier, later in pairwise(times) if later - earlier > 1]
     if twins:
         # The step is as long as the distance between twins, and begins at a gap that far from the end.
-        periods = {private.node_number(node) - walk.numbers[twin] for _, node, twin in twins}
+        periods = {api.node_number(node) - walk.times[twin] for _, node, twin in twins}
         spanning = [
             (size, start)
             for size, start in gaps
-            if any(0 <= p - (numbers[-1] - start + 1) < size for p in periods)
+            if any(0 <= p - (times[-1] - start + 1) < size for p in periods)
         ]
         if spanning:
             return max(spanning)[1]
-    named = {described[node].number for node in walk.numbers if described[node].value}
+    named = {described[node].number for node in walk.times if described[node].value}
     return max(gaps, key=lambda gap: (gap[1] - gap[0] in named, gap[0]))[1] if gaps and guess else 0
 
 
-def _wreckage(ledger: Ledger, site: Site) -> NonfiniteState:
+def _nonfinite_state(values: Values, site: Site) -> NonfiniteState:
     named = [
         (leaf.name, tensor)
-        for leaf in ledger.leaves.values()
+        for leaf in values.leaves.all()
         if isinstance(tensor := leaf.alive(), Tensor) and leaf.name
     ]
-    parameters = tuple(name for name, tensor in named if measure.is_bad(measure.norms([tensor])[0]))
+    parameters = tuple(name for name, tensor in named if numbers.is_bad(numbers.norms([tensor])[0]))
     with_gradients = [
         (name, tensor.grad) for name, tensor in named if tensor.is_leaf and tensor.grad is not None
     ]
     gradients = tuple(
-        name for name, gradient in with_gradients if measure.is_bad(measure.norms([gradient])[0])
+        name for name, gradient in with_gradients if numbers.is_bad(numbers.norms([gradient])[0])
     )
     return NonfiniteState(site, parameters, gradients)

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from gradviz.capture import measure
+from gradviz.capture.measure import layout, numbers
 
 
 def seed() -> None:
@@ -19,13 +19,13 @@ def seed() -> None:
 def has_gradient(tensor: object) -> bool:
     """Whether `.grad` is finite and not all zero."""
     gradient = tensor.grad if isinstance(tensor, torch.Tensor) else None
-    norm = None if gradient is None else measure.norms([gradient])[0]
+    norm = None if gradient is None else numbers.norms([gradient])[0]
     return norm is not None and 0 < norm < float("inf")
 
 
 def fingerprint(tensor: object) -> float | None:
     """A number that changes when the tensor does. Random weights keep changes from cancelling out."""
-    plain = measure.dense(tensor) if isinstance(tensor, torch.Tensor) else None
+    plain = layout.dense(tensor) if isinstance(tensor, torch.Tensor) else None
     if plain is None:
         return None
     flat = plain.cpu().reshape(-1)

@@ -1,304 +1,221 @@
-"""Joins the watchers into one tracer, and owns every hook that it puts into torch."""
+"""Composes the parts of capture, each from those below it, and puts them into torch and takes them out."""
 
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable
-from types import FrameType
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import torch
 
-from gradviz import operators
-from gradviz.capture import fastpath, optimizers, private, sampling, shortcut
-from gradviz.capture.attributes import AttributeWatch
-from gradviz.capture.autopsy import Autopsy
-from gradviz.capture.backward import BackwardWatch
-from gradviz.capture.census import GraphCensus
-from gradviz.capture.damage import DamageWatch
-from gradviz.capture.finite import Call, ForwardCheck, is_mask
-from gradviz.capture.leaves import LeafWatch
-from gradviz.capture.ledger import MAX_CALLS, Ledger
-from gradviz.capture.losses import LossWatch
-from gradviz.capture.mode import Mode
-from gradviz.capture.mutations import MutationWatch
-from gradviz.capture.naming import Namer
-from gradviz.capture.parameters import ParameterCheck
-from gradviz.capture.private import dispatch_depth, without_functions
-from gradviz.capture.recorder import Recorder
-from gradviz.capture.routine import Routine
-from gradviz.capture.stepping import StepHooks
-from gradviz.capture.tensor_hooks import TensorHooks
-from gradviz.capture.transforms import TransformWatch
-from gradviz.capture.writes import Target, WriteLog
+from gradviz.capture.backward import Closing, Opening, PassLog, Repeats
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api, layers, modes, patches
+from gradviz.capture.intercept import (
+    Calls,
+    Engine,
+    Exports,
+    FastLayers,
+    GradientAccess,
+    Guard,
+    Inside,
+    Mode,
+    Route,
+    StepHooks,
+    WarningRelay,
+    Writes,
+    keep_no_registries,
+)
+from gradviz.capture.measure.readings import Readings
+from gradviz.capture.names import Namer
+from gradviz.capture.nonfinite import (
+    BackwardCheck,
+    DamageWatch,
+    ForwardCheck,
+    ParameterCheck,
+    Taints,
+    TransformWatch,
+)
+from gradviz.capture.outlet import Outlet
+from gradviz.capture.probes import Failures, GraphCount, LossWatch, MutationWatch
+from gradviz.capture.record import CallLog, Codes, Modules, Optimizers, Sites, Values, WriteLog
+from gradviz.capture.schedule import Schedule
+from gradviz.capture.steps import ByHand, Gradients, Rounds, StepWatch, Summaries
 from gradviz.model.errors import Stopped
-from gradviz.model.facts import BackwardPass, End, Fact, FailedCall
-from gradviz.model.operators import Operator
-from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.facts import End, Fact
+from gradviz.model.records import Leaf, Site
 from gradviz.model.steps import Detail
-from gradviz.operators import operator
 
-T = TypeVar("T")
 TORCH_VERSION = str(torch.__version__)
-MAX_ESCAPES = 256
-MAX_PASSES_PER_ROUND = 32
-_running: "weakref.WeakSet[Tracer]" = weakref.WeakSet()
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+
+
+class Counts(NamedTuple):
+    steps: int
+    operations: int
+    backward_calls: int
+    unseen_backward_calls: int
 
 
 class Tracer:
     """`report` is given each fact as it is observed, and `on_fault` any exception of gradviz's own.
 
-    `must_stop` is asked at the points where it is safe to raise, and returns the reason if so.
+    `needs` gives the detail that the rules want next. `must_stop` is asked at the points where it is safe
+    to raise, and returns the reason if so.
     """
 
     def __init__(
         self,
         report: Callable[[Fact], None],
-        on_fault: Callable[[Exception], None],
-        must_stop: Callable[[], str | None],
         needs: Callable[[], Detail],
+        on_fault: Callable[[Exception], None],
+        must_stop: Callable[[], str | None] | None,
     ) -> None:
-        self._on_fault = on_fault
-        self._must_stop = must_stop
-        self._needs = needs
-        self.active = False
-        self.may_stop = False
-        self.escapes: deque[Value] = deque(maxlen=MAX_ESCAPES)
-        self.ledger = Ledger(report)
-        self.namer = Namer(self.ledger)
-        self.finite = ForwardCheck(self.ledger)
-        self.transforms = TransformWatch(self.ledger, self.finite)
-        self.writes = WriteLog(self.ledger, self.finite)
-        self.leaves = LeafWatch(self.ledger)
-        self.losses = LossWatch(self.ledger)
-        self.mutations = MutationWatch(self.ledger, self.writes)
-        self.damage = DamageWatch(self.ledger, self.finite, self.namer)
-        self.autopsy = Autopsy(self.ledger, self.namer, self.writes)
-        self.census = GraphCensus(self.ledger, self.namer)
-        parameters = ParameterCheck(self.ledger, self.finite, self.namer, self.damage)
-        self.steps = optimizers.StepWatch(self.ledger, self.namer, self.writes, self.leaves, parameters)
-        self.recorder = Recorder(self)
-        self.attributes = AttributeWatch(self)
-        self.backward = BackwardWatch(self)
-        self.tensor_hooks = TensorHooks(self)
-        self.routine = Routine(self)
-        self.mode = Mode(self)
-        self.rounds = 0
-        self._hooks = StepHooks(self)
-        self._passes_in_round = 0
-        self._rounds_at_step = 0
-        self._is_step_counted = False
-        self._refusal: tuple[int, FailedCall] | None = None
+        clock, outlet, readings = Clock(), Outlet(report), Readings()
+        schedule = Schedule(clock, needs)
+
+        codes, modules, optimizers, log = Codes(outlet), Modules(), Optimizers(), CallLog(schedule)
+        sites = Sites(codes, modules, schedule)
+        values = Values(clock, schedule, outlet, sites, log)
+        writes = WriteLog(clock, values)
+        namer = Namer(codes, values, modules, optimizers)
+
+        taints = Taints()
+        forward = ForwardCheck(clock, schedule, values, readings, taints)
+        transforms = TransformWatch(clock, outlet, sites, values, taints, forward)
+        backward = BackwardCheck(values, readings, taints, transforms)
+        damage = DamageWatch(clock, outlet, values, modules, readings, taints, namer)
+        parameters = ParameterCheck(clock, values, optimizers, readings, taints, damage)
+
+        graphs = GraphCount(clock, schedule, outlet, codes, values, namer)
+        losses = LossWatch(schedule, values, graphs)
+        mutations = MutationWatch(clock, schedule, writes)
+        failures = Failures(clock, values, writes, namer)
+
+        summaries = Summaries(outlet)
+        gradients = Gradients(clock, outlet, readings, summaries)
+        by_hand = ByHand(clock, outlet, values, log, gradients, summaries)
+        keepers = [each.end_round for each in (writes, taints, transforms, mutations)]
+        rounds = Rounds(clock, schedule, outlet, log, values, keepers, summaries, graphs)
+        steps = StepWatch(
+            clock, schedule, outlet, values.leaves, optimizers, writes, namer, parameters, gradients,
+            summaries, rounds,
+        )  # fmt: skip
+
+        passes = PassLog(clock, schedule, log, gradients, by_hand, steps, summaries, rounds)
+        opening = Opening(
+            clock, schedule, outlet, values, log, writes, readings, forward, backward, mutations, passes
+        )
+        closing = Closing(
+            clock, schedule, outlet, values, readings, namer, backward, damage, losses, failures, passes
+        )
+        repeats = Repeats(clock, schedule, outlet, values, log, writes, readings, taints, losses, passes)
+
+        guard = Guard(clock, on_fault, must_stop)
+        calls = Calls(
+            clock, schedule, sites, values, log, namer, forward, losses, mutations, failures, rounds
+        )
+        mode = Mode(guard, clock, schedule, outlet, calls, transforms)
+        inside = Inside(guard, mode, clock, values, backward, by_hand)
+        engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
+        in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
+        access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
+        mode.connect(
+            {
+                Route.BACKWARD: engine.backward,
+                Route.REGISTER_HOOK: engine.register_hook,
+                Route.WRITE: in_place.write,
+                Route.ASSIGN: in_place.assign,
+                Route.EXPORT: Exports(guard, sites, values, log, damage, mutations, calls).export,
+                Route.READ_GRADIENT: access.read,
+                Route.SET_GRADIENT: access.set,
+            }
+        )
+        self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, steps)
+        self._fast_layers = FastLayers(guard, mode, clock, outlet, calls)
+        self._relay = WarningRelay()
+
+        # Only what starting and finishing need.
+        self._clock, self._schedule, self._outlet, self._readings = clock, schedule, outlet, readings
+        self._sites, self._values, self._namer, self._damage = sites, values, namer, damage
+        self._graphs, self._losses, self._failures, self._rounds = graphs, losses, failures, rounds
+        self._passes, self._guard, self._mode, self._engine = passes, guard, mode, engine
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self._clock.step, self._values.made, self._passes.calls, self._engine.unseen_calls)
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return self._values.leaves.all()
+
+    @property
+    def blind_spots(self) -> tuple[str, ...]:
+        return self._outlet.blind_spots
 
     def start(self) -> None:
-        for sentence in private.missing:
-            self.ledger.cannot_see(sentence)
-        if not private.CAN_TRACE:
+        for sentence in api.missing:
+            self._outlet.cannot_see(sentence)
+        if not api.CAN_TRACE:
             return
-        self.ledger.sites.begin()
-        self.ledger.sampled = True
-        _running.add(self)
-        self._hooks.install()
-        fastpath.install(self._run_unseen)
-        for patch in shortcut.PATCHES:
+        self._clock.settle_here()
+        self._schedule.resume()
+        self._sites.begin()
+        self._step_hooks.install()
+        layers.install(self._fast_layers.run)
+        patches.ENGINE.install(self._engine.note_started)
+        patches.WARNING.install(self._relay.relay)
+        for patch in modes.HAND_OVERS:
             patch.install(self)
-        private.push_mode(self.mode)
-        self.active = True
+        self._mode.push()
+        _guards.add(self._guard)
+        self._guard.switch(True)
+
+    def halt(self) -> None:
+        """Stops watching. What is installed stays until `finish`, and passes everything on."""
+        self._guard.switch(False)
 
     def finish(self, error: BaseException | None) -> None:
         try:
-            if private.CAN_TRACE:
-                private.remove_mode(self.mode)
-            self.guarded(self._conclude, error, may_stop=False)
+            if api.CAN_TRACE:
+                self._mode.remove()
+            self._guard.run(self._conclude, error, may_stop=False)
         finally:
-            self.active = False
-            self._hooks.remove()
-            private.Unpacking.forbid()
-            fastpath.uninstall(self._run_unseen)
-            for patch in shortcut.PATCHES:
+            self.halt()
+            self._step_hooks.remove()
+            layers.uninstall(self._fast_layers.run)
+            patches.ENGINE.uninstall(self._engine.note_started)
+            patches.WARNING.uninstall(self._relay.relay)
+            for patch in modes.HAND_OVERS:
                 patch.uninstall(self)
-            self.backward.release_all()
-            self.steps.forget()
-            self.namer.remember_frames(None)
-            self.ledger.sites.release_globals()
-            _running.discard(self)
-
-    def guarded(self, action: Callable[..., T], *args: Any, may_stop: bool = True) -> T | None:
-        """Runs gradviz's own code unseen by modes and subclasses. If it fails, tracing stops."""
-        if not self.active:
-            return None
-        try:
-            with without_functions():
-                if dispatch_depth():
-                    with private.without_dispatch():
-                        result = action(*args)
-                else:
-                    result = action(*args)
-        except Exception as fault:
-            self.fail(fault)
-            return None
-        except BaseException:  # an interrupt, which the user's code may catch
-            self.backward.release_all()
-            raise
-        if self.may_stop and may_stop and not self.ledger.backward_depth and (reason := self._must_stop()):
-            raise Stopped(reason)
-        return result
-
-    def fail(self, fault: Exception) -> None:
-        self.active = False
-        self.backward.release_all()
-        self._on_fault(fault)
-
-    def must_step_aside(self) -> bool:
-        if private.in_jit_trace() or private.in_graph_capture():
-            self.ledger.cannot_see("What runs while torch itself traces or compiles a function was not seen.")
-            return True
-        return private.in_functorch() and not private.CAN_UNWRAP
-
-    def prepare_write(self, op: Operator, call: Call) -> tuple[list[Target], tuple[Value, ...]]:
-        site, module = self.ledger.sites.current()
-        self.leaves.before_write()
-        targets = self.writes.prepare(op, call, site, module)
-        inputs = self.recorder.operands(op, call, site, module)
-        if self.may_stop and any(self.leaves.owner_of(target.tensor) for target in targets):
-            self.foresee_damage(op, inputs, site)
-        return targets, inputs
-
-    def foresee_damage(self, op: Operator, inputs: tuple[Value, ...], site: Site) -> None:
-        """Reports a write to a leaf that is about to spoil it, so that the trace can stop first."""
-        self.ledger.readings.settle()
-        for source in inputs:
-            taint = source.taint
-            if taint and not is_mask(taint) and (taint.has_nan or not _absorbs_infinity(op)):
-                self.damage.report(taint, "gradient", site)
-                return
-
-    def note_write_to_leaf(self, leaf: Leaf, result: Value) -> None:
-        if not self.ledger.updating:
-            self.leaves.written(leaf, result)
-        self.damage.written_to_leaf(leaf, result)
-
-    def note_loss(self, value: Value, call: Call) -> None:
-        self.losses.note(value, call)
-        unspent = self.losses.unspent
-        if value.requires_grad and unspent in (5, 17, 65, 257, 1025):
-            evaluating = any(source.evaluated for source in value.inputs)
-            if evaluating or self.ledger.sampled or unspent > 65:
-                self.census.take()
-
-    def note_refusal(self, op: Operator, call: Call, error: Exception, targets: list[Target]) -> None:
-        """Keeps the evidence, to be reported if the error ends the trace: libraries catch many."""
-        if isinstance(error, RuntimeError) and call.args and isinstance(call.args[0], torch.Tensor):
-            inputs = self.recorder.operands(op, call, *self.ledger.sites.current())
-            value = self.recorder.event(op, call.args[0], inputs)
-            self.finite.note_use(value)
-            self._refusal = id(error), self.autopsy.refusal(value, error, targets)
-
-    def after_backward(self, backward: BackwardPass) -> None:
-        """A backward ends its round. Calls of `autograd.grad` do only if no backward follows for long."""
-        self._passes_in_round += 1
-        if backward.accumulates or self._passes_in_round >= MAX_PASSES_PER_ROUND:
-            self.end_round()
-        self._is_step_counted = (
-            not self.steps.has_stepped
-            and bool(backward.gradients)
-            and not self.steps.in_progress
-            and not any(leaf.optimizer for leaf in backward.gradients)
-        )
-        if self._is_step_counted:
-            self.ledger.end_step()
-            self.census.after_step()
-
-    def begin_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
-        """With no optimizer in sight, the last backward was counted as a whole step. This reopens it."""
-        if self._is_step_counted:
-            self._is_step_counted = False
-            self.ledger.reopen_step()
-        return self.steps.begin(optimizer, frame)
-
-    def end_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
-        if not self.steps.end(optimizer, frame):
-            return
-        if self._passes_in_round and self.rounds == self._rounds_at_step:  # the gradients were set by hand
-            self.end_round()
-        self._rounds_at_step = self.rounds
-        self.ledger.end_step()
-        self.census.after_step()
-
-    def overflow(self) -> None:
-        self.ledger.cannot_see(
-            f"Of over {MAX_CALLS:,} operations without a backward, only the latest were kept."
-        )
-        self.ledger.sampled = False
-        self.finite.end_round()
-        self.ledger.end_round()
-
-    def enter_node(self) -> None:
-        if self.active:
-            private.push_mode(self.mode)
-
-    def leave_node(self) -> None:
-        private.remove_mode(self.mode)
-
-    def end_round(self) -> None:
-        self.start_round()
-        self.finite.end_round()
-        self.transforms.end_round()
-        self.mutations.end_round()
-        self.writes.end_round()
-
-    def start_round(self) -> None:
-        """All that a routine round needs at its end, as it leaves the watchers nothing to forget."""
-        self.rounds += 1
-        self._passes_in_round = 0
-        self.ledger.sampled = sampling.is_sampled_round(self.rounds) or self._needs() >= Detail.GRAPH
-        self.escapes.clear()
-        self.ledger.end_round()
-
-    def _run_unseen(self, module: torch.nn.Module, run: Callable[..., T], args: Any, kwargs: Any) -> T:
-        below = private.remove_mode(self.mode)
-        if below is None:
-            return run(*args, **kwargs)
-        first_node = private.next_node_number()
-        try:
-            result = run(*args, **kwargs)
-        finally:
-            private.insert_mode(self.mode, below)
-        self.ledger.cannot_see("Transformer layers in inference mode count as one operation each.")
-        call = Call(None, (*args, list(module.parameters())), kwargs)
-        self.guarded(self.recorder.record, operator(type(module).__name__), call, result, first_node)
-        return result
+            self._engine.unwind()
+            self._namer.remember_frames(None)
+            self._sites.end()
 
     def _conclude(self, error: BaseException | None) -> None:
-        ledger = self.ledger
-        if error is None:
-            self.steps.abandon()
-        self.namer.remember_frames(error.__traceback__ if error else None)
-        ledger.readings.settle()
-        site = ledger.sites.of_error(error) if error else Site()
-        if self.losses.waiting or not self.backward.calls:
-            self.namer.survey()
-        for loss in self.losses.take():
-            ledger.report(loss)
+        self._namer.remember_frames(error.__traceback__ if error else None)
+        self._readings.settle()
+        site = self._sites.of_error(error) if error else Site()
+        if self._losses.waiting or not self._passes.calls or self._namer.is_behind:
+            self._namer.survey()
+        for loss in self._losses.take():
+            self._outlet.report(loss)
+        failed_call = self._failures.take_failed_call(error)
         if isinstance(error, Exception) and not isinstance(error, Stopped):
-            self.damage.failed(error, site)
-            if self._refusal is not None and self._refusal[0] in (id(error), id(error.__cause__)):
-                ledger.report(self._refusal[1])
-        self._refusal = None
-        self.damage.finish(site)
-        self.census.take()
-        ledger.report(End(ledger.step))
+            self._damage.failed(error, site)
+            if failed_call is not None:
+                self._outlet.report(failed_call)
+        self._damage.finish(site)
+        self._graphs.take()
+        self._rounds.finish()
+        self._outlet.report(End(self._clock.step))
 
 
-def _absorbs_infinity(op: Operator) -> bool:
-    return op.family in operators.BOUNDED or "div" in op.family
-
-
-def _stop_in_child() -> None:
+def _halt_in_child() -> None:
     """A forked DataLoader worker inherits the mode, but nothing that it records could come back."""
-    for tracer in _running:
-        tracer.active = False
+    for guard in _guards:
+        guard.switch(False)
 
 
+keep_no_registries()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_in_child)
+    os.register_at_fork(after_in_child=_halt_in_child)

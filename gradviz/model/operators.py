@@ -1,11 +1,11 @@
 """The description of a torch function. `gradviz.operators` has the table that fills it in."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import final
 
 
-class Trait(Enum):
+class Trait(IntEnum):
     """Something that is known of an operator."""
 
     # What it does with values.

@@ -18,9 +18,9 @@ _COUNTS_BEFORE_RUNNING = IPython.version_info >= (9, 8)
 def next_node_number() -> int:
     if "torch" not in sys.modules:
         return 0
-    from gradviz.capture import private
+    from gradviz.capture.compat import api
 
-    return private.next_node_number()
+    return api.next_node_number()
 
 
 @contained("findings cannot point into cells that ran earlier")

@@ -56,10 +56,6 @@ def has_safe_derivative(node_name: str) -> bool:
     return bool(backward) and stem in _SAFE_DERIVATIVES and (not overload or overload.isdigit())
 
 
-VIEWS, COPIES, CASTS = _FAMILIES[Trait.VIEW], _FAMILIES[Trait.COPY], _FAMILIES[Trait.CAST]
-BOUNDED, CONSTANTS, FILLS = _FAMILIES[Trait.BOUNDED], _FAMILIES[Trait.CONSTANT], _FAMILIES[Trait.FILL]
-UNINITIALISED, FROM_PYTHON = _FAMILIES[Trait.UNINITIALISED], _FAMILIES[Trait.FROM_PYTHON]
-TO_PYTHON, SOFTMAXES, SUMS = _FAMILIES[Trait.TO_PYTHON], _FAMILIES[Trait.SOFTMAX], _FAMILIES[Trait.SUM]
-ATTENTION, PRODUCTS, LAYERS = _FAMILIES[Trait.ATTENTION], _FAMILIES[Trait.PRODUCT], _FAMILIES[Trait.LAYER]
-ARITHMETIC, MIXING, LOSSES = _FAMILIES[Trait.ARITHMETIC], _FAMILIES[Trait.MIXING], _FAMILIES[Trait.LOSS]
-DISTANCE_LOSSES = _FAMILIES[Trait.DISTANCE_LOSS]
+def hides_a_node(node_name: str) -> bool:
+    """An in-place call on a view wraps its node, whose saved tensors then cannot be read."""
+    return node_name == "CopySlices"

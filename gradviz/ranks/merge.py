@@ -79,6 +79,7 @@ class Merge:
             steps=max(trace.steps for trace in traces),
             operations=sum(trace.operations for trace in traces),
             backward_calls=sum(trace.backward_calls for trace in traces),
+            unseen_backward_calls=sum(trace.unseen_backward_calls for trace in traces),
             error=self._earliest(lambda trace: trace.error),
             fault=self._earliest(lambda trace: trace.fault),
             findings=tuple(self._finding(cause, number) for number, cause in enumerate(causes, 1)),

@@ -32,7 +32,7 @@ class Observer(Session):
 
     @property
     def steps(self) -> int:
-        return self._tracer.ledger.step
+        return self._tracer.counts.steps
 
     def replay(self) -> Replay:
         """Call it after `finish`."""
@@ -82,7 +82,7 @@ class Observer(Session):
 
     def _parameters(self) -> dict[str, Leaf]:
         trained = [leaf for leaf, course in self._courses.items() if course.tensor is not None]
-        known = [leaf for leaf in self._tracer.ledger.leaves.values() if leaf.is_parameter and leaf.name]
+        known = [leaf for leaf in self._tracer.leaves if leaf.is_parameter and leaf.name]
         seen: Counter[str] = Counter()
         named = {}
         for leaf in sorted(dict.fromkeys(known + trained), key=lambda leaf: leaf.order):

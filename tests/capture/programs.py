@@ -1,14 +1,18 @@
 """Small training programs, and ways to compare a traced run of one with a plain run."""
 
+import gc
 import sys
 import warnings
+from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import optimizer as optimizer_module
 
 import gradviz
+from gradviz.capture import schedule
 
 
 def small_model():
@@ -82,7 +86,7 @@ def run_both(program):
     before = installed()
     traced = bits(outcome(traced_program))
     data = traces[0].to_dict()
-    assert data["fault"] is None, data["fault"]
+    assert (data["fault"], data["failed_rules"]) == (None, [])
     assert traced == plain or traced == bits(outcome(program))  # torch gives some warnings only once
     assert installed() == before
     return data
@@ -103,6 +107,13 @@ def blamed(program, kind):
     return findings[0]
 
 
+@contextmanager
+def without_short_paths():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "SHORT_PATHS", schedule.ShortPaths.all(are_on=False))
+        yield
+
+
 def installed():
     """Everything global that a tracer could leave behind."""
     layers = nn.Module, nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
@@ -119,5 +130,9 @@ def installed():
         torch.optim.Optimizer.zero_grad,
         F.handle_torch_function,
         torch._tensor.handle_torch_function,
+        torch.autograd._engine_run_backward,
+        torch.autograd.profiler.record_function.__exit__,
+        warnings._showwarnmsg,
         sys.getprofile(),
+        gc.isenabled(),
     )

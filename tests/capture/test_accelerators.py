@@ -12,7 +12,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import gradviz
-from gradviz.capture import measure
+from gradviz.capture.measure import numbers
 from tests.capture.programs import blamed, healthy, state_of
 from tests.stacks.harness import Trap, check
 
@@ -22,7 +22,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="this torc
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr(measure, "reads_at_once", lambda tensor: False)
+        monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
     return request.param
 
 

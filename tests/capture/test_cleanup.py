@@ -76,7 +76,7 @@ def test_an_exception_passes_through_and_leaves_nothing_behind(place, kind, stat
     assert trace.to_dict()["operations"] == data["operations"]
 
 
-@pytest.mark.parametrize("place", [place for place in PLACES if place is not in_step])
+@pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
 def test_tracing_goes_on_after_a_caught_exception(place, kind):
     with gradviz.trace() as trace:
@@ -87,18 +87,8 @@ def test_tracing_goes_on_after_a_caught_exception(place, kind):
     assert ("nonfinite", "forward") in [(each.kind, each.phase) for each in trace.findings]
 
 
-def test_a_step_that_raised_is_a_blind_spot_until_the_next():
-    with gradviz.trace() as trace:
-        with pytest.raises(KeyboardInterrupt):
-            in_step(KeyboardInterrupt())
-        train(1)
-        (-torch.ones(2, requires_grad=True)).log().sum().backward()
-    assert "nonfinite" in [each.kind for each in trace.findings]
-    assert "An optimizer step raised" in " ".join(trace.to_dict()["blind_spots"])
-
-
 @pytest.mark.parametrize("healthy_steps", [0, 40])
-def test_after_a_step_that_raised_recording_resumes_at_zero_grad(healthy_steps):
+def test_recording_resumes_after_a_step_that_raised(healthy_steps):
     def program():
         layer = nn.Linear(2, 1)
         optimizer = torch.optim.SGD(layer.parameters(), lr=1e-4)
@@ -109,7 +99,6 @@ def test_after_a_step_that_raised_recording_resumes_at_zero_grad(healthy_steps):
                 optimizer.register_step_pre_hook(raiser(ValueError()))
             with suppress(ValueError):
                 optimizer.step()
-        optimizer.zero_grad()
         (layer(torch.ones(2)) - 99).log().sum().backward()  # culprit
 
     assert blamed(program, "nonfinite")["phase"] == "forward"

@@ -11,16 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 import gradviz
 from gradviz import capture
-from gradviz.capture.gradients import GradientWatch
-from gradviz.capture.leaves import LeafWatch
+from gradviz.capture.backward import Closing, Opening
+from gradviz.capture.intercept import Inside
+from gradviz.capture.names import variables
+from gradviz.capture.steps import StepWatch
 from gradviz.diagnosis import Diagnosis
 from tests.capture.programs import bits, installed, outcome, state_of, train
 
 # These stand between the user's call and torch, or undo what the others did: nothing can guard them.
-UNGUARDED = {"mode", "shortcut", "stepping", "clearing", "fastpath", "patches", "tracer", "private"}
-UNGUARDED |= {"postmortem", "scratch"}
-PLUMBING = {"release", "release_all", "detach", "forget", "release_globals", "remember_frames", "cannot_see"}
-PLUMBING |= {"remove", "_run"}
+UNGUARDED = ("intercept.", "compat.", "tracer", "postmortem", "scratch")
+PLUMBING = {"cannot_see", "forget", "remember_frames", "set_updating", "set_backward_depth"}
 
 
 def writes_by_hand():
@@ -95,10 +95,11 @@ SCENES += [nan_in_hooks, training, routine]
 
 def own_functions():
     yield Diagnosis, "observe"
-    for each in pkgutil.iter_modules(capture.__path__):
-        module = importlib.import_module(f"gradviz.capture.{each.name}")
+    for each in pkgutil.walk_packages(capture.__path__, "gradviz.capture."):
+        module = importlib.import_module(each.name)
+        is_guarded = not each.name.removeprefix("gradviz.capture.").startswith(UNGUARDED)
         classes = [item for item in vars(module).values() if inspect.isclass(item)]
-        for owner in [module, *classes] if each.name not in UNGUARDED else ():
+        for owner in [module, *classes] if is_guarded else ():
             for name, item in vars(owner).items():
                 own = inspect.isfunction(item) and item.__module__ == module.__name__
                 if own and not name.startswith("__") and name not in PLUMBING:
@@ -155,13 +156,16 @@ def test_a_fault_in_any_function_is_contained(scene, reached, monkeypatch, capsy
         assert installed() == before, where
         if len(calls) < call:  # the count was taken with more frames on the stack
             continue
+        if owner is variables:  # it passes over any object that cannot be read
+            capsys.readouterr()
+            continue
         assert "injected" in (trace.to_dict()["fault"] or ""), where
         assert capsys.readouterr().err.count("gradviz stopped tracing") == 1, where
 
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(GradientWatch, "attach"), (GradientWatch, "look_inside"), (LeafWatch, "after_backward")],
+    [(Inside, "attach"), (Opening, "inspect"), (Closing, "close"), (StepWatch, "end")],
 )
 def test_an_interrupt_inside_gradviz_reaches_the_user_and_tracing_goes_on(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, failing_at(1, vars(owner)[name], [], KeyboardInterrupt))

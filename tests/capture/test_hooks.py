@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradviz
-from gradviz.capture import measure
+from gradviz.capture.measure import numbers
 from tests.capture.programs import blamed, healthy, run_both, state_of
 from tests.stacks.harness import Trap
 
@@ -153,7 +153,7 @@ HARMLESS += [moving_gradients, clipping_all, through_numpy]
 @pytest.fixture(params=["cpu", "accelerator"])
 def path(request, monkeypatch):
     if request.param == "accelerator":
-        monkeypatch.setattr(measure, "reads_at_once", lambda tensor: False)
+        monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
 
 
 def fit(attach, steps, **options):

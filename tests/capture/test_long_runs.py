@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradviz
-from gradviz.capture import ledger, nodes, recorder
+from gradviz.capture.record import log, walk
 from gradviz.model.records import Value
 
 
@@ -94,7 +94,7 @@ def records_alive():
 
 
 def test_records_do_not_pile_up_behind_writes_and_carried_state(monkeypatch):
-    monkeypatch.setattr("gradviz.capture.writes.MAX_AGE", 500)
+    monkeypatch.setattr("gradviz.capture.record.writes.MAX_AGE", 500)
     layer, state = nn.Linear(2, 2), torch.zeros(2)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
     counts = []
@@ -112,8 +112,7 @@ def test_records_do_not_pile_up_behind_writes_and_carried_state(monkeypatch):
 
 
 def test_a_loop_without_backward_is_summarised(monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_CALLS", 500)
-    monkeypatch.setattr(recorder, "MAX_CALLS", 500)
+    monkeypatch.setattr(log, "MAX_CALLS", 500)
     before, state = records_alive(), torch.ones(2)
     with gradviz.trace() as trace:
         for _ in range(5_000):
@@ -123,7 +122,7 @@ def test_a_loop_without_backward_is_summarised(monkeypatch):
 
 
 def test_a_huge_graph_is_summarised_and_its_nan_still_found(monkeypatch):
-    monkeypatch.setattr(nodes, "MAX_NODES", 100)
+    monkeypatch.setattr(walk, "MAX_NODES", 100)
     with gradviz.trace() as trace:
         state = (-torch.ones(2, requires_grad=True)).sqrt()  # culprit
         for _ in range(200):

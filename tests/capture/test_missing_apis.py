@@ -21,7 +21,7 @@ def trace_without(path):
     owner = operator.attrgetter(owner)(torch) if owner else torch
     found = getattr(owner, name)
     setattr(owner, name, None)
-    import gradviz.capture.private
+    import gradviz.capture.compat.api
     setattr(owner, name, found)
     model = torch.nn.Linear(2, 1)
     with gradviz.trace() as trace:
@@ -46,6 +46,8 @@ OPTIONAL = [
     "Tensor._post_accumulate_grad_hooks",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._FunctionBase",
+    "_C._current_graph_task_id",
+    "_C._is_torch_function_mode_enabled",
     "_foreach_norm",
     "nn.Module._wrapped_call_impl",
 ]

@@ -6,14 +6,18 @@ import pytest
 import torch
 
 import gradviz
-from gradviz.capture.sites import Sites
+from gradviz.capture.clock import Clock
+from gradviz.capture.outlet import Outlet
+from gradviz.capture.record import Codes, Modules, Sites
+from gradviz.capture.schedule import Schedule
+from gradviz.model.steps import Detail
 from tests.capture.programs import blamed
 
 HELPER = "def root(x):\n    return x.sqrt()\n"
 
 
 def test_the_same_line_from_another_caller():
-    sites = Sites(print)
+    sites = Sites(Codes(Outlet(print)), Modules(), Schedule(Clock(), lambda: Detail.SUMMARY))
 
     def where():
         return sites.current(0)[0]

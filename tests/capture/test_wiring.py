@@ -11,8 +11,9 @@ from torch import nn
 from torch.overrides import wrap_torch_function
 
 import gradviz
-from gradviz.capture.nodes import Walk
-from gradviz.capture.routine import Routine
+from gradviz.capture.backward import Repeats
+from gradviz.capture.compat.api import node_number
+from gradviz.capture.record import Walk
 
 STEADY_STEPS = 5
 OPERANDS = ["weight", "other weight", "constant", "first result", "last result", "last step's result"]
@@ -65,14 +66,14 @@ def fit(usual, changed):
 @contextmanager
 def compared_with_walks():
     """Gives the steps that were let by without a walk. Each must agree with one."""
-    admit, unwalked = Routine.admit, []
+    admit, unwalked = Repeats.admit, []
 
-    def checking(self, call):
-        repeat = admit(self, call)
+    def checking(self, loss, site):
+        repeat = admit(self, loss, site)
         if repeat and isinstance(repeat.memory.numbers, range):
-            walk = Walk([call.args[0].grad_fn])
-            assert not walk.wild
-            assert sorted(walk.numbers.values()) == list(repeat.memory.numbers)
+            walk = Walk(node_number, [loss.grad_fn])
+            assert not walk.risky
+            assert sorted(walk.times.values()) == list(repeat.memory.numbers)
             assert {*map(id, walk.leaves.values())} == {*map(id, repeat.leaves.values())}
             unwalked.append(repeat.memory.step)
         return repeat
@@ -80,7 +81,7 @@ def compared_with_walks():
     # Under the name of this file, the frame would count as a line of the program.
     checking.__code__ = checking.__code__.replace(co_filename=admit.__code__.co_filename)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Routine, "admit", checking)
+        patch.setattr(Repeats, "admit", checking)
         with suppress(RuntimeError), gradviz.trace() as trace:
             yield unwalked
     assert trace.to_dict()["fault"] is None

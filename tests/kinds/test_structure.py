@@ -15,8 +15,6 @@ from gradviz.operators import table
 
 PACKAGE = Path(gradviz.__file__).parent
 RULE_TESTS = Path(__file__).parent / "rules"
-EXEMPT = {"operators"}
-EXEMPT |= {"capture"}  # until capture takes all that it knows of operators from the table
 OPERATOR_NAMES = {name for names in table.FAMILIES.values() for name in names.split()}
 _NODE_NAME = re.compile(r"\w+Backward\d*|(torch::autograd::)?(AccumulateGrad|CopySlices)")
 _TESTS = {"startswith", "endswith", "get", "isdisjoint", "calls_in", "calls_of", "calls_near"}
@@ -67,7 +65,7 @@ def test_operators_are_known_by_name_only_in_their_table():
     found = [
         f"{path.relative_to(PACKAGE)}:{node.lineno}"
         for path in PACKAGE.rglob("*.py")
-        if path.relative_to(PACKAGE).parts[0] not in EXEMPT
+        if path.relative_to(PACKAGE).parts[0] != "operators"
         for node in ast.walk(ast.parse(path.read_text()))
         if compares_a_name(node)
     ]

@@ -75,7 +75,7 @@ def test_of_two_lines_that_fill_a_list_the_one_that_keeps_the_graph_is_blamed(
 
 
 def test_a_running_total_too_long_to_count_is_still_growth(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradviz.capture.census.MAX_LINEAGE", 60)
+    monkeypatch.setattr("gradviz.capture.probes.retained_graphs.MAX_LINEAGE", 60)
     body = "loss = model(x).sum()\ntotal = loss + (total if step else 0)"
     (finding,) = run(train(body + UPDATE, steps=120), tmp_path).alarms
     assert (finding.kind, finding.names[0]) == ("graph-growth", "total")

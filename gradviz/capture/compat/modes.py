@@ -1,0 +1,86 @@
+"""Moves a function mode on and off torch's stack. An interrupt at any point leaves the stack whole."""
+
+import importlib
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from gradviz.capture.compat.api import function_depth, mode_at, modes_are_on, pop_mode, push_mode
+from gradviz.capture.compat.patches import Patch
+
+_DISPATCHERS = "torch._tensor torch.nn.functional torch.functional torch.nn.init torch.autograd"
+"""The modules whose functions are written in Python, and hand their calls to modes themselves."""
+
+
+class OwnMode(TorchFunctionMode):
+    """A mode of gradviz's. It needs no list of its arguments' types."""
+
+    __torch_function__: Any
+
+    def push(self) -> None:  # type: ignore[override]
+        push_mode(self)
+
+    def position(self) -> int | None:
+        """Its place on this thread's stack, from the bottom."""
+        index = function_depth() - 1
+        while index >= 0 and mode_at(index) is not self:
+            index -= 1
+        return None if index < 0 else index
+
+    def remove(self, position: int | None = None) -> None:
+        position = self.position() if position is None else position
+        if position == function_depth() - 1:
+            pop_mode()
+        elif position is not None:
+            modes = _stack()
+            _arrange([*modes[:position], *modes[position + 1 :]])
+
+    def restore(self, position: int | None) -> None:
+        """Puts it back where it was. Doing so twice is harmless."""
+        if position is None:
+            return
+        if not function_depth():
+            push_mode(self)
+        elif self.position() is None:
+            modes = _stack()
+            _arrange([*modes[:position], self, *modes[position:]])
+
+
+def _stack() -> list[TorchFunctionMode]:
+    return [mode_at(index) for index in range(function_depth())]
+
+
+def _arrange(modes: list[TorchFunctionMode]) -> None:
+    try:
+        while function_depth():
+            pop_mode()
+        for mode in modes:
+            push_mode(mode)
+    except KeyboardInterrupt:
+        _arrange(modes)
+        raise
+
+
+def _hand_over(public_api: Any, relevant_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own way loses the mode if an interrupt comes just after it is taken off the stack."""
+    if not is_dynamo_compiling() and modes_are_on():
+        top = function_depth() - 1
+        if isinstance(mode := mode_at(top), OwnMode):
+            try:
+                pop_mode()
+                result = mode.__torch_function__(public_api, (), args, kwargs)
+                push_mode(mode)
+            except BaseException:
+                if function_depth() == top:
+                    push_mode(mode)
+                raise
+            if result is not NotImplemented:
+                return result
+    return handle_torch_function(public_api, relevant_args, *args, **kwargs)
+
+
+HAND_OVERS = [
+    Patch[object](importlib.import_module(name), "handle_torch_function", _hand_over)
+    for name in _DISPATCHERS.split()
+]

@@ -1,0 +1,85 @@
+"""Stands functions in for torch's and Python's where they offer no hook, while any trace runs."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from functools import update_wrapper
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from gradviz.capture.compat import api
+
+Listener = TypeVar("Listener")
+
+
+class Patch(Generic[Listener]):
+    """If another library has replaced the same function, before or since, its version is left in place."""
+
+    def __init__(self, owner: object, name: str, stand_in: Callable[..., Any]) -> None:
+        self._owner, self._name, self._stand_in = owner, name, stand_in
+        self.original: Any = getattr(owner, name, None)
+        self.listeners: list[Listener] = []
+        api.never_compile(stand_in.__code__)
+
+    def install(self, listener: Listener) -> None:
+        self.listeners.append(listener)
+        if self.original is not None and getattr(self._owner, self._name) is self.original:
+            setattr(self._owner, self._name, self._stand_in)
+
+    def uninstall(self, listener: Listener) -> None:
+        if listener in self.listeners:
+            self.listeners.remove(listener)
+        if not self.listeners and getattr(self._owner, self._name, None) is self._stand_in:
+            setattr(self._owner, self._name, self.original)
+
+
+def _zero_grad(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    listeners = ZERO_GRAD.listeners
+    if is_dynamo_compiling() or len(listeners) != 1 or not all(args) or not all(kwargs.values()):
+        return ZERO_GRAD.original(self, *args, **kwargs)
+    return listeners[0](self, args, kwargs)
+
+
+ZERO_GRAD: Patch[Callable[[Optimizer, Any, Any], Any]] = Patch(
+    Optimizer, "zero_grad", update_wrapper(_zero_grad, Optimizer.zero_grad)
+)
+"""A lone listener makes the call, if it sets the gradients to None."""
+
+
+def _leave_block(self: Any, exc_type: Any, exc_value: Any, traceback: Any) -> Any:
+    if exc_type is not None:
+        for listener in RAISED.listeners:
+            listener(sys._getframe(1))
+    return RAISED.original(self, exc_type, exc_value, traceback)
+
+
+_BLOCK = torch.autograd.profiler.record_function
+RAISED: Patch[Callable[[FrameType], None]] = Patch(
+    _BLOCK, "__exit__", update_wrapper(_leave_block, _BLOCK.__exit__)
+)
+"""An optimizer's step runs in a profiler block, whose end is the only sign that the step has raised."""
+
+
+def _run_engine(*args: Any, **kwargs: Any) -> Any:
+    for listener in ENGINE.listeners:
+        listener()
+    return ENGINE.original(*args, **kwargs)
+
+
+ENGINE: Patch[Callable[[], None]] = Patch(torch.autograd, "_engine_run_backward", _run_engine)
+"""Every backward pass starts here, on any thread, whether a mode saw it or not."""
+
+
+def _show_warning(message: warnings.WarningMessage) -> None:
+    if not WARNING.listeners or not WARNING.listeners[-1](message, sys._getframe(1)):
+        WARNING.original(message)
+
+
+WARNING: Patch[Callable[[warnings.WarningMessage, FrameType], bool]] = Patch(
+    warnings, "_showwarnmsg", _show_warning
+)
+"""A listener is given the frame that warned, and returns whether it has dealt with the warning."""

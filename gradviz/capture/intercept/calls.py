@@ -1,0 +1,111 @@
+"""The hot path: has each result of each call recorded, and then looked at by the parts that care."""
+
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+from torch import Tensor, float32
+
+from gradviz.capture.clock import Clock
+from gradviz.capture.measure import numbers, peek
+from gradviz.capture.measure.peek import is_surely_finite
+from gradviz.capture.names import Namer
+from gradviz.capture.nonfinite import ForwardCheck
+from gradviz.capture.probes import Failures, LossWatch, MutationWatch
+from gradviz.capture.record import Call, CallLog, Sites, Values, tensor_of, tensors_in
+from gradviz.capture.schedule import Schedule
+from gradviz.capture.steps import Rounds
+from gradviz.model.operators import Operator
+from gradviz.model.records import FINITE, NO_NODE, Value
+
+
+@dataclass(eq=False)
+class Calls:
+    _clock: Clock
+    _schedule: Schedule
+    _sites: Sites
+    _values: Values
+    _log: CallLog
+    _namer: Namer
+    _forward: ForwardCheck
+    _losses: LossWatch
+    _mutations: MutationWatch
+    _failures: Failures
+    _rounds: Rounds
+
+    def record_usual(
+        self, op: Operator, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor, began: int
+    ) -> bool:
+        """The short path to `record`. It returns False, having done nothing, for an unusual call."""
+        schedule = self._schedule
+        if op.operands is not None or op.fills or not schedule.takes.usual_call:
+            return False
+        value = self._values.add_usual(op, (*args, *kwargs.values()) if kwargs else args, result, began)
+        if value is None:
+            return False
+        if schedule.is_close:
+            self._look_at_operands(value)
+        if op.creates_nonfinite:
+            if value.dtype is float32 and schedule.takes.peek and numbers.reads_at_once(result):
+                if value.shape and not schedule.is_close:
+                    value.total = FINITE if is_surely_finite(result) else None
+                elif (listed := peek.elements(result)) and isfinite(total := sum(listed)):
+                    value.total = total
+            if value.total is None:
+                self._forward.after_call(value, result, Call(func, args, kwargs))
+            if op.is_loss:
+                self._losses.note(value, Call(func, args, kwargs))
+        if not value.serial & 255 and self._log.is_full:
+            self._rounds.overflow()
+        return True
+
+    def record(self, op: Operator, call: Call, result: Any, began: int) -> None:
+        """Records a call that wrote to none of its arguments."""
+        if isinstance(result, Tensor):
+            if call.args and result is call.args[0]:  # such as `.to()` with nothing to do
+                return
+            results: Any = (result,)
+        elif not (results := tensors_in(result)):
+            return
+        values, where = self._values, self._sites.current()
+        inputs = values.operands(op, call, where)
+        for index, tensor in enumerate(results):
+            if (index or tensor is not result) and any(source.ref() is tensor for source in inputs):
+                continue
+            value = values.add_result(op, where, inputs, tensor, began)
+            value.index = index
+            self.look_at(value, tensor, call)
+            if op.is_loss:
+                self._losses.note(value, call)
+
+    def look_at(self, value: Value, tensor: Tensor, call: Call, is_partial: bool = False) -> None:
+        if value.first_node != NO_NODE:
+            self._look_at_operands(value)
+        self._forward.after_call(value, tensor, call, is_partial)
+        self.keep_in_bounds()
+
+    def keep_in_bounds(self) -> None:
+        if self._log.is_full:
+            self._rounds.overflow()
+
+    def note_failure(
+        self, op: Operator, call: Call, error: Exception, targets: list[tuple[Tensor, Value]]
+    ) -> None:
+        if isinstance(error, RuntimeError) and call.args and isinstance(call.args[0], Tensor):
+            where = self._sites.current()
+            value = self._values.add_event(op, where, self._values.operands(op, call, where), call.args[0])
+            self._forward.after_failure(value)
+            self._failures.note_failed_call(value, error, targets)
+            self.keep_in_bounds()
+
+    def _look_at_operands(self, value: Value) -> None:
+        last_pass, is_close = self._clock.last_pass, self._schedule.is_close
+        for source in value.inputs:
+            is_old = source.first_node < last_pass and not source.holdings
+            if (is_old or (is_close and not source.requires_grad)) and (
+                tensor := tensor_of(source)
+            ) is not None:
+                if is_old:
+                    self._namer.name_carrier(source, tensor, value.site)
+                else:
+                    self._mutations.note_use(value, source, tensor)

@@ -1,0 +1,49 @@
+"""Runs gradviz's own code so that it is not seen by modes, and so that its faults do not reach the user."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat.api import dispatch_depth, without_dispatch, without_functions
+from gradviz.model.errors import Stopped
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Guard:
+    """`must_stop` gives the reason if the trace is to stop the user's code now. Without it, it never does."""
+
+    _clock: Clock
+    _on_fault: Callable[[Exception], None]
+    _must_stop: Callable[[], str | None] | None
+
+    def __post_init__(self) -> None:
+        self.may_stop = self._must_stop is not None
+        self.is_active = False
+
+    def switch(self, is_active: bool) -> None:
+        self.is_active = is_active
+
+    def run(self, action: Callable[..., T], *args: Any, may_stop: bool = True) -> T | None:
+        """If the action fails, tracing stops. `may_stop` means that it is safe to raise here."""
+        if not self.is_active:
+            return None
+        try:
+            with without_functions():
+                if dispatch_depth():
+                    with without_dispatch():
+                        result = action(*args)
+                else:
+                    result = action(*args)
+        except Exception as fault:
+            self.fail(fault)
+            return None
+        if self._must_stop and may_stop and not self._clock.backward_depth and (reason := self._must_stop()):
+            raise Stopped(reason)
+        return result
+
+    def fail(self, fault: Exception) -> None:
+        self.is_active = False
+        self._on_fault(fault)

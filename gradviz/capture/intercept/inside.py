@@ -1,0 +1,137 @@
+"""Gets inside a backward pass: hooks on its nodes, and recording within the user's own code that it runs.
+
+That is the `backward` of custom Functions, reentrant checkpoints, and the user's hooks on tensors.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from gradviz.capture.backward import Running
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api
+from gradviz.capture.compat.api import Hooks
+from gradviz.capture.compat.chains import grad_fn
+from gradviz.capture.compat.hooks import StandIn, is_users_own
+from gradviz.capture.compat.modes import OwnMode
+from gradviz.capture.intercept.guard import Guard
+from gradviz.capture.nonfinite import BackwardCheck
+from gradviz.capture.record import Node, Values, Walk
+from gradviz.capture.steps import ByHand
+from gradviz.model.records import Value
+
+
+class _Place(NamedTuple):
+    """Where in a pass a table of hooks runs. Its hooks are given the leaf if it `is_accumulated`."""
+
+    running: Running
+    node: Node
+    table: int
+    is_accumulated: bool
+    thread: int
+
+
+@dataclass(eq=False)
+class Inside:
+    """A leaf shows its hooks. Those of other tensors outlive them, and are noted as they are registered."""
+
+    _guard: Guard
+    _mode: OwnMode
+    _clock: Clock
+    _values: Values
+    _check: BackwardCheck
+    _by_hand: ByHand
+
+    def __post_init__(self) -> None:
+        self._on_nodes: WeakValueDictionary[tuple[int, int], Hooks] = WeakValueDictionary()
+
+    def note_registered(self, tensor: Tensor) -> bool:
+        """Returns whether the tensor has a hook that the user wrote."""
+        before, after = api.gradient_hooks(tensor)
+        if not any(is_users_own(hook) for table in (before, after) if table for hook in table.values()):
+            return False
+        if before and (node := grad_fn(tensor)) is not None:
+            self._on_nodes[self._clock.time_of(node), id(before)] = before
+        return True
+
+    def attach(self, running: Running, watched: Iterable[Node], handles: list[Any]) -> bool:
+        """Adds to `handles` what has to be removed afterwards. Returns whether the user has hooks here."""
+        walk, after_node = running.graph.walk, running.flow.watch.after_node
+        for node in watched:
+            handles.append(node.register_hook(partial(self._guard.run, after_node, node)))
+        custom = [
+            node for node in walk.risky if isinstance(node, api.CustomNode) and not api.is_compiled(node)
+        ]
+        for node in custom:
+            handles.append(node.register_prehook(lambda _: self._record()))
+            handles.append(node.register_hook(lambda *_: self._mode.remove()))
+        has_hooks = False
+        for node, table, is_accumulated in self._tables(walk):
+            run = partial(self._run, _Place(running, node, id(table), is_accumulated, threading.get_ident()))
+            for key, hook in list(table.items()):
+                if is_users_own(hook):
+                    has_hooks = True
+                    handles.append(stand_in := StandIn(table, key, run))
+                    stand_in.install()
+        if (custom or has_hooks) and self._values.saw_device and self._clock.is_home:
+            self._clock.expect_threads()
+        return has_hooks
+
+    def note_gradient_read(self, running: Running, tensor: Tensor, gradient: Tensor) -> None:
+        """A hook may look at the gradients of other leaves than its own."""
+        if (node := running.graph.node_of(tensor)) is not None:
+            self._check.before_hook(running.flow, node, gradient)
+
+    def _record(self) -> None:
+        if self._guard.is_active:
+            self._clock.now()  # a thread's nodes have times from its first reading on
+            self._mode.push()
+
+    def _tables(self, walk: Walk) -> Iterator[tuple[Node, Hooks, bool]]:
+        for node, tensor in walk.leaves.items():
+            before, after = api.gradient_hooks(tensor)
+            if before:
+                yield node, before, False
+            if after:
+                yield node, after, True
+        if self._on_nodes:
+            nodes = {time: node for node, time in walk.times.items()}
+            for (time, _), table in list(self._on_nodes.items()):
+                if time in nodes:
+                    yield nodes[time], table, False
+
+    def _run(self, place: _Place, hook: Callable[..., Any], given: Any) -> Any:
+        # An accelerator's backward threads have no Python frames of their own.
+        if threading.get_ident() != place.thread and sys._getframe(1).f_back is not None:
+            return hook(given)
+        self._guard.run(self._before_hook, place, given)
+        try:
+            self._record()
+            result = hook(given)
+        finally:
+            self._mode.remove()
+        if not place.is_accumulated:
+            self._guard.run(self._after_hook, place, given if result is None else result)
+        return result
+
+    def _before_hook(self, place: _Place, given: Any) -> None:
+        if place.is_accumulated:  # the hook may update its leaf and clear the gradient, before the pass ends
+            self._by_hand.note_new_gradients([self._values.leaves.leaf_of(given)])
+        elif isinstance(given, Tensor):
+            self._note(place, given)
+        if isinstance(gradient := given.grad if place.is_accumulated else given, Tensor):
+            self._check.before_hook(place.running.flow, place.node, gradient)
+
+    def _after_hook(self, place: _Place, gradient: Any) -> None:
+        values = self._note(place, gradient) if isinstance(gradient, Tensor) else []
+        self._check.after_hook(place.running.flow, place.node, values, gradient)
+
+    def _note(self, place: _Place, gradient: Tensor) -> list[Value]:
+        value = self._values.value_of(gradient, place.running.fact.site)
+        return place.running.flow.watch.note_at_hook(place.node, place.table, value)

@@ -1,0 +1,100 @@
+"""The function mode through which every torch call passes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api
+from gradviz.capture.compat.api import dispatch_depth, function_depth, in_functorch, in_jit_trace
+from gradviz.capture.compat.modes import OwnMode
+from gradviz.capture.intercept import routes
+from gradviz.capture.intercept.calls import Calls
+from gradviz.capture.intercept.guard import Guard
+from gradviz.capture.intercept.routes import Route
+from gradviz.capture.nonfinite import TransformWatch
+from gradviz.capture.outlet import Outlet
+from gradviz.capture.record import Call, asks_to_write
+from gradviz.capture.schedule import Schedule
+from gradviz.model.operators import Operator
+
+Handler = Callable[[Operator, Call], Any]
+"""Makes the call, and returns its result."""
+
+_NO_KEYWORDS: dict[str, Any] = {}
+_ROUTES = routes.known
+_READ_GRADIENT = Route.READ_GRADIENT
+
+
+@dataclass(eq=False)
+class Mode(OwnMode):
+    _guard: Guard
+    _clock: Clock
+    _schedule: Schedule
+    _outlet: Outlet
+    _calls: Calls
+    _transforms: TransformWatch
+
+    def __post_init__(self) -> None:
+        self._handlers: dict[Route, Handler] = {}
+
+    def connect(self, handlers: dict[Route, Handler]) -> None:
+        self._handlers = handlers
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        if kwargs is None:
+            kwargs = _NO_KEYWORDS
+        try:
+            op, route = _ROUTES[func]
+        except (KeyError, TypeError):
+            op, route = routes.find(func)
+        guard, clock = self._guard, self._clock
+        if op is None or not guard.is_active:
+            return func(*args, **kwargs)
+        if route is _READ_GRADIENT and not self._schedule.is_close and not clock.backward_depth:
+            return func(*args)
+        has_company = dispatch_depth()
+        if has_company or in_functorch() or in_jit_trace():
+            if self._must_step_aside():
+                return func(*args, **kwargs)
+            if in_functorch():
+                return self._transformed(op, Call(func, args, kwargs))
+        if route is not None or (kwargs and asks_to_write(op, kwargs)):
+            return self._handlers[route or Route.WRITE](op, Call(func, args, kwargs))
+        began = clock.now()
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            guard.run(self._calls.note_failure, op, Call(func, args, kwargs), error, [])
+            raise
+        # With no other mode and no subclass to hide from, the usual call needs no more guard than this.
+        if type(result) is Tensor and not has_company and not function_depth():
+            try:
+                if self._calls.record_usual(op, func, args, kwargs, result, began):
+                    return result
+            except Exception as fault:
+                guard.fail(fault)
+        guard.run(self._calls.record, op, Call(func, args, kwargs), result, began)
+        return result
+
+    def _must_step_aside(self) -> bool:
+        if in_jit_trace() or api.in_graph_capture():
+            self._outlet.cannot_see(
+                "What runs while torch itself traces or compiles a function was not seen."
+            )
+            return True
+        return in_functorch() and not api.CAN_UNWRAP
+
+    def _transformed(self, op: Operator, call: Call) -> Any:
+        began = self._clock.now()
+        result = call.func(*call.args, **call.kwargs)
+        self._guard.run(self._transforms.note, op, call, result, began)
+        return result
+
+
+api.never_compile(Mode.__torch_function__.__code__)

@@ -1,0 +1,1 @@
+"""Reads numbers off tensors, on any device, and leaves their graphs alone. It keeps no records."""

@@ -1,0 +1,160 @@
+"""Sums and norms of tensors. What cannot be read gives None."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from gradviz.capture.compat import api
+from gradviz.capture.measure.layout import WIDE, dense, is_simple
+
+LARGE = 1e6
+PART_SIZE = 2**20
+UNREADABLE = (RuntimeError, TypeError, NotImplementedError, ValueError, IndexError)
+
+Numbers = list[float | None]
+
+reads_at_once: Callable[[Tensor], bool] = attrgetter("is_cpu")
+"""Reading a number from an accelerator waits for all its work, so those are read in batches."""
+
+
+def lazy_total(tensor: Tensor) -> Tensor | None:
+    """The sum of the elements, left on the device. It is finite if they all are, barring overflow."""
+    try:
+        if is_simple(tensor):
+            return (tensor.detach() if tensor.requires_grad else tensor).sum()
+        return _reduced(tensor, torch.sum)
+    except UNREADABLE:
+        return None
+
+
+def lazy_norm(tensor: Tensor) -> Tensor | None:
+    try:
+        return _reduced(tensor, torch.linalg.vector_norm)
+    except UNREADABLE:
+        return None
+
+
+def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
+    """Reduces in at least float32. The CPU does that on a widened copy, so it is given a part at a time."""
+    plain = dense(tensor)
+    if plain is None or plain.dtype in WIDE:
+        return None if plain is None else reduce(plain)
+    found = [reduce(part, dtype=torch.float32) for part in (_parts(plain) if plain.is_cpu else [plain])]
+    return found[0] if len(found) == 1 else reduce(torch.stack(found))
+
+
+def _parts(plain: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor, each small enough to copy."""
+    if plain.numel() <= PART_SIZE:
+        yield plain
+    elif len(plain) == 1:
+        yield from _parts(plain[0])
+    else:
+        for rows in plain.split(max(PART_SIZE * len(plain) // plain.numel(), 1)):
+            yield from _parts(rows)
+
+
+def read(scalar: Tensor | None) -> float | None:
+    try:
+        return None if scalar is None else scalar.item()
+    except UNREADABLE:
+        return None
+
+
+def read_all(scalars: Sequence[Tensor | None]) -> Numbers:
+    """Reads many scalars with one wait per device."""
+    found: Numbers = []
+    waiting: dict[torch.device, dict[int, Tensor]] = {}
+    for scalar in scalars:
+        if scalar is not None and reads_at_once(scalar):
+            found.append(read(scalar))
+            continue
+        if scalar is not None:
+            waiting.setdefault(scalar.device, {})[len(found)] = scalar
+        found.append(None)
+    for group in waiting.values():
+        for index, number in zip(group, _read_together(list(group.values())), strict=True):
+            found[index] = number
+    return found
+
+
+def _read_together(scalars: list[Tensor]) -> Numbers:
+    try:
+        return torch.stack(scalars).tolist()
+    except UNREADABLE:  # as with batched gradients
+        return list(map(read, scalars))
+
+
+def total(tensor: Tensor) -> float | None:
+    return read(tensor if tensor.dim() == 0 and is_simple(tensor) else lazy_total(tensor))
+
+
+def totals(tensors: Sequence[Tensor]) -> Numbers:
+    return read_all(lazy_totals(tensors))
+
+
+def lazy_totals(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """For each tensor, a number that depends on all its elements, by the cheapest means of the device."""
+    return list(map(lazy_total, tensors)) if tensors and reads_at_once(tensors[0]) else lazy_norms(tensors)
+
+
+def plain_norms(tensors: Sequence[Tensor | None]) -> list[float] | None:
+    """The norms of ordinary CPU tensors, if none is zero or large. A dot product costs no more than a sum."""
+    found = []
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.dtype not in WIDE or not reads_at_once(tensor):
+            return None
+        try:
+            flat = (tensor.detach() if tensor.requires_grad else tensor).ravel()
+            norm = math.sqrt(flat.dot(flat).item())
+        except UNREADABLE:  # sparse or nested
+            norm = norms([tensor])[0] or 0.0
+        if not norm > 0:
+            return None
+        found.append(norm)
+    return found if sum(found) <= LARGE else None
+
+
+def norms(tensors: Sequence[Tensor]) -> Numbers:
+    """Each tensor's norm: zero only if all its elements are, and finite if all of them are."""
+    return confirmed_norms(read_all(lazy_norms(tensors)), tensors)
+
+
+def lazy_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    if tensors and all(map(is_simple, tensors)):
+        return api.norms([each.detach() if each.requires_grad else each for each in tensors])
+    return [lazy_norm(tensor) for tensor in tensors]
+
+
+def confirmed_norms(found: Numbers, tensors: Sequence[Tensor]) -> Numbers:
+    """Squares underflow and overflow long before the elements do, so take the largest instead."""
+    if 0 in found or math.inf in found:
+        doubtful = [index for index, norm in enumerate(found) if norm in (0, math.inf)]
+        for index, largest in zip(doubtful, read_all([_largest(tensors[i]) for i in doubtful]), strict=True):
+            found[index] = largest or 0.0
+    return found
+
+
+def _largest(tensor: Tensor) -> Tensor | None:
+    plain = dense(tensor)
+    return torch.stack(plain.aminmax()).abs().max() if plain is not None and plain.numel() else None
+
+
+def is_bad(number: float | None) -> bool:
+    return number is not None and not math.isfinite(number)
+
+
+def checksum(tensor: Tensor) -> tuple[float, ...] | None:
+    """Changes when the elements do, also when they only swap places."""
+    plain = dense(tensor)
+    if plain is None:
+        return None
+    total = weighted = 0.0
+    for index, part in enumerate(_parts(plain)):
+        flat = part.reshape(-1).float().nan_to_num(0.0, 1.0, -1.0)
+        weights = torch.linspace(index + 1, index + 2, len(flat), dtype=flat.dtype, device=flat.device)
+        total, weighted = total + float(flat.sum()), weighted + float((flat * weights).sum())
+    return total, weighted

@@ -1,0 +1,37 @@
+"""Leaves numbers on an accelerator until they are needed, so that one wait serves a whole step."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from torch import Tensor
+
+from gradviz.capture.measure import numbers
+from gradviz.capture.measure.numbers import Numbers
+
+MAX_WAITING = 8192
+
+
+class Readings:
+    """Those who asked are answered in the order in which they asked."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Sequence[Tensor | None], Callable[[Numbers], None]]] = []
+
+    def ask(self, scalars: Sequence[Tensor | None], answer: Callable[[Numbers], None]) -> None:
+        """Has the scalars' numbers passed to `answer`: at once if that needs no wait, else at `settle`."""
+        if self.waiting or not all(scalar is None or numbers.reads_at_once(scalar) for scalar in scalars):
+            self.waiting.append((scalars, answer))
+            if len(self.waiting) >= MAX_WAITING:
+                self.settle()
+        else:
+            answer(numbers.read_all(scalars))
+
+    def settle(self, *also: Tensor | None) -> Numbers:
+        """Answers all who wait, and returns the numbers of `also`, which are read in the same wait."""
+        if not self.waiting and not also:
+            return []
+        waiting, self.waiting = self.waiting, []
+        read = iter(numbers.read_all([*(scalar for scalars, _ in waiting for scalar in scalars), *also]))
+        for scalars, answer in waiting:
+            answer(list(islice(read, len(scalars))))
+        return list(read)

@@ -1,0 +1,8 @@
+"""Follows NaN and Inf from birth to damage. Nothing else sets a record's `taint`."""
+
+from gradviz.capture.nonfinite.backward import BackwardCheck, Flow
+from gradviz.capture.nonfinite.damage import DamageWatch
+from gradviz.capture.nonfinite.forward import ForwardCheck
+from gradviz.capture.nonfinite.parameters import ParameterCheck
+from gradviz.capture.nonfinite.taints import Taints
+from gradviz.capture.nonfinite.transforms import TransformWatch

@@ -1,0 +1,173 @@
+"""Reports non-finite values once they reach a loss, an applied gradient, a parameter or a buffer."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api
+from gradviz.capture.measure import numbers
+from gradviz.capture.measure.readings import Readings
+from gradviz.capture.names import Namer
+from gradviz.capture.nonfinite.taints import Taints, inherited_taint, is_mask
+from gradviz.capture.outlet import Outlet
+from gradviz.capture.record import Modules, Values
+from gradviz.model.facts import BackwardPass, Damage, LossCall
+from gradviz.model.operators import Operator, Trait
+from gradviz.model.records import Leaf, Site, Taint, Value
+
+CALLS_BEFORE_ERROR = 12
+_ABOUT_VALUES = re.compile(
+    r"\b(nans?|infs?|infinity|invalid values|converge|between 0 and 1|constraint)\b|finite\b",
+    re.IGNORECASE,
+)
+HOPELESS_SKIPS = 24
+"""After so many skipped steps in a row a GradScaler's scale is below 1/256, so scaling is not the cause."""
+
+
+@dataclass(eq=False)
+class DamageWatch:
+    _clock: Clock
+    _outlet: Outlet
+    _values: Values
+    _modules: Modules
+    _readings: Readings
+    _taints: Taints
+    _namer: Namer
+
+    def __post_init__(self) -> None:
+        self._backward: BackwardPass | None = None
+        self._losses: tuple[LossCall, ...] = ()
+        self._unapplied: tuple[Taint, list[Leaf]] | None = None
+        self._bad_passes = 0
+        self._updates = 0
+
+    def after_backward(
+        self, backward: BackwardPass, losses: list[LossCall], spoiled: dict[Leaf, Taint]
+    ) -> None:
+        self._backward, self._losses = backward, tuple(losses)
+        for root in backward.roots:
+            if root.taint is not None and _trains(backward):
+                scaled_too_far = root.taint.trail()[0].value.site.passes_through("GradScaler.scale")
+                if not scaled_too_far:
+                    self.report(root.taint, "loss", backward.site, value=root)
+        if not backward.accumulates or backward.nested:
+            return
+        self._bad_passes = self._bad_passes + 1 if spoiled else 0
+        self._unapplied = (next(iter(spoiled.values())), list(spoiled)) if spoiled else None
+        if self._unapplied and self._bad_passes == HOPELESS_SKIPS:
+            self._report_unapplied()
+
+    def note_update(self) -> None:
+        self._updates += 1
+        self._bad_passes = 0
+
+    def written_to_leaf(self, leaf: Leaf, result: Value) -> None:
+        self._updates += 1
+        self._readings.ask((), lambda _: self._check_write(leaf, result))
+
+    def _check_write(self, leaf: Leaf, result: Value) -> None:
+        tensor, taint = leaf.alive(), inherited_taint(result)
+        if taint is not None and isinstance(tensor, Tensor) and not is_mask(taint):
+            self._taints.mark(self._values.value_of(tensor, result.site), taint)
+            self.report(taint, "parameter", result.site, names_of([leaf]), result.step, value=result)
+
+    def foresee(self, op: Operator, inputs: tuple[Value, ...], site: Site) -> None:
+        """Reports a write to a leaf that is about to spoil it, so that the trace can stop first."""
+        self._readings.settle()
+        absorbs_infinity = op.has(Trait.BOUNDED, Trait.DIVISION)
+        for source in inputs:
+            taint = source.taint
+            if taint and not is_mask(taint) and (taint.has_nan or not absorbs_infinity):
+                self.report(taint, "gradient", site)
+                return
+
+    def audit_buffers(self, site: Site) -> None:
+        if not self._taints.seen_any:
+            return
+        spoiled: dict[Taint, list[str]] = {}
+        for module, record in self._modules.alive():
+            for name, buffer in api.own_tensors(module)[1].items():
+                taint = (value := self._values.known(buffer)) and value.taint
+                if (
+                    taint
+                    and taint.has_nan
+                    and not taint.written_out
+                    and taint.trail()[0].value is not value
+                    and numbers.is_bad(numbers.total(buffer))
+                ):
+                    spoiled.setdefault(taint, []).append(f"{record.name or record.kind}.{name}")
+        for taint, names in spoiled.items():
+            self.report(taint, "buffer", site, tuple(names))
+
+    def read_out(self, export: Value) -> None:
+        """A tensor was turned into plain data, as a loss is for logging."""
+        if (taint := export.inputs[0].taint) is not None:
+            self._taints.note_use(export)
+            if not taint.reported and not is_mask(taint) and any(map(_is_loss, taint.trail())):
+                self._outlet.report(
+                    Damage(taint=taint, to="reading", site=export.site, step=self._clock.step)
+                )
+
+    def failed(self, error: BaseException | None, site: Site, taint: Taint | None = None) -> None:
+        """Blames an exception on the non-finite values that the last calls were looking at."""
+        last = self._taints.last_use
+        if taint is None and last is not None and self._values.made - last[0] <= CALLS_BEFORE_ERROR:
+            taint = last[1] if _is_about_values(error) else None
+        if taint is not None:
+            self.report(taint, "error", site, error=f"{type(error).__name__}: {error}")
+
+    def finish(self, site: Site) -> None:
+        self.audit_buffers(site)
+        if self._unapplied and self._backward and not self._updates:
+            birth = self._unapplied[0].trail()[0].bad
+            overflowed = birth is None or birth.dtype == "float16" or not birth.nan
+            if self._backward.loss_scale == 1 or not overflowed:
+                self._report_unapplied()
+
+    def report(
+        self,
+        taint: Taint,
+        to: Any,
+        site: Site,
+        names: tuple[str, ...] = (),
+        step: int | None = None,
+        **detail: Any,
+    ) -> None:
+        if not taint.reported:
+            self._namer.survey()
+        step = self._clock.step if step is None else step
+        backward, losses = self._backward, self._losses
+        damage = Damage(
+            taint=taint, to=to, site=site, step=step, names=names, backward=backward, losses=losses, **detail
+        )
+        taint.reported = True
+        self._outlet.report(damage)
+
+    def _report_unapplied(self) -> None:
+        if self._unapplied and self._backward:
+            taint, leaves = self._unapplied
+            self.report(taint, "unapplied", self._backward.site, names_of(leaves))
+
+
+def names_of(leaves: Iterable[Leaf]) -> tuple[str, ...]:
+    return tuple(leaf.name for leaf in leaves if leaf.name)
+
+
+def _is_loss(stop: Taint) -> bool:
+    """A loss's derivative does not count: under a GradScaler it overflows as a matter of course."""
+    return stop.value.op.is_loss and stop.node is None
+
+
+def _trains(backward: BackwardPass) -> bool:
+    """Whether the pass starts from a loss. `autograd.grad` does if it asks for parameters' gradients."""
+    of_parameters = any(target.leaf and target.leaf.is_parameter for target in backward.targets)
+    return not backward.nested and (backward.accumulates or (of_parameters and backward.loss is not None))
+
+
+def _is_about_values(error: BaseException | None) -> bool:
+    """Shape errors and typos can happen next to a harmless NaN; these errors mean that it was checked."""
+    return isinstance(error, AssertionError | ArithmeticError) or bool(_ABOUT_VALUES.search(str(error)))

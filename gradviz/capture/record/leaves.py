@@ -1,0 +1,51 @@
+"""The records of the tensors that collect gradients."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradviz.model.records import Leaf, ModuleRecord
+
+
+class Leaves:
+    """`order` gives a number that rises as the trace goes on."""
+
+    def __init__(self, order: Callable[[], int]) -> None:
+        self._order = order
+        self._by_id: dict[int, Leaf] = {}
+
+    def all(self) -> list[Leaf]:
+        return list(self._by_id.values())
+
+    def known(self, tensor: Tensor) -> Leaf | None:
+        leaf = self._by_id.get(id(tensor))
+        return leaf if leaf is not None and leaf.alive() is tensor else None
+
+    def leaf_of(self, tensor: Tensor, module: ModuleRecord | None = None) -> Leaf:
+        leaf = self.known(tensor)
+        if leaf is None:
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            leaf = Leaf(is_parameter, tensor.numel(), self._order(), alive=weakref.ref(tensor))
+            self._by_id[id(tensor)] = leaf
+        if module is not None and leaf.module is None:
+            leaf.module = module
+        return leaf
+
+    def leaves_of(self, tensors: Iterable[Tensor]) -> dict[Leaf, Tensor]:
+        found, known = {}, self._by_id.get
+        for tensor in tensors:
+            leaf = known(id(tensor))
+            found[self.leaf_of(tensor) if leaf is None or leaf.alive() is not tensor else leaf] = tensor
+        return found
+
+    def forget_the_dead(self) -> None:
+        self._by_id = {key: leaf for key, leaf in self._by_id.items() if leaf.alive() is not None}
+
+
+def tensors_of(leaves: Iterable[Leaf]) -> dict[Leaf, Tensor]:
+    """Those of the leaves that are alive."""
+    alive: dict[Leaf, Any] = {leaf: tensor for leaf in leaves if (tensor := leaf.alive()) is not None}
+    return alive

@@ -1,0 +1,26 @@
+"""The records of the modules that a trace has met."""
+
+import weakref
+
+from torch.nn import Module
+
+from gradviz.model.records import ModuleRecord
+
+
+class Modules:
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Module], ModuleRecord]] = {}
+
+    def record_of(self, module: Module) -> ModuleRecord:
+        known = self._known.get(id(module))
+        if known is None or known[0]() is not module:
+            known = self._known[id(module)] = weakref.ref(module), ModuleRecord(type(module).__name__)
+        try:
+            known[1].training = module.training
+        except Exception:  # a frozen module has no mode, and nor has one that is half built
+            known[1].training = False
+        return known[1]
+
+    def alive(self) -> list[tuple[Module, ModuleRecord]]:
+        self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
+        return [(module, record) for ref, record in self._known.values() if (module := ref()) is not None]

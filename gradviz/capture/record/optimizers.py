@@ -1,0 +1,45 @@
+"""The records of the optimizers that a trace has met."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import Parameter, is_lazy
+from torch.optim import Optimizer
+
+from gradviz.model.records import OptimizerRecord
+
+_SETTINGS = ("lr", "eps", "centered", "fused")
+
+
+class Optimizers:
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Optimizer], OptimizerRecord]] = {}
+
+    def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        known = self._known.get(key := id(optimizer))
+        if known is None or known[0]() is not optimizer:
+            known = self._known[key] = weakref.ref(optimizer), OptimizerRecord(type(optimizer).__name__)
+        return known[1]
+
+    def with_settings(self, optimizer: Optimizer) -> OptimizerRecord:
+        record, first = self.record_of(optimizer), next(iter(groups_of(optimizer)), {})
+        record.settings = {key: first[key] for key in _SETTINGS if isinstance(first.get(key), float | int)}
+        return record
+
+
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """None, for an optimizer that is half built. A wrapper has a property here, which may raise anything."""
+    try:
+        return [group for group in optimizer.param_groups if isinstance(group["params"], list | tuple)]
+    except Exception:
+        return []
+
+
+def parameters_in(groups: list[dict[str, Any]]) -> list[Tensor]:
+    return [
+        tensor
+        for group in groups
+        for tensor in group["params"]
+        if type(tensor) is Parameter or (isinstance(tensor, Tensor) and not is_lazy(tensor))
+    ]

@@ -1,0 +1,152 @@
+"""Finds the call stack and the module of a call, cheaply enough to do it for every one."""
+
+import sys
+from dataclasses import dataclass
+from itertools import count
+from types import CodeType, FrameType
+
+from msgspec import Struct
+
+from gradviz.capture.compat import api, saved
+from gradviz.capture.compat.api import MODULE_CALL
+from gradviz.capture.record.code import Codes, Role
+from gradviz.capture.record.modules import Modules
+from gradviz.capture.schedule import Schedule
+from gradviz.model.records import ModuleRecord, Site
+
+MAX_SITES = 50_000
+MAX_CODES = 20_000
+MAX_DEPTH = 128
+"""A stack is read no further than this, or than the innermost frame of the user's if that is further."""
+MAX_FOLLOWERS = 3
+
+_Key = tuple[int, ...]
+"""Each frame's code, by id, and its offset; innermost first."""
+
+
+class _Stack(Struct, eq=False):
+    """Every frame's code and offset, innermost first, and the stacks that have lately come next.
+
+    If it `is_cut`, it stands for all stacks that begin like it.
+    """
+
+    frames: tuple[tuple[CodeType, int], ...]
+    is_cut: bool
+    site: Site
+    followers: "tuple[_Stack, ...]" = ()
+
+
+@dataclass(eq=False)
+class Sites:
+    _codes: Codes
+    _modules: Modules
+    _schedule: Schedule
+
+    def __post_init__(self) -> None:
+        self._sites: dict[_Key, Site] = {}
+        self._stacks: dict[_Key, _Stack] = {}
+        self._last = _Stack((), False, Site())
+        self._order = count()
+        self._saw_saved_hooks = False
+
+    def begin(self) -> None:
+        if not self._saw_saved_hooks:
+            saved.Unpacking.allow_from_now()
+        self._codes.begin()
+
+    def end(self) -> None:
+        saved.Unpacking.forbid()
+        self._codes.end()
+        self._forget_stacks()
+
+    def current(self, depth: int = 1) -> tuple[Site, ModuleRecord | None]:
+        """`depth` frames are known to be gradviz's own, and are not looked at.
+
+        Programs repeat themselves, and it is cheaper to confirm a stack that came next before.
+        """
+        top = sys._getframe(depth + 1)
+        for stack in self._last.followers:
+            frame: FrameType | None = top
+            call = None
+            for code, offset in stack.frames:
+                if frame is None or frame.f_lasti != offset or frame.f_code is not code:
+                    break
+                if code is MODULE_CALL and call is None:
+                    call = frame
+                frame = frame.f_back
+            else:
+                if frame is None or stack.is_cut:
+                    break
+        else:
+            stack, call = self._look_up(top)
+            if self._schedule.takes.stack_prediction:
+                self._last.followers = (stack, *self._last.followers[: MAX_FOLLOWERS - 1])
+        self._last = stack
+        return stack.site, None if call is None else self._modules.record_of(call.f_locals["self"])
+
+    def of_error(self, error: BaseException) -> Site:
+        """Where an exception was raised."""
+        key: list[int] = []
+        traceback = error.__traceback__
+        while traceback is not None:
+            if self._codes.role_of(traceback.tb_frame) not in (Role.OWN, Role.MODULE_CALL):
+                key += traceback.tb_lasti, id(traceback.tb_frame.f_code)
+            traceback = traceback.tb_next
+        return self._make(tuple(reversed(key)))
+
+    def _look_up(self, frame: FrameType | None) -> tuple[_Stack, FrameType | None]:
+        """The stack from this frame outwards, and its innermost call of a module."""
+        if len(self._stacks) >= MAX_SITES or len(self._codes) >= MAX_CODES:
+            self._forget_all()
+        roles, key = self._codes.roles, list[int]()
+        module_call, user, outermost = Role.MODULE_CALL, Role.USER, Role.OUTERMOST
+        call, has_user, is_cut = None, False, False
+        while frame is not None and not is_cut:
+            role = roles.get(code := id(frame.f_code)) or self._codes.role_of(frame)
+            key += code, frame.f_lasti
+            if role is user:
+                has_user = True
+            elif role is module_call and call is None:
+                call = frame
+            is_cut = role is outermost or (has_user and len(key) >= 2 * MAX_DEPTH)
+            frame = frame.f_back
+        flat = tuple(key)
+        return self._stacks.get(flat) or self._make_stack(flat, is_cut), call
+
+    def _make_stack(self, key: _Key, is_cut: bool) -> _Stack:
+        codes, pairs = self._codes, list(zip(key[::2], key[1::2], strict=True))
+        hidden = (Role.OWN, Role.MODULE_CALL)
+        kept = tuple(part for pair in pairs if codes.roles[pair[0]] not in hidden for part in pair)
+        frames = tuple([(codes.code(code), offset) for code, offset in pairs])
+        stack = self._stacks[key] = _Stack(frames, is_cut, self._sites.get(kept) or self._make(kept))
+        return stack
+
+    def _forget_stacks(self) -> None:
+        for stack in (self._last, *self._stacks.values()):
+            stack.followers = ()
+        self._stacks.clear()
+
+    def _forget_all(self) -> None:
+        self._forget_stacks()
+        self._sites.clear()
+        self._codes.forget()
+
+    def _make(self, key: _Key) -> Site:
+        self._saw_saved_hooks |= saved.Unpacking.forbid_under_hooks()
+        stack = [self._codes.frame(code, offset) for code, offset in zip(key[::2], key[1::2], strict=True)]
+        usual = tuple(part for frame in stack for part in (id(frame.code), frame.offset))
+        if usual != key:
+            site = self._sites[key] = self._sites.get(usual) or self._make(usual)
+            return site
+        # Generated code, such as a dataclass's `__init__`, has no source and is not the user's line.
+        own = [i for i, frame in enumerate(stack) if frame.document and frame.document.code]
+        own = own or [i for i, frame in enumerate(stack) if frame.document]
+        applies = [i for i, frame in enumerate(stack) if frame.code is api.FUNCTION_APPLY]
+        caller = key[2 * applies[-1] + 2 :] if applies else None
+        site = self._sites[key] = Site(
+            frames=tuple(stack[i] for i in own),
+            library=tuple(stack[: own[0]] if own else stack),
+            function_call=None if caller is None else self._sites.get(caller) or self._make(caller),
+            order=next(self._order),
+        )
+        return site

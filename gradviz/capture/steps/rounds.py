@@ -1,0 +1,91 @@
+"""Decides where rounds and steps end, and tells the parts that keep things for one."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from gradviz.capture.clock import Clock
+from gradviz.capture.outlet import Outlet
+from gradviz.capture.probes import GraphCount
+from gradviz.capture.record import CallLog, Values, log
+from gradviz.capture.schedule import Schedule
+from gradviz.capture.steps.summaries import Summaries
+from gradviz.model.records import Leaf
+
+MAX_PASSES_PER_ROUND = 32
+
+
+@dataclass(eq=False)
+class Rounds:
+    """Until an optimizer is in sight, each backward is counted as a step, whose summary stays open.
+
+    The `_keepers` keep things for the length of a round. A round that was merely repeated gave them none.
+    """
+
+    _clock: Clock
+    _schedule: Schedule
+    _outlet: Outlet
+    _log: CallLog
+    _values: Values
+    _keepers: Iterable[Callable[[], None]]
+    _summaries: Summaries
+    _graphs: GraphCount
+
+    def __post_init__(self) -> None:
+        self._passes = 0
+        self._rounds_at_step = 0
+        self._has_optimizer = False
+        self._is_counted = False
+
+    def before_backward(self) -> None:
+        if self._is_counted:
+            self._is_counted = False
+            self._summaries.report(self._clock.step - 1)
+
+    def after_backward(self, accumulates: bool, leaves: Collection[Leaf], is_repeat: bool) -> None:
+        """A backward ends its round. Calls of `autograd.grad` do only if no backward follows for long."""
+        self._passes += 1
+        if accumulates or self._passes >= MAX_PASSES_PER_ROUND:
+            self._passes = 0
+            self._schedule.next_round()
+            self._forget(is_repeat)
+        if not self._has_optimizer and leaves and not any(leaf.optimizer for leaf in leaves):
+            self._is_counted = True
+            self._clock.end_step()
+            if self._clock.step >= self._schedule.next_count:
+                self._graphs.after_step()
+
+    def before_update(self) -> None:
+        self._has_optimizer = True
+        if self._is_counted:
+            self._is_counted = False
+            self._clock.reopen_step()
+
+    def after_update(self) -> None:
+        if self._passes and self._schedule.rounds == self._rounds_at_step:  # the gradients were set by hand
+            self._passes = 0
+            self._schedule.next_round()
+            self._forget()
+        self._rounds_at_step = self._schedule.rounds
+        self._summaries.report(self._clock.step)
+        self._clock.end_step()
+        if self._clock.step >= self._schedule.next_count:
+            self._graphs.after_step()
+
+    def overflow(self) -> None:
+        self._outlet.cannot_see(
+            f"Of over {log.MAX_CALLS:,} operations without a backward, only the latest were kept."
+        )
+        self._schedule.relax()
+        self._forget()
+
+    def finish(self) -> None:
+        """Reports what there is of a step that has not ended."""
+        self.before_backward()
+        if self._summaries.has_gradients:
+            self._summaries.report(self._clock.step)
+
+    def _forget(self, is_repeat: bool = False) -> None:
+        self._log.end_round()
+        self._values.end_round()
+        for end_round in () if is_repeat else self._keepers:
+            end_round()
