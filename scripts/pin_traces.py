@@ -38,6 +38,10 @@ def main() -> int:
     parser.add_argument("--match", default="", help="only cases whose path matches this regular expression")
     options = parser.parse_args()
     chosen = [case for case in cases() if re.search(options.match, case.path)]
+    if options.check:
+        chosen = [case for case in chosen if (options.folder / f"{case.name}.json").exists()]
+    if not chosen:
+        parser.error("no case is chosen, or none has been pinned in that folder")
     torch.set_num_threads(1)
     torch.optim.SGD([torch.ones(1)])  # its lazy imports are paid for once, before the forks
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +51,7 @@ def main() -> int:
             path = options.folder / f"{case.name}.json"
             if not options.check:
                 path.write_text(text)
-            elif path.exists() and (pinned := path.read_text()) != text:
+            elif (pinned := path.read_text()) != text:
                 differing += 1
                 lines = difflib.unified_diff(pinned.splitlines(), text.splitlines(), case.path, lineterm="")
                 print(*list(lines)[:MAX_LINES_SHOWN], sep="\n")
