@@ -36,7 +36,7 @@ from gradviz.capture.nonfinite import (
     TransformWatch,
 )
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes import Failures, GraphCount, LossWatch, MutationWatch
+from gradviz.capture.probes import Failures, GraphCount, LossWatch, MutationWatch, Taps
 from gradviz.capture.record import CallLog, Codes, Modules, Optimizers, Sites, Values, WriteLog
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import ByHand, Gradients, Rounds, StepWatch, Summaries
@@ -115,7 +115,7 @@ class Tracer:
             clock, schedule, sites, values, log, namer, forward, losses, mutations, failures, rounds
         )
         mode = Mode(guard, clock, schedule, outlet, calls, transforms)
-        inside = Inside(guard, mode, clock, values, backward, by_hand)
+        inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules))
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)

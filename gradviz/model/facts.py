@@ -75,6 +75,8 @@ class BackwardPass(Struct, eq=False, kw_only=True):
     those among them that turned a tensor into Python or NumPy data. Nodes below `trace_clock` are
     older than the trace. A pass that was not `observed` is pieced together afterwards: there those
     nodes are older than the failing step, and `recurring` values are made anew in every step.
+
+    From `Detail.GRAPH` on, it `may_be_tapped` if hooks or `retain_grad` can pass its gradients out.
     """
 
     site: Site
@@ -83,6 +85,7 @@ class BackwardPass(Struct, eq=False, kw_only=True):
     accumulates: bool
     retained: bool
     nested: bool = False
+    may_be_tapped: bool = False
     detail: Detail = Detail.GRADIENTS
     targets: tuple[Value, ...] = ()
     error: str | None = None

@@ -63,11 +63,11 @@ FAMILIES: dict[Trait, str] = {
     Trait.SETS_REQUIRES_GRAD: "requires_grad detach",
     Trait.QUERY: """
         dim size numel stride ndimension nelement element_size storage_offset data_ptr untyped_storage
-        get_device retain_grad share_memory _set_grad_enabled _is_view len repr format hash reduce_ex
+        get_device share_memory _set_grad_enabled _is_view len repr format hash reduce_ex
         setstate dir index __bool__ device _record_function_enter_new _record_function_exit
         _has_compatible_shallow_copy_type""",
     Trait.TENSOR_ATTRIBUTE: "data T mT H mH real imag",
-    Trait.REGISTERS_HOOK: "register_hook register_post_accumulate_grad_hook",
+    Trait.REGISTERS_HOOK: "register_hook register_post_accumulate_grad_hook retain_grad",
     Trait.ADDITION: "add",
     Trait.SUBTRACTION: "sub subtract rsub",
     Trait.NEGATION: "neg negative",

@@ -166,6 +166,11 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks | None, Hooks | 
     return state.get("_optimizer_step_pre_hooks"), state.get("_optimizer_step_post_hooks")
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    state = vars(module)
+    return bool(state.get("_backward_hooks") or state.get("_backward_pre_hooks"))
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that share a storage while it lives; 0 if there is none."""
     try:

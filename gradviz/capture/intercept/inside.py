@@ -22,9 +22,11 @@ from gradviz.capture.compat.hooks import StandIn, is_users_own
 from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.nonfinite import BackwardCheck
+from gradviz.capture.probes import Taps
 from gradviz.capture.record import Node, Values, Walk
 from gradviz.capture.steps import ByHand
 from gradviz.model.records import Value
+from gradviz.model.steps import Detail
 
 
 class _Place(NamedTuple):
@@ -47,12 +49,14 @@ class Inside:
     _values: Values
     _check: BackwardCheck
     _by_hand: ByHand
+    _taps: Taps
 
     def __post_init__(self) -> None:
         self._on_nodes: WeakValueDictionary[tuple[int, int], Hooks] = WeakValueDictionary()
 
     def note_registered(self, tensor: Tensor) -> bool:
         """Returns whether the tensor has a hook that the user wrote."""
+        self._taps.note(tensor)
         before, after = api.gradient_hooks(tensor)
         if not any(is_users_own(hook) for table in (before, after) if table for hook in table.values()):
             return False
@@ -79,6 +83,8 @@ class Inside:
                     has_hooks = True
                     handles.append(stand_in := StandIn(table, key, run))
                     stand_in.install()
+        if running.fact.detail >= Detail.GRAPH:
+            running.fact.may_be_tapped = has_hooks or self._taps.may_be_in(walk)
         if (custom or has_hooks) and self._values.saw_device and self._clock.is_home:
             self._clock.expect_threads()
         return has_hooks

@@ -4,3 +4,4 @@ from gradviz.capture.probes.failures import Failures
 from gradviz.capture.probes.losses import LossWatch
 from gradviz.capture.probes.mutations import Change, MutationWatch
 from gradviz.capture.probes.retained_graphs import GraphCount
+from gradviz.capture.probes.taps import Taps
