@@ -111,6 +111,12 @@ def test_a_rule_that_failed_on_any_rank_has_failed_in_the_merge(save, merge):
     assert merge().failed_rules == failed
 
 
+def test_passes_that_any_rank_did_not_see_are_counted(save, merge):
+    for rank, unseen in enumerate([0, 2, 0, 3]):
+        save(rank, unseen_backward_calls=unseen)
+    assert merge().unseen_backward_calls == 5
+
+
 def test_a_nan_that_was_made_later_does_not_explain_an_earlier_one(save, merge):
     save(0, arrival(2))
     save(1, nan(6))
