@@ -1,5 +1,6 @@
 """Calls of `backward` and `autograd.grad`: those that come through the mode, and those that do not."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class Engine:
     def __post_init__(self) -> None:
         self._open: list[_Open] = []
         self._is_expected = False
+        self._owes_collector = False
         self.unseen_calls = 0
 
     def backward(self, op: Operator, call: Call) -> Any:
@@ -70,6 +72,7 @@ class Engine:
 
     def unwind(self, depth: int = 0) -> None:
         """Removes the hooks of all passes deeper than this. It cannot fail, and can be repeated."""
+        self._resume_collector()
         while len(self._open) > depth:
             handles = self._open[-1].handles
             while handles:
@@ -101,7 +104,9 @@ class Engine:
         self._close(_Open(running), None, error)
 
     def _watch(self, call: Call, accumulates: bool, depth: int) -> Any:
+        self._pause_collector()
         opened = self._guard.run(self._begin, call, accumulates)
+        self._resume_collector()
         try:
             result = call.func(*call.args, **call.kwargs)
         except Stopped:
@@ -117,6 +122,17 @@ class Engine:
         finally:
             del opened  # a traceback would keep the whole graph alive through it
         return result
+
+    def _pause_collector(self) -> None:
+        """Describing a large graph makes so many objects that Python would search its whole heap."""
+        if gc.isenabled():
+            self._owes_collector = True  # first, so that `unwind` can make good an interrupt at any point
+            gc.disable()
+
+    def _resume_collector(self) -> None:
+        if self._owes_collector:
+            gc.enable()
+            self._owes_collector = False
 
     def _begin(self, call: Call, accumulates: bool) -> _Open:
         opened = _Open(self._opening.open(Request.of(call, accumulates), self._sites.current()[0]))
