@@ -1,0 +1,1 @@
+"""Gradients that are cleared before the step that they were computed for."""

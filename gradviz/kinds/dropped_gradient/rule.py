@@ -1,0 +1,135 @@
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from msgspec.structs import replace
+
+from gradviz.analysis import naming, words
+from gradviz.analysis.rewrites.offer import offers
+from gradviz.kinds.base import Rule
+from gradviz.kinds.dropped_gradient import fixes
+from gradviz.kinds.dropped_gradient.causes import Accumulation, Drop
+from gradviz.model.facts import BackwardPass, End, Fact
+from gradviz.model.findings import Finding
+from gradviz.model.steps import Clearing, Descent, Stepping, StepSummary
+from gradviz.report import Report
+from gradviz.source.syntax import location
+
+MIN_STEPS = 3
+MIN_SHARE = 2 / 3
+CONCLUSIVE_STEPS = 16
+
+
+@dataclass(slots=True)
+class _Habit:
+    """How many steps lost something to one line, of those taken at the line `taker` from the `first` on."""
+
+    drop: Drop
+    step: int
+    taker: Hashable
+    first: int
+    last: int = -1
+    count: int = 0
+
+
+class DroppedGradient(Rule):
+    """Gradients are cleared on their way to a step, which then gets only part of them.
+
+    To accumulate over several batches or losses, clear the gradients once for each step. A `zero_grad()`
+    that runs between two backward passes throws the first away. Nothing is raised and the loss may still
+    fall, but the model learns from the last pass alone. If the step gets nothing at all, the kind is
+    `not-updated`.
+
+    It is reported when it happens in at least three steps, and in two of three from the first on; or in
+    both steps of a trace that has only two. A batch that is skipped now and then does not count. Nor does
+    a pass that had another use: one whose gradients the program read or kept, that trains another model or
+    an input, that has hooks, or that runs in eval mode.
+
+    The culprit is the line that clears.
+    """
+
+    kind = "dropped-gradient"
+    order = 85
+    facts = (StepSummary, BackwardPass, End)
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self._accumulation = Accumulation()
+        self._steps: Counter[Hashable] = Counter()
+        self._habits: dict[Hashable, _Habit] = {}
+        self._takers: set[Hashable] = set()
+        self._openers: set[Hashable] = set()
+        self._line_of = lru_cache(maxsize=256)(location)
+
+    def observe(self, fact: Fact) -> None:
+        if isinstance(fact, StepSummary):
+            for event in fact.events:
+                if isinstance(event, Descent):
+                    self._accumulation.descend(event)
+                    self._takers.clear()
+                elif isinstance(event, Stepping):
+                    self._note_step(event, fact.step)
+                elif self._accumulation.clear(event):
+                    self._note_opener(event)
+        elif isinstance(fact, BackwardPass):
+            self._accumulation.note_pass(fact)
+        else:
+            for cause, habit in self._habits.items():
+                if 1 < habit.count == self._steps[habit.taker]:
+                    self.add(cause, partial(self._finding, cause, habit), habit.count)
+
+    def _note_opener(self, clearing: Clearing) -> None:
+        """A line that has so far only done harm may turn out to be needed elsewhere."""
+        if (cause := self._line_of(clearing.site)) not in self._openers:
+            self._openers.add(cause)
+            self.amend(cause, partial(replace, fixes=()))
+
+    def _note_step(self, stepping: Stepping, step: int) -> None:
+        taker = self._line_of(stepping.site)
+        if taker not in self._takers:  # several optimizers on one line take one step
+            self._takers.add(taker)
+            self._steps[taker] += 1
+        taken = self._steps[taker]
+        for drop in self._accumulation.step(stepping):
+            habit = self._habits.setdefault(
+                self._line_of(drop.clearing.site), _Habit(drop, step, taker, taken)
+            )
+            if habit.taker == taker and habit.last < taken:
+                habit.drop, habit.last, habit.count = drop, taken, habit.count + 1
+        for cause, habit in list(self._habits.items()):
+            if habit.taker != taker:
+                continue
+            if habit.count < min(MIN_SHARE * (taken - habit.first + 1), CONCLUSIVE_STEPS):
+                del self._habits[cause]
+                self.retract(cause)
+            elif habit.count >= MIN_STEPS:
+                self.add(cause, partial(self._finding, cause, habit), habit.count)
+
+    def _finding(self, cause: Hashable, habit: _Habit) -> Finding:
+        drop = habit.drop
+        step, lost = naming.quoted_call(drop.step.site, "the step"), drop.lost[-1]
+        leaves = naming.leaf_names(sorted(drop.leaves, key=lambda leaf: leaf.order))
+        passes = "1 backward pass" if len(drop.lost) == 1 else f"{len(drop.lost)} backward passes"
+        kept = None if drop.is_accumulation else drop.kept.site
+        attempts = [fixes.move] if cause in self._openers else [fixes.remove, fixes.move]
+        return self.finding(
+            "warning",
+            f"{naming.quoted_call(drop.clearing.site, 'this line')} throws away gradients "
+            f"that {step} has not yet used",
+            drop.clearing.site,
+            label="runs between two backward passes of one step",
+            step=habit.step,
+            names=[drop.step.optimizer and drop.step.optimizer.name, *naming.one_per_layer(leaves)],
+            related=[
+                naming.mention(lost.site, "backward", "this one is lost" if kept else "only the last counts"),
+                naming.mention(kept, "backward", "this one counts"),
+                naming.mention(drop.step.site, "step", "applies what is left"),
+            ],
+            notes=[f"in one step, {naming.parameters(leaves)} lost the gradients of {passes}"],
+            help=[
+                f"clear once for each step: before the first {words.code('backward()')}, or after {step}; "
+                "the step then follows the sum of all its passes"
+            ],
+            fixes=partial(offers, *(partial(attempt, drop) for attempt in attempts), most=1),
+        )
