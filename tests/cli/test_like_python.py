@@ -63,6 +63,22 @@ def test_the_program_ends_the_same_way(ending, tmp_path):
     assert traced.stderr.count("Traceback") == plain.stderr.count("Traceback")
 
 
+def test_a_thread_that_outlives_the_script_is_waited_for(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import threading, torch\n"
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "pool = ThreadPoolExecutor(1)\n"
+        "pool.submit(print).result()\n"
+        "def work():\n"
+        "    threading.main_thread().join()\n"
+        "    torch.ones(1, requires_grad=True).sum().backward()\n"
+        "threading.Thread(target=work).start()\n"
+    )
+    done = gradviz("run", "--strict", "train.py", cwd=tmp_path)
+    assert done.returncode == 3
+    assert "1 backward call that ran out of the trace's sight" in done.stderr
+
+
 def test_a_forked_child_that_runs_to_the_end_reports_nothing(tmp_path):
     (tmp_path / "train.py").write_text("import os\nif os.fork():\n    os.wait()\n")
     assert gradviz("run", "train.py", cwd=tmp_path).stderr.count("no verdict") == 1

@@ -95,6 +95,8 @@ def _execute(program: Invocation, recording: Recording) -> BaseException | None:
             python.run_module(program.target, program.arguments)
         else:
             python.run_script(program.target, program.arguments)
+        if program.cells is None:
+            python.wait_for_threads()
     except BaseException as raised:
         error = raised
     recording.finish(error)

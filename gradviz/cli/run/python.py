@@ -4,6 +4,7 @@ import builtins
 import pkgutil
 import runpy
 import sys
+import threading
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -31,6 +32,11 @@ def run_module(name: str, arguments: Sequence[str]) -> None:
     _new_main()
     start_path_at(str(Path.cwd()))
     _run_as_main(name, alter_argv=True)
+
+
+def wait_for_threads() -> None:
+    """A program has not ended until its threads have. Python itself makes this call on exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
 
 
 def start_path_at(folder: str) -> None:
