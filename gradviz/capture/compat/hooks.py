@@ -20,6 +20,10 @@ class StandIn:
     """
 
     def __init__(self, table: Hooks, key: int, run: Callable[..., Any]) -> None:
+        # Torch asks a hook for its name, and would swallow an interrupt that came in a `__getattr__`.
+        self.__name__ = getattr(table[key], "__name__", "<unknown>")
+        if hasattr(table[key], "__torch_unserializable__"):
+            self.__torch_unserializable__ = True
         self.__wrapped__ = table[key]
         self._table, self._key, self._run = table, key, run
 
@@ -28,10 +32,6 @@ class StandIn:
 
     def __call__(self, *args: Any) -> Any:
         return self.__wrapped__(*args) if is_dynamo_compiling() else self._run(self.__wrapped__, *args)
-
-    def __getattr__(self, name: str) -> Any:
-        """Torch names a hook in its errors and warnings."""
-        return getattr(self.__wrapped__, name)
 
     def remove(self) -> None:
         if self._table.get(self._key) is self:
