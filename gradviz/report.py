@@ -28,6 +28,10 @@ class Symptom(Enum):
     """The loss at a site computes the wrong thing, and these leaves follow it."""
     NEW_LEAVES = auto()
     """A site makes new leaves in every step."""
+    NO_GRADIENT = auto()
+    """These leaves get no gradient."""
+    WRONG_STEP = auto()
+    """The step at a site updates other parameters than those that its loss is for."""
     OLD_GRAPH = auto()
     """The tensors made at a site keep an old graph."""
 

@@ -6,10 +6,13 @@ import { compile } from 'json-schema-to-typescript';
 
 const TYPES = 'src/model/trace.ts';
 
-/** Validation fills in defaults, so the views may rely on every field. */
-function requireEveryField(schema) {
+/** Validation fills in defaults, so the views may rely on every field that has one. */
+function requireFilledFields(schema) {
   for (const definition of Object.values(schema.$defs)) {
-    definition.required = Object.keys(definition.properties ?? {});
+    const filled = Object.entries(definition.properties ?? {}).filter(
+      ([, each]) => 'default' in each,
+    );
+    definition.required = [...(definition.required ?? []), ...filled.map(([name]) => name)];
     for (const property of Object.values(definition.properties ?? {})) delete property.default;
   }
   const { TraceData, ...$defs } = schema.$defs;
@@ -19,7 +22,7 @@ function requireEveryField(schema) {
 const schema = JSON.parse(
   execFileSync('python', ['-m', 'gradviz.model.schema'], { encoding: 'utf8' }),
 );
-const types = await compile(requireEveryField(schema), 'TraceData', {
+const types = await compile(requireFilledFields(schema), 'TraceData', {
   additionalProperties: false,
   bannerComment: '// Generated from gradviz/model by `npm run types`. Do not edit.',
   style: { singleQuote: true, printWidth: 100 },

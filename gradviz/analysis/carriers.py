@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import chain, takewhile
 
 from gradviz import operators
-from gradviz.analysis import naming, words
+from gradviz.analysis import lineage, naming, words
 from gradviz.model.facts import BackwardNode, BackwardPass, EarlierPass
 from gradviz.model.operators import Trait
 from gradviz.model.places import Place, Related
 from gradviz.model.records import NO_NODE, Site, Value
-from gradviz.source import cells, documents, flow, names, places
+from gradviz.source import cells, documents, flow, hooks, names, places
 from gradviz.source.search import involves
 from gradviz.source.syntax import Span, innermost
 
@@ -48,6 +48,9 @@ def across_steps(backward: BackwardPass, earlier: EarlierPass | None) -> list[Ca
         old = takewhile(lambda value: value.site.order >= earlier.site.order, backward.recent)
         if len(after := list(old)) < len(backward.recent):
             clock = max([clock, *(value.last_node for value in after if value.first_node != NO_NODE)])
+    if earlier is not None and earlier.step < backward.step:
+        made = (node.value for node in backward.nodes if node.value and node.leaf is None)
+        clock = max([clock, *(v.last_node for v in made if v.step <= earlier.step and lineage.traced(v))])
     return _carriers(backward, {node for node in backward.nodes if node.number < clock}, shared=False)
 
 
@@ -67,7 +70,7 @@ def is_remade(carrier: Carrier, backward: BackwardPass) -> bool:
         in_loop = any(_is_repeated(span, backward.site) for span in carrier.spans)
         return in_loop or names.last_word(carrier.name) in rebound
     later = (value for value in backward.recent if value.serial > made.serial)
-    if any(value.op is made.op and value.site.is_like(made.site) for value in later):
+    if any(value.op.traits == made.op.traits and value.site.is_like(made.site) for value in later):
         return True
     # A line below the backward call has had no chance yet to run again.
     below = made.site.order > backward.site.order
@@ -187,14 +190,26 @@ def _traced(value: Value, users: list[Value], shared: bool) -> Carrier:
     bound = [target for span in naming.spans_of(value.site) for target in names.stored_in(span.statement)]
     spans = [t for name in live for t in bound if names.last_word(t.text) == names.last_word(name)]
     receivers = _receivers(value, users, shared)
+    if not spans and (hooked := _kept_by_hook(value, users)):
+        return hooked
     if not spans:
         owners = [target for name in live for target in bound if target.text == names.first_word(name)]
         spans = [] if shared and receivers else [*_stores_beside(value, live), *owners]
         spans += receivers[:1]
     aliases = [*(names.without_index(span).text for span in (*spans, *receivers)), *live]
-    place = places.of_span(spans[0]) if spans else naming.place_of(value)
+    place = places.of_span(spans[0]) if spans else naming.shown(value)
     name = aliases[0] if aliases else naming.text_of(value)
     return Carrier(value, name, tuple(dict.fromkeys(aliases)), tuple(dict.fromkeys(spans)), place, users)
+
+
+def _kept_by_hook(value: Value, users: list[Value]) -> Carrier | None:
+    """A forward hook stores a layer's result after the call that made it, and so is not on its stack."""
+    for path in (*value.variables, *value.names):
+        for statement in names.bindings(path, nearby := naming.documents_near(value.site)):
+            if hooks.stores_given(statement, nearby):
+                spans = tuple(names.stored_as(path, statement))
+                return Carrier(value, path, (path, spans[0].text), spans, places.of_span(spans[0]), users)
+    return None
 
 
 def _receivers(value: Value, users: list[Value], shared: bool) -> list[Span]:
@@ -225,6 +240,8 @@ def _untraced(value: Value, users: list[Value]) -> Carrier:
     """A tensor from before the trace has no recorded call, but its cell is known, and so is its name."""
     outermost_first = value.names[::-1]
     live = sorted(outermost_first, key=lambda name: (not name.startswith("self."), name.count(".")))
+    if hooked := _kept_by_hook(value, users):
+        return hooked
     cell = cells.maker_of(value.first_node)
     maker = [documents.of_cell(cell)] if cell else []
     nearby = list(dict.fromkeys([*maker, *naming.documents_near(value.site)]))

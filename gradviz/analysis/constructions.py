@@ -11,7 +11,7 @@ from gradviz.source import names, order
 from gradviz.source.search import called, calls_in, calls_of, index_of, keyword, parts, reads
 from gradviz.source.syntax import Span
 
-_TORCH_OPTIMIZERS = {
+TORCH_OPTIMIZERS = {
     *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "LBFGS"),
     *("Muon", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
 }
@@ -76,7 +76,7 @@ def _makers(binding: Span, name: str, kind: str, by_function: dict[str | None, l
     if found := named or inside or [call for each in sorted(functions) for call in by_function.get(each, ())]:
         return found
     is_placeholder = isinstance(getattr(binding.node, "value", None), ast.Constant)
-    return [] if is_placeholder or functions & _TORCH_OPTIMIZERS or reads(binding, name) else [binding]
+    return [] if is_placeholder or functions & TORCH_OPTIMIZERS or reads(binding, name) else [binding]
 
 
 def _in_force(bound: list[Span], running: list[Span]) -> list[Span]:
@@ -99,7 +99,7 @@ def _in_force(bound: list[Span], running: list[Span]) -> list[Span]:
 
 def _contradicts(call: Span, optimizer: OptimizerRecord) -> bool:
     written = {key: keyword(call, key) for key in optimizer.settings}
-    if "lr" in written and optimizer.kind in _TORCH_OPTIMIZERS and len(call.arguments) > 1:
+    if "lr" in written and optimizer.kind in TORCH_OPTIMIZERS and len(call.arguments) > 1:
         written["lr"] = call.arguments[1]
     if any(isinstance(part.node, ast.Dict) for part in parts(call)):  # groups have settings of their own
         return False

@@ -59,7 +59,7 @@ class HistoryKeeper:
         elif isinstance(fact, Update) and fact.optimizer is not None and self._points:
             ratios = {use.leaf: use.ratio for use in fact.leaves if use.ratio is not None}
             if ratios and self._points[-1].step == fact.step:
-                self._points[-1].ratios = ratios
+                self._points[-1].ratios = self._points[-1].ratios | ratios
 
     def _point(self, step: int) -> _Point:
         points = self._points

@@ -4,13 +4,14 @@ import ast
 from collections.abc import Iterable
 from itertools import pairwise
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gradviz import operators
 from gradviz.analysis import words
+from gradviz.model.operators import Trait
 from gradviz.model.places import Place, Related
 from gradviz.model.records import Document, Leaf, Site, Value
-from gradviz.source import cells, documents, names, places
+from gradviz.source import cells, documents, names, packages, places
 from gradviz.source.search import called, calls_of, receiver
 from gradviz.source.syntax import Span, innermost, span_of
 
@@ -22,14 +23,31 @@ def name_of(value: Value) -> str | None:
     """The variable that holds a value, if it has one."""
     if value.leaf is not None and value.leaf.name:
         return value.leaf.name
+    site = packages.opened(value.site)
     if value.op in _FROM_OUTSIDE:
-        given = names.argument(value.site, value.index)
+        given = names.argument(site, value.index)
         return value.names[0] if value.names else given and given.text
-    if receivers := names.receivers(value.site):
-        return names.without_index(receivers[min(value.index, len(receivers) - 1)]).text
-    if value.op.in_place and (target := names.written(value.site)):
+    if site is not value.site and (own := [name for name in value.variables if name.isidentifier()]):
+        return own[-1]
+    if receiver := _seen_in(value, names.receivers(value.site)) or _receiver(value, site):
+        return names.without_index(receiver).text
+    if value.op.in_place and (target := names.written(site)):
         return target.text
     return value.names[0] if value.names else None
+
+
+def _seen_in(value: Value, variables: list[Span]) -> Span | None:
+    return next((each for each in variables if each.text in value.variables), None)
+
+
+def _receiver(value: Value, site: Site) -> Span | None:
+    """Several variables line up with a call's results only if nothing, such as a loader, came between."""
+    receivers = names.receivers(site)
+    if len(receivers) > 1:
+        is_passed_on = len(site.library) > 2 and not site.passes_through("Module._call_impl")
+        if is_passed_on or isinstance(receivers[0].statement.node, ast.For):
+            return None
+    return receivers[min(value.index, len(receivers) - 1)] if receivers else None
 
 
 def call_text(site: Site, fallback: str) -> str:
@@ -45,15 +63,22 @@ def quoted_call(site: Site, fallback: str) -> str:
     return words.code(call_text(site, fallback))
 
 
+def expression(value: Value) -> str:
+    """The code that made a value: the user's, or that of the package which they called."""
+    return call_text(packages.opened(value.site), value.op.name)
+
+
 def text_of(value: Value) -> str:
     """A value's name, or else the expression that made it."""
-    return name_of(value) or call_text(value.site, value.op.name)
+    return name_of(value) or expression(value)
 
 
 def operand_text(user: Value, source: Value) -> str:
     """How the call `user` refers to one of its operands."""
-    given = names.argument(user.site, 0) if user.inputs and user.inputs[0] is source else None
-    direct = given is not None and source.site.frames[:1] != user.site.frames[:1]
+    site, position = packages.opened(user.site), user.inputs.index(source) if source in user.inputs else None
+    lines_up = position == 0 or (position == 1 and user.op.has(Trait.LOSS, Trait.ARITHMETIC))
+    given = names.argument(site, position or 0) if lines_up else None
+    direct = packages.opened(source.site).frames[:1] != site.frames[:1] or source.op in _FROM_OUTSIDE
     return given.text if given and direct and source.leaf is None else text_of(source)
 
 
@@ -68,6 +93,10 @@ def in_library_module(value: Value) -> bool:
     return value.module is not None and value.site.passes_through("Module._call_impl")
 
 
+def quoted(value: Value) -> str:
+    return words.code(expression(value))
+
+
 def module_of(value: Value) -> str | None:
     return value.module and (value.module.name or value.module.kind)
 
@@ -78,8 +107,14 @@ def place_of(at: Where) -> Place:
     return places.of_site(at) if isinstance(at, Site) else places.of_span(at) if isinstance(at, Span) else at
 
 
+def shown(at: Where, site: Site | None = None) -> Place:
+    """A finding's place. For a value, or a call at this `site`, it has the line inside a package too."""
+    site = at.site if isinstance(at, Value) else site
+    return replace(place_of(at), inside=line) if site and (line := packages.line_at(site)) else place_of(at)
+
+
 def mention(at: Where | None, role: str, label: str) -> Related | None:
-    return None if at is None else Related(**asdict(place_of(at)), role=role, label=label)
+    return None if at is None else Related(**asdict(shown(at)), role=role, label=label)
 
 
 def leaf_names(leaves: Iterable[Leaf]) -> list[str]:

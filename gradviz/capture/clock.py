@@ -38,14 +38,17 @@ class _Thread:
 
 
 class Clock:
-    """`last_pass` is when the last backward ended. `updating` means inside an optimizer's code."""
+    """`last_pass` is when the last backward ended. `updating` means inside an optimizer's code.
+
+    A `turn` ends with each optimizer's update, so a step in which several take part has several.
+    """
 
     def __init__(self) -> None:
         # These two are on every hot path, so they are torch's own functions for as long as they can be.
         self.now: Callable[[], int] = next_node_number
         self.time_of: Callable[[Any], int] = node_number
         self.start = self.last_pass = self._latest = self.now()
-        self.step = 0
+        self.step = self.turn = 0
         self.backward_depth = 0
         self.updating = False
         self._step_starts = deque([self.start], maxlen=MAX_STEPS)
@@ -67,12 +70,15 @@ class Clock:
     def is_home(self) -> bool:
         return get_ident() == self._home_id
 
+    def end_turn(self) -> None:
+        self.turn += 1
+
     def end_step(self) -> None:
         self.step += 1
         self._step_starts.append(self.now())
 
     def reopen_step(self) -> None:
-        self.step -= 1
+        self.step, self.turn = self.step - 1, self.turn - 1
         self._step_starts.pop()
 
     def steps_since(self, time: int) -> int:

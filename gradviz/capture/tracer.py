@@ -30,6 +30,7 @@ from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import (
     BackwardCheck,
     DamageWatch,
+    Derivatives,
     ForwardCheck,
     ParameterCheck,
     Taints,
@@ -79,10 +80,10 @@ class Tracer:
         writes = WriteLog(clock, values)
         namer = Namer(codes, values, modules, optimizers)
 
-        taints = Taints()
+        taints, derivatives = Taints(), Derivatives(clock, log)
         forward = ForwardCheck(clock, schedule, values, readings, taints)
         transforms = TransformWatch(clock, outlet, sites, values, taints, forward)
-        backward = BackwardCheck(values, readings, taints, transforms)
+        backward = BackwardCheck(values, readings, taints, transforms, derivatives)
         damage = DamageWatch(clock, outlet, values, modules, readings, taints, namer)
         parameters = ParameterCheck(clock, values, optimizers, readings, taints, damage)
 
@@ -95,9 +96,9 @@ class Tracer:
         gradients = Gradients(clock, outlet, readings, summaries)
         by_hand = ByHand(clock, outlet, values, log, gradients, summaries)
         keepers = [each.end_round for each in (writes, taints, transforms, mutations)]
-        rounds = Rounds(clock, schedule, outlet, log, values, keepers, summaries, graphs)
+        rounds = Rounds(clock, schedule, outlet, log, values, keepers, summaries, graphs, sites, optimizers)
         steps = StepWatch(
-            clock, schedule, outlet, values.leaves, optimizers, writes, namer, parameters, gradients,
+            clock, schedule, outlet, values.leaves, log, optimizers, writes, namer, parameters, gradients,
             summaries, rounds,
         )  # fmt: skip
 
@@ -115,7 +116,7 @@ class Tracer:
             clock, schedule, sites, values, log, namer, forward, losses, mutations, failures, rounds
         )
         mode = Mode(guard, clock, schedule, outlet, calls, transforms)
-        inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules))
+        inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
@@ -142,7 +143,7 @@ class Tracer:
 
     @property
     def counts(self) -> Counts:
-        return Counts(self._clock.step, self._values.made, self._passes.calls, self._engine.unseen_calls)
+        return Counts(self._rounds.steps, self._values.made, self._passes.calls, self._engine.unseen_calls)
 
     @property
     def leaves(self) -> list[Leaf]:

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
-from gradviz.analysis import naming
+from gradviz.analysis import naming, settings
 from gradviz.analysis.rewrites.offer import guarded
 from gradviz.model.facts import Fact
 from gradviz.model.findings import MAX_NAMES, MAX_RELATED, Finding, Severity
 from gradviz.model.places import Fix, Related
+from gradviz.model.records import Value
 from gradviz.model.steps import Detail
 from gradviz.report import Evidence, Report
 from gradviz.source.names import shorten
@@ -79,12 +80,13 @@ class Rule(ABC):
         **rest: Any,
     ) -> Finding:
         """A finding of this kind, without the blanks and repeats in its lists, and within their limits."""
+        related = [*related, *(settings.behind(culprit) if isinstance(culprit, Value) else ())]
         return Finding(
             id="",
             kind=self.kind,
             severity=severity,
             title=title,
-            culprit=naming.place_of(culprit),
+            culprit=naming.shown(culprit),
             names=distinct_names(names),
             related=tuple(dict.fromkeys(filter(None, related)))[:MAX_RELATED],
             notes=tuple(dict.fromkeys(filter(None, notes))),

@@ -17,10 +17,11 @@ from gradviz.model.findings import Finding
 from gradviz.model.places import Fix, Related
 from gradviz.model.records import Site, Value
 from gradviz.report import raised
-from gradviz.source import edits, names
+from gradviz.source import edits, names, packages
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, following, keyword, parts
 
+_PASS_A_COPY = "the library writes to what it is given, so pass it a `.clone()` of {name}"
 _ABOUT_WRITING = ("in-place", "inplace", "out=", "single memory location", "cannot resize variables")
 _COPY = "compute a new tensor in place of the write, or `clone()` first; gradients then flow through it"
 
@@ -83,7 +84,7 @@ class IllegalInplace(Rule):
         write, base = (failure.last_write and failure.last_write.result) or failure.call, failure.base
         written = names.written(write.site) if failure.writes else None
         name, base_name = written.text if written else naming.text_of(target), base and naming.name_of(base)
-        objection, culprit, shown = _objection(failure), naming.place_of(write), words.code(name)
+        objection, culprit, shown = _objection(failure), naming.shown(write), words.code(name)
         leaf = f"{'a view of ' if 'a view of' in failure.error else ''}a leaf that requires grad"
         if base_name and base_name != name:
             leaf = f"a view of the leaf {words.code(base_name)}"
@@ -96,18 +97,19 @@ class IllegalInplace(Rule):
             if failure.writes
             else naming.mention(failure.call, "used", "fails when the view is next used")
         )
+        is_foreign = failure.writes and packages.is_beneath(write.site) and not lineage.is_parameter(target)
         what = objection.why.format(name=shown, leaf=leaf)
         hiding = "writing through `.data` would hide the write from autograd, and with it any wrong gradient"
         return self.finding(
             "error",
-            f"{naming.quoted_call(write.site, write.op.name)} writes in place to {what}",
+            f"{naming.quoted(write)} writes in place to {what}",
             culprit,
             label="written here",
             step=failure.call.step,
             names=[name, base_name, naming.name_of(target), *target.names, *(base.names if base else ())],
             related=[*(each for each in made if each and each.line != culprit.line), used],
             notes=[hiding] if failure.is_leaf else [],
-            help=[objection.advice.format(name=shown)],
+            help=[(_PASS_A_COPY if is_foreign else objection.advice).format(name=shown)],
             fixes=partial(_fixes, objection, write, base or target),
             **Drawing(None, [write, target, base]).showing([write], [base, target, write]),
         )

@@ -13,7 +13,7 @@ from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Write
 from gradviz.report import Symptom, raised
-from gradviz.source import places
+from gradviz.source import packages, places
 from gradviz.source.names import last_word
 from gradviz.source.search import receiver
 from gradviz.source.syntax import Span
@@ -67,7 +67,11 @@ class InplaceModified(Rule):
         backward, node, saved, write, carried = conflict
         through = write and timelines.written_name(write)
         own = saved_value(saved, node.value) or (write and write.target)
-        origin = own and naming.name_of(lineage.first_state(own))
+        first = own and lineage.first_state(own)
+        is_foreign = (
+            first and write and packages.is_beneath(first.site) and not packages.is_beneath(write.site)
+        )
+        origin = naming.name_of(first) if first and not (is_foreign and through) else None
         name = saved_name(saved, node.value) or origin or through
         tensor = words.code(name) if name else f"a tensor of shape {words.shape(saved.shape or ())}"
         saver = lineage.traced(node.value)
@@ -82,7 +86,9 @@ class InplaceModified(Rule):
             culprit = carried[0].place if carried else saver or backward.site
             label = f"its graph needs version {saved.expected}; the tensor is now at version {saved.version}"
         else:
-            writer = naming.quoted_call(write.site, write.op.name)
+            writer = (
+                naming.quoted(write.result) if write.result else naming.quoted_call(write.site, write.op.name)
+            )
             stepped = write.optimizer is not None or (carried and saved.leaf is not None)
             still = _STILL_NEEDED if stepped else "after it was saved for backward"
             title = f"{writer} changed {tensor} {still}"

@@ -62,6 +62,7 @@ class EarlierPass(Struct, frozen=True):
     retained: bool
     accumulates: bool
     numbers: Container[int]
+    turn: int = 0
 
 
 @final
@@ -76,11 +77,13 @@ class BackwardPass(Struct, eq=False, kw_only=True):
     older than the trace. A pass that was not `observed` is pieced together afterwards: there those
     nodes are older than the failing step, and `recurring` values are made anew in every step.
 
+    Two passes have the same `turn` if no optimizer's update lies between them.
     From `Detail.GRAPH` on, it `may_be_tapped` if hooks or `retain_grad` can pass its gradients out.
     """
 
     site: Site
     step: int
+    turn: int = 0
     roots: tuple[Value, ...]
     accumulates: bool
     retained: bool
@@ -104,12 +107,22 @@ class BackwardPass(Struct, eq=False, kw_only=True):
 
 
 @final
+class Precision(Struct, frozen=True):
+    """A parameter narrower than float32: the `gap` between neighbouring numbers at its typical `size`."""
+
+    dtype: str
+    size: float
+    gap: float
+
+
+@final
 class LeafUpdate(Struct):
     """What one update did with one leaf.
 
     `reused_from` is the step that had already used this gradient, and `lost_at` the place that
     cleared a gradient which nothing had used. `by_hand` means that `.grad` was assigned.
-    `changed` and `ratio` are None unless sampled.
+    `changed`, `ratio` and the learning `rate` are None unless sampled. A narrow leaf that did not change
+    has its `precision`.
     """
 
     leaf: Leaf
@@ -119,6 +132,9 @@ class LeafUpdate(Struct):
     by_hand: bool = False
     changed: bool | None = None
     ratio: float | None = None
+    rate: float | None = None
+    precision: Precision | None = None
+    is_frozen: bool = False
 
 
 @final
@@ -126,12 +142,14 @@ class Update(Struct, eq=False):
     """An optimizer step, or with no `optimizer` a hand-written update of one leaf.
 
     A step that only applied the gradients of passes too uneventful to report is not reported either.
+    One that found no gradient at all has the `latest` calls before it.
     """
 
     site: Site
     step: int
     optimizer: OptimizerRecord | None
     leaves: list[LeafUpdate]
+    latest: list[Value] = []
 
 
 @final
@@ -177,7 +195,10 @@ class Alignment:
 @final
 @dataclass(slots=True, eq=False)
 class LossCall:
-    """A call of one of torch's losses. `used_by` is the backward pass that followed, if any."""
+    """A call of one of torch's losses. `used_by` is the backward pass that followed, if any.
+
+    `ignored_label` is set if every label is the one that the loss ignores.
+    """
 
     value: Value
     prediction: Distribution
@@ -185,6 +206,7 @@ class LossCall:
     class_axis: int
     reduction: str
     log_target: bool = False
+    ignored_label: int | None = None
     alignment: Alignment | None = None
     used_by: BackwardPass | None = None
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 Safety = Literal["safe", "changes-gradients", "advice"]
 
@@ -15,12 +15,25 @@ class LibraryFrame(Struct, frozen=True):
     function: str
 
 
+class PackageLine(Struct, frozen=True, kw_only=True):
+    """The span in an installed package, other than torch, at which a call was made."""
+
+    package: str
+    version: str | None = None
+    file: str
+    line: int | None = None
+    function: str
+    source: str = ""
+    column: int | None = None
+    end_column: int | None = None
+
+
 class Place(Struct, frozen=True, kw_only=True):
     """A span on one line of the user's own code.
 
     `file` is null in a notebook cell. `line` counts from 1 as the editor shows it. `source` is
     that whole line, and `column` and `end_column` index its Unicode code points from 0.
-    `library` is innermost last.
+    `library` is innermost last. A finding's places say where `inside` a package the call was made, if it was.
     """
 
     file: str | None = None
@@ -33,6 +46,7 @@ class Place(Struct, frozen=True, kw_only=True):
     function: str | None = None
     module: str | None = None
     library: tuple[LibraryFrame, ...] = ()
+    inside: PackageLine | UnsetType = UNSET
 
 
 class Related(Place, frozen=True, kw_only=True):

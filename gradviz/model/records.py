@@ -102,7 +102,8 @@ class Leaf:
     `unregistered` is the attribute that hides it from its model's `parameters()`, if one does.
     `site` is where it was made or first seen. `gradient_read` means by the user's own code.
     `rewritten` is set once something other than its own gradient has written to it;
-    `written_in` is the last step in which anything but an update did.
+    `written_in` is the last step in which anything but an update did. `frozen_at` is where it
+    last stopped requiring grad.
     """
 
     is_parameter: bool
@@ -117,6 +118,8 @@ class Leaf:
     rewritten: bool = False
     written_in: int = -1
     gradient_read: bool = False
+    is_buffer: bool = False
+    frozen_at: Site | None = None
     alive: Callable[[], object] = lambda: None
 
 
@@ -140,6 +143,7 @@ class Value(Struct, eq=False):
     its first use and `index` its position among the arguments there. `total` is the sum of its
     elements, where that was checked; between sampled passes it may be just `FINITE`. `evaluated`
     means by a module in eval mode. `ref` is a weak reference, for capture alone to follow.
+    `variables` are the expressions that were seen to reach the live tensor, if anyone looked.
 
     `inputs` exist before the record does and can only be dropped, so no record is its own ancestor.
     """
@@ -163,6 +167,7 @@ class Value(Struct, eq=False):
     leaf: Leaf | None = None
     names: tuple[str, ...] = ()
     holdings: tuple[Holding, ...] = ()
+    variables: tuple[str, ...] = ()
     evaluated: bool = False
     no_grad: bool = False
     unversioned: bool = False
@@ -209,6 +214,7 @@ class Taint:
     backward node. With no `parent` they were born here: `written_out` if the user spelled the
     constant, `exact` unless unchecked nodes lie before, and by `inner` inside a composite call.
     `healed_by` is a call that got rid of them, and `masked_by` one that left this result unused.
+    `is_second` means that the node is part of the call's first derivative, and so gave its second.
     """
 
     value: Value
@@ -227,6 +233,7 @@ class Taint:
     masked_by: Value | None = None
     depth: int = 0
     reported: bool = False
+    is_second: bool = False
 
     def trail(self) -> list[Taint]:
         """The stops from the birth to this one."""

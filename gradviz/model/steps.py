@@ -62,7 +62,8 @@ class Stepping(Struct, frozen=True):
 class StepSummary(Struct, frozen=True):
     """What one step did with gradients, in order. Of a very long step, the first events are `omitted`.
 
-    A step ends with an optimizer's update or, with no optimizer, when the next backward begins.
+    A step ends with an optimizer's update, or that of the last of several that take turns. With no optimizer,
+    it ends when the next backward begins.
     """
 
     step: int

@@ -8,15 +8,18 @@ from typing import Literal, NamedTuple
 from gradviz.model.findings import Finding
 from gradviz.model.places import Edit, Fix, Place
 from gradviz.render.characters import clip, columns, visible, wrap
-from gradviz.render.summary import context, document, location
+from gradviz.render.summary import context, document, location, package_location
 
 Style = Literal["plain", "faint", "culprit", "related", "added", "removed"]
 Row = list[tuple[Style, str]]
 
 _BEFORE_THE_CULPRIT = frozenset({"created", "saved"})
+_MERE_STEPS = frozenset({"backward", "freed", "step", "left"})
+"""How a library gets from these lines to torch tells nothing."""
 _WIDEST_GUTTER = 28
 _NARROWEST_LABEL = 32
 _LEAD_IN = 16
+_INSIDE = "    "
 
 
 class _Mark(NamedTuple):
@@ -77,8 +80,18 @@ def _line_rows(marks: list[_Mark], width: int) -> Iterator[Row]:
             if text != shown:
                 yield [("plain", shown := text)]
             yield from _mark_rows(sharing, offset, length, width)
-    for detail in dict.fromkeys(filter(None, (context(mark.place) for mark in marks))):
+    for detail in dict.fromkeys(filter(None, (context(m.place) for m in marks if m.role not in _MERE_STEPS))):
         yield from _rows("faint", wrap(detail, width))
+    seen = set()
+    for mark in sorted(marks, key=lambda mark: mark.style != "culprit"):
+        if (line := mark.place.inside) and line not in seen:
+            seen.add(line)
+            place = Place(source=line.source, column=line.column, end_column=line.end_column)
+            yield from _rows("faint", wrap(package_location(line) + ":", width))
+            for row in _line_rows(
+                [_Mark(place, mark.label if len(seen) > 1 else "", None, mark.style)], width - len(_INSIDE)
+            ):
+                yield [("plain", _INSIDE), *row]
 
 
 def _span(place: Place) -> tuple[int, int]:

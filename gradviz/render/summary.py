@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from gradviz.model.findings import Finding
-from gradviz.model.places import Edit, Place, Safety
+from gradviz.model.places import Edit, PackageLine, Place, Safety
 from gradviz.model.trace import TraceData
 
 SAFETY: dict[Safety, str] = {"safe": "safe", "changes-gradients": "changes gradients", "advice": "advice"}
@@ -110,11 +110,16 @@ def context(place: Place) -> str:
     """The module and the library frame that the user's line led into, if any."""
     parts = [f"in `{place.module}`"] if place.module else []
     # One frame outside any module is only the function that the line visibly calls.
-    if len(place.library) > (0 if place.module else 1):
+    if not place.inside and len(place.library) > (0 if place.module else 1):
         frame = place.library[-1]
         line = "" if frame.line is None else f":{frame.line}"
         parts.append(f"inside `{frame.function}` ({frame.file}{line})")
     return ", ".join(parts)
+
+
+def package_location(line: PackageLine) -> str:
+    release = " ".join(filter(None, [line.package, line.version]))
+    return f"inside `{line.function}` ({release}, {line.file}{'' if line.line is None else f':{line.line}'})"
 
 
 def _reservation(trace: TraceData) -> str:

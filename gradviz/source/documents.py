@@ -27,6 +27,13 @@ def is_library(filename: str) -> bool:
     )
 
 
+def installed_as(filename: str) -> tuple[str, ...]:
+    """A path's parts below the folder of installed packages, if it is in one."""
+    parts = Path(filename).parts
+    roots = [index for index, part in enumerate(parts) if part in _PACKAGE_FOLDERS]
+    return parts[roots[-1] + 1 :] if roots else ()
+
+
 def read(filename: str) -> Document:
     """The source behind a code object's filename, as it stands now. It is empty if there is none."""
     if cell := cells.compiled_as(filename):

@@ -9,12 +9,20 @@ from gradviz.model.records import Document, Site
 from gradviz.source.syntax import Function, Span, innermost, span_of, statements
 
 MAX_NAME_LENGTH = 48
+_PATH = re.compile(r"[\w.\[\]]+")
 _STORING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "push"}
 _NAMESPACES = {"torch", "F", "nn", "functional", "linalg", "special", "init", "fft", "utils", "autograd"}
 
 
 def shorten(text: str) -> str:
-    return text if len(text) <= MAX_NAME_LENGTH else text[: MAX_NAME_LENGTH - 1] + "…"
+    """A long path keeps its root and its end, since paths into one model begin alike."""
+    if len(text) <= MAX_NAME_LENGTH:
+        return text
+    root, *rest = text.split(".")
+    ends = (
+        f"{root}.….{'.'.join(rest[skipped:])}" for skipped in range(1, len(rest)) if _PATH.fullmatch(text)
+    )
+    return next((end for end in ends if len(end) <= MAX_NAME_LENGTH), text[: MAX_NAME_LENGTH - 1] + "…")
 
 
 def abbreviate(span: Span) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gradviz.model.places import LibraryFrame, Place
 from gradviz.model.records import Document, Frame, Site
-from gradviz.source.documents import shown_line, shown_text
+from gradviz.source.documents import installed_as, shown_line, shown_text
 from gradviz.source.syntax import Span, position, span_of
 
 MAX_LIBRARY_FRAMES = 4
@@ -67,7 +67,5 @@ def describe(place: Place, seen_from: Place | None = None) -> str:
 
 
 def _library_frame(frame: Frame) -> LibraryFrame:
-    parts = Path(frame.code.co_filename).parts
-    roots = [index for index, part in enumerate(parts) if part.endswith("-packages")]
-    file = "/".join(parts[roots[-1] + 1 :] if roots else parts[-2:])
+    file = "/".join(installed_as(frame.code.co_filename) or Path(frame.code.co_filename).parts[-2:])
     return LibraryFrame(file, position(frame)[0], frame.code.co_qualname)

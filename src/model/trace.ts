@@ -71,15 +71,15 @@ export interface Finding {
   rank: number | null;
   ranks: number[];
   received_by: number[];
-  may_be_received: boolean;
-  unexplained_error: string;
+  may_be_received?: boolean;
+  unexplained_error?: string;
 }
 /**
  * A span on one line of the user's own code.
  *
  * `file` is null in a notebook cell. `line` counts from 1 as the editor shows it. `source` is
  * that whole line, and `column` and `end_column` index its Unicode code points from 0.
- * `library` is innermost last.
+ * `library` is innermost last. A finding's places say where `inside` a package the call was made, if it was.
  */
 export interface Place {
   file: string | null;
@@ -92,6 +92,7 @@ export interface Place {
   function: string | null;
   module: string | null;
   library: LibraryFrame[];
+  inside?: PackageLine;
 }
 /**
  * A frame of library code that ran beneath the user's line.
@@ -100,6 +101,19 @@ export interface LibraryFrame {
   file: string;
   line: number | null;
   function: string;
+}
+/**
+ * The span in an installed package, other than torch, at which a call was made.
+ */
+export interface PackageLine {
+  package: string;
+  version: string | null;
+  file: string;
+  line: number | null;
+  function: string;
+  source: string;
+  column: number | null;
+  end_column: number | null;
 }
 /**
  * A place that plays a part in a finding, such as "saved", "carried", "freed" or "backward".
@@ -115,6 +129,7 @@ export interface Related {
   function: string | null;
   module: string | null;
   library: LibraryFrame[];
+  inside?: PackageLine;
   role: string;
   label: string;
 }

@@ -35,6 +35,19 @@ EDITED = {
             opt.zero_grad(set_to_none=False)  # culprit
             error(2 * x).backward()
             opt.step()""",
+    "an inner loop": """
+        for i in range(20):
+            for part in (x, 2 * x):
+                opt.zero_grad()  # culprit
+                error(part).backward()
+            opt.step()""",
+    "clipping after every pass": """
+        for i in range(40):
+            opt.zero_grad()  # culprit
+            error().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            if i % 2:
+                opt.step()""",
     "a scaler": """
         scaler = torch.amp.GradScaler("cpu")
         for i in range(100):
@@ -77,6 +90,16 @@ ADVISED = {
             if i % 2:
                 first.step()
                 second.step()""",
+    "another loss after the step": """
+        first, second = (torch.optim.SGD(part.parameters(), lr=0.01) for part in model)
+        for i in range(40):
+            second.zero_grad()  # culprit
+            F.mse_loss(head(body(x).detach()), -y).backward()
+            if i % 2:
+                second.step()
+                first.zero_grad()
+                error().backward()
+                first.step()""",
     "a second step for the remainder": """
         for epoch in range(4):
             for i in range(5):
@@ -180,6 +203,13 @@ HEALTHY = {
                 if i % 2:
                     opt.step()
                     opt.zero_grad()""",
+    "one layer's gradient is logged": """
+        for i in range(20):
+            for part in (x, 2 * x):
+                opt.zero_grad(set_to_none=False)
+                error(part).backward()
+                kept = head.weight.grad.numpy().copy()
+            opt.step()""",
     "a closure": """
         opt = torch.optim.LBFGS(model.parameters(), max_iter=3)
         def closure():
@@ -231,3 +261,15 @@ def test_each_of_two_optimizers_is_told_until_both_are_mended(tmp_path):
         code = apply(findings[0].fixes[0], code)
         findings = run(code, tmp_path).alarms
     assert findings == []
+
+
+def test_an_edit_adds_no_second_clearing(tmp_path):
+    loop = """
+        for i in range(40):
+            opt.zero_grad()
+            error().backward()
+            if i % 2:
+                opt.step()
+                opt.zero_grad()"""
+    code, (finding,) = findings_of(loop, tmp_path)
+    assert apply(finding.fixes[0], code).count("zero_grad") == 1

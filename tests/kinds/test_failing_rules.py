@@ -7,7 +7,8 @@ from gradviz.analysis.history import HistoryKeeper
 from gradviz.analysis.overview import Overview
 from gradviz.analysis.rewrites.offer import FAILED, offers
 from gradviz.diagnosis import Diagnosis
-from gradviz.kinds import KINDS, stale_gradient
+from gradviz.kinds import KINDS
+from gradviz.kinds.stale_gradient import fixes
 from gradviz.model.facts import End
 from gradviz.model.places import Fix
 from gradviz.model.steps import Detail, StepSummary
@@ -57,7 +58,7 @@ def test_a_fault_in_a_picture_costs_only_that(owner, method, tmp_path, monkeypat
 
 
 def test_a_fault_in_choosing_fixes_costs_only_the_fixes(tmp_path, monkeypatch):
-    monkeypatch.setattr(stale_gradient, "_fixes", raising(KeyError))
+    monkeypatch.setattr(fixes, "for_reuse", raising(KeyError))
     data, kinds = traced(tmp_path)
     assert (kinds, data["failed_rules"]) == (BOTH, [])
     assert [fix["title"] for fix in data["findings"][1]["fixes"]] == [FAILED]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gradviz.kinds.stale_gradient import StaleGradient
+from gradviz.kinds.stale_gradient.rule import StaleGradient
 from gradviz.model.records import Frame
 from gradviz.source import flow, names, places, search
 from gradviz.source.edits import Patch

@@ -17,7 +17,17 @@ const finding = {
   kind: NAME,
   severity: 'error',
   title: `\`${NAME}\` broke`,
-  culprit: place,
+  culprit: {
+    ...place,
+    inside: {
+      package: NAME,
+      version: '1.2',
+      file: NAME,
+      line: 7,
+      function: 'f',
+      source: `${SOURCE}!`,
+    },
+  },
   notes: [SOURCE],
   graph: { ...graph, edges: [edge(0, 1, { carrier: NAME })], places: [place] },
   timelines: [
@@ -34,6 +44,9 @@ test('markup, quotes, DOT syntax and non-ASCII text show literally in every view
   const workbench = await openPage(page, trace);
   await expect(workbench.getByRole('article')).toContainText(`${NAME} broke`);
   await expect(workbench.getByRole('article')).toContainText(SOURCE);
+  await expect(workbench.getByRole('article')).toContainText(
+    `Inside ${NAME} 1.2, f${SOURCE}!${NAME}, line 7`,
+  );
   await expect(
     (await graphIn(workbench)).locator('text').getByText(NAME, { exact: true }),
   ).toHaveCount(2);

@@ -6,7 +6,7 @@ from gradviz.analysis import naming
 from gradviz.analysis.constructions import constructions
 from gradviz.analysis.rewrites.offer import need, require
 from gradviz.model.records import Site, Value
-from gradviz.source import flow, names
+from gradviz.source import flow, names, packages
 from gradviz.source.edits import NoEdit
 from gradviz.source.search import called, calls_in, following, index_of
 from gradviz.source.syntax import Span, innermost, span_of
@@ -19,11 +19,12 @@ def call_at(site: Site) -> Span:
 
 def own_call(value: Value) -> Span:
     """The expression for a call that the user made directly, and not through a layer."""
-    require(not naming.in_library_module(value))
+    require(not naming.in_library_module(value) and not packages.is_beneath(value.site))
     return call_at(value.site)
 
 
 def operand(value: Value, position: int) -> Span:
+    require(not packages.is_beneath(value.site))
     return need(names.argument(value.site, position))
 
 
@@ -83,6 +84,7 @@ def torch_name(site: Site) -> str:
 
 def layer_constructions(value: Value) -> list[Span]:
     """Where the layer that made a call was built; all of its class if its name does not tell."""
+    require(not packages.is_beneath(value.site))
     module = need(value.module)
     calls = constructions(module.kind, value.site)
     named = [call for call in calls if names.stored_as(module.name or "", call.statement)]
@@ -92,4 +94,4 @@ def layer_constructions(value: Value) -> list[Span]:
 
 def definitions(value: Value) -> list[Span]:
     """The calls that decide what an operation does: its layer's construction, or the call itself."""
-    return layer_constructions(value) if naming.in_library_module(value) else [call_at(value.site)]
+    return layer_constructions(value) if naming.in_library_module(value) else [own_call(value)]

@@ -75,6 +75,7 @@ def _starts_as_tensor(backward: BackwardPass, found: list[Carrier]) -> bool:
 
 
 def _train_across(backward: BackwardPass, found: list[Carrier]) -> Fix:
+    require(all(each.site.is_like(backward.site) for each in backward.earlier if each.accumulates))
     statement, lines = _detaching(backward, found)
     call, step, loop = call_at(backward.site), need(step_after(statement)), need(statement.loop)
     require(call.statement == statement and called(call) == "backward" and statement.parent == loop)

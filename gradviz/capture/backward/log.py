@@ -42,6 +42,7 @@ class PassLog:
         return BackwardPass(
             site=site,
             step=clock.step,
+            turn=clock.turn,
             roots=roots,
             accumulates=accumulates,
             retained=retained,

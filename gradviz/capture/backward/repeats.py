@@ -85,7 +85,7 @@ class Repeats:
         if self._writes.last_unversioned_clock > oldest:
             return None
         self._passes.before_pass(leaves)
-        return Repeat(root, leaves, EarlierPass(site, clock.step, made.stop, False, True, times))
+        return Repeat(root, leaves, EarlierPass(site, clock.step, made.stop, False, True, times, clock.turn))
 
     def _learn_wiring(self, walk: Walk, leaves: dict[Leaf, Tensor], made: range) -> set[int]:
         """If the round made no other nodes than these, its wiring now stands for the graph."""

@@ -64,7 +64,9 @@ class Running:
     @property
     def memory(self) -> EarlierPass:
         fact, times = self.fact, frozenset(self.graph.walk.times.values())
-        return EarlierPass(fact.site, fact.step, self.began, fact.retained, fact.accumulates, times)
+        return EarlierPass(
+            fact.site, fact.step, self.began, fact.retained, fact.accumulates, times, fact.turn
+        )
 
     def fill_in_flow(self, succeeded: bool) -> None:
         """Notes which nodes ran, and the norms of what they passed on."""

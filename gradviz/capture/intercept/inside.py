@@ -21,7 +21,7 @@ from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.compat.hooks import StandIn, is_users_own
 from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.intercept.guard import Guard
-from gradviz.capture.nonfinite import BackwardCheck
+from gradviz.capture.nonfinite import BackwardCheck, Derivatives
 from gradviz.capture.probes import Taps
 from gradviz.capture.record import Node, Values, Walk
 from gradviz.capture.steps import ByHand
@@ -50,6 +50,7 @@ class Inside:
     _check: BackwardCheck
     _by_hand: ByHand
     _taps: Taps
+    _derivatives: Derivatives
 
     def __post_init__(self) -> None:
         self._on_nodes: WeakValueDictionary[tuple[int, int], Hooks] = WeakValueDictionary()
@@ -69,6 +70,9 @@ class Inside:
         walk, after_node = running.graph.walk, running.flow.watch.after_node
         for node in watched:
             handles.append(node.register_hook(partial(self._guard.run, after_node, node)))
+        if running.request.creates_graph and not self._values.saw_device:
+            for handle in self._derivatives.watch(walk):
+                handles.append(handle)
         custom = [
             node for node in walk.risky if isinstance(node, api.CustomNode) and not api.is_compiled(node)
         ]

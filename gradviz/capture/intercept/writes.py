@@ -156,6 +156,8 @@ class Writes:
 
     def _requires_grad_set(self, op: Operator, call: Call, old: Value, old_storage: int) -> None:
         if (tensor := call.args[0]).requires_grad != old.requires_grad:
+            if old.leaf is not None:
+                old.leaf.frozen_at = self._sites.current()[0]
             # Freezing a parameter cuts nothing: there is no graph behind it.
             inputs = () if isinstance(tensor, Parameter) or old.leaf else (old,)
             value = self._values.add(op, self._sites.current(), inputs, tensor, old.taint)

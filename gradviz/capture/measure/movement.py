@@ -1,10 +1,12 @@
 """Measures how far an optimizer step moves each parameter, judging by a sample of its elements."""
 
-from torch import Tensor
+import math
+
+from torch import Tensor, finfo
 
 from gradviz.capture.measure import layout, numbers
 from gradviz.capture.measure.numbers import Numbers
-from gradviz.model.facts import LeafUpdate
+from gradviz.model.facts import LeafUpdate, Precision
 from gradviz.model.records import Leaf
 
 SAMPLE_SIZE = 1024
@@ -34,16 +36,22 @@ def note(
     for (leaf, tensor), total in zip(members.items(), totals, strict=True):
         (before, old_total), after = start[leaf], _sample(tensor)
         if before is not None and after is not None and before.shape == after.shape:
-            compared.append((uses[leaf], tensor, None if old_total is None else total != old_total))
+            compared.append(
+                (uses[leaf], tensor, None if old_total is None else total != old_total, before.numel())
+            )
             samples += after.sub_(before), before
     norms = numbers.norms(samples)
-    for (use, tensor, total_moved), moved, size in zip(compared, norms[::2], norms[1::2], strict=True):
+    for (use, tensor, total_moved, count), moved, size in zip(compared, norms[::2], norms[1::2], strict=True):
         use.changed = moved != 0 or total_moved
         use.ratio = moved / size if moved is not None and size else None
         if use.changed is False and tensor.numel() >= 2 * SAMPLE_SIZE and tensor.grad is not None:
             seen = _sample(tensor.grad)
             if seen is None or not numbers.norms([seen])[0]:
                 use.changed = None  # the sample missed the active rows
+        if use.changed is False and tensor.dtype not in layout.WIDE and size and math.isfinite(size):
+            typical = size / math.sqrt(count)
+            gap = finfo(tensor.dtype).eps * 2 ** math.floor(math.log2(typical * 1.001))
+            use.precision = Precision(layout.dtype_name(tensor.dtype), typical, gap)
 
 
 def _sample(tensor: Tensor) -> Tensor | None:

@@ -100,12 +100,16 @@ class Namer:
                 self._enrol(found.item, found.path)
         for found in loose:
             self._name(found.item, found.path, found.hidden_by)
+            if (value := self._values.known(found.item)) and found.path not in value.variables:
+                value.variables = (*value.variables, found.path)[-MAX_NAMES:]
         for module, record in sorted(self._modules.alive(), key=lambda pair: not pair[1].training):
             if record.name is None:
                 self._name_members(module, record.kind, None)
 
     def _name_members(self, module: torch.nn.Module, path: str, hidden_by: str | None) -> None:
         record, (parameters, buffers) = self._modules.record_of(module), api.own_tensors(module)
+        for buffer in buffers.values():
+            self._values.leaves.note_buffer(buffer)
         for name, tensor in (parameters | buffers).items():
             if not is_lazy(tensor):
                 self._name(tensor, f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", hidden_by)
@@ -127,7 +131,9 @@ class Namer:
 
     def _enrol(self, optimizer: torch.optim.Optimizer, path: str) -> None:
         record = self._optimizers.with_settings(optimizer)
-        record.name = record.name or path
+        for each in self._optimizers.sharing_groups(optimizer):
+            if each.name is None or ("._" in each.name and "._" not in path):
+                each.name = path
         record.documents = self._codes.documents
         for leaf in self._values.leaves.leaves_of(parameters_in(groups_of(optimizer))):
             if leaf.optimizer is None or not leaf.optimizer.steps:

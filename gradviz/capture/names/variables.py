@@ -97,12 +97,11 @@ def _within(start: Found, seen: set[int]) -> Iterator[Found]:
             if issubclass(kind, Tensor):
                 _ = found.item.requires_grad, found.item.is_leaf, found.item.dtype  # a subclass may raise
                 yield found
+            elif issubclass(kind, torch.optim.Optimizer):
+                yield found
             elif kind not in _SCALARS and id(found.item) not in seen and depth < MAX_DEPTH:
                 seen.add(id(found.item))
                 is_module = issubclass(kind, torch.nn.Module)
-                if issubclass(kind, torch.optim.Optimizer):
-                    yield found
-                    continue
                 pending += [(child, depth + (not is_module)) for child in _children(found)][::-1]
                 if is_module:
                     yield found

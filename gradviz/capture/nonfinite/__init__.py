@@ -2,6 +2,7 @@
 
 from gradviz.capture.nonfinite.backward import BackwardCheck, Flow
 from gradviz.capture.nonfinite.damage import DamageWatch
+from gradviz.capture.nonfinite.derivatives import Derivatives
 from gradviz.capture.nonfinite.forward import ForwardCheck
 from gradviz.capture.nonfinite.parameters import ParameterCheck
 from gradviz.capture.nonfinite.taints import Taints

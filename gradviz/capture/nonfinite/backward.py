@@ -10,6 +10,7 @@ from gradviz import operators
 from gradviz.capture.measure import elements, numbers
 from gradviz.capture.measure.numbers import Numbers
 from gradviz.capture.measure.readings import Readings
+from gradviz.capture.nonfinite.derivatives import Derivatives
 from gradviz.capture.nonfinite.gradients import GradientWatch
 from gradviz.capture.nonfinite.taints import Taints, inherited_taint, is_mask
 from gradviz.capture.nonfinite.transforms import TransformWatch
@@ -47,6 +48,7 @@ class BackwardCheck:
     _readings: Readings
     _taints: Taints
     _transforms: TransformWatch
+    _derivatives: Derivatives
 
     def begin(self, fact: BackwardPass, graph: PassGraph) -> Flow:
         return Flow(
@@ -76,7 +78,7 @@ class BackwardCheck:
             unseen = own in entries and (self._transforms.call_behind(own.number) or entries[own])
             return unseen or _value_of(own, flow.fact)
 
-        if found := flow.watch.trace(value_of, start):
+        if found := flow.watch.trace(value_of, self._derivatives.call_behind, start):
             self._taints.note_seen()
         return found
 

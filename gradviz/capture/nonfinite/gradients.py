@@ -133,8 +133,16 @@ class GradientWatch:
             return True
         return bool(self.sent) and any(numbers.is_bad(each) for row in self.sent.values() for each in row)
 
-    def trace(self, value_of: Callable[[Node], Value], start: Taint | None) -> dict[Node, Taint]:
-        """The taint of the gradient that arrived at each node. Unhooked nodes are taken to pass it on."""
+    def trace(
+        self,
+        value_of: Callable[[Node], Value],
+        differentiated: Callable[[int], Value | None],
+        start: Taint | None,
+    ) -> dict[Node, Taint]:
+        """The taint of the gradient that arrived at each node. Unhooked nodes are taken to pass it on.
+
+        For the time of a node that is itself part of a derivative, `differentiated` gives the forward call.
+        """
         arriving: dict[Node, Taint] = {}
         hooked = self._after_hooks()
         for node in self._walk.in_running_order():
@@ -148,6 +156,9 @@ class GradientWatch:
                 ]
             if children:
                 taint = self._taint(node, value_of(node), parent or start)
+                is_birth = taint.parent is None and taint is not (parent or start)
+                if is_birth and (forward := differentiated(self._walk.times[node])):
+                    taint.value, taint.is_second = forward, True
                 for child in children:
                     arriving.setdefault(child, taint)
         return {node: taint for node, taint in (arriving | hooked).items() if taint is not None}

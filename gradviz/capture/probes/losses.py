@@ -35,7 +35,7 @@ class LossWatch:
 
     def note(self, value: Value, call: Call) -> None:
         """Losses that pile up with no backward are a reason to count the graphs that are kept."""
-        is_news = value.taint is not None and not value.taint.reported
+        is_news = (value.taint is not None and not value.taint.reported) or value.total == 0
         if self._schedule.measures_loss(value.site) or is_news or value.op.has(Trait.ALIGNING_LOSS):
             self._measure(value, call)
         if value.requires_grad:
@@ -59,6 +59,8 @@ class LossWatch:
             value, prediction, self._distribution(target, value, with_axes), class_axis, reduction
         )
         loss.log_target = bool(given.get("log_target"))
+        if (labels := loss.target) and labels.low == labels.high == given.get("ignore_index"):
+            loss.ignored_label = int(labels.low)
         loss.alignment = _alignment(given) if is_ctc else None
         self.waiting.append(loss)
 

@@ -16,6 +16,7 @@ class Leaves:
     def __init__(self, order: Callable[[], int]) -> None:
         self._order = order
         self._by_id: dict[int, Leaf] = {}
+        self._buffers: dict[int, weakref.ref[Tensor]] = {}
 
     def all(self) -> list[Leaf]:
         return list(self._by_id.values())
@@ -29,6 +30,7 @@ class Leaves:
         if leaf is None:
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             leaf = Leaf(is_parameter, tensor.numel(), self._order(), alive=weakref.ref(tensor))
+            leaf.is_buffer = id(tensor) in self._buffers and self._buffers[id(tensor)]() is tensor
             self._by_id[id(tensor)] = leaf
         if module is not None and leaf.module is None:
             leaf.module = module
@@ -41,7 +43,14 @@ class Leaves:
             found[self.leaf_of(tensor) if leaf is None or leaf.alive() is not tensor else leaf] = tensor
         return found
 
+    def note_buffer(self, tensor: Tensor) -> None:
+        """It may come to require grad only later."""
+        self._buffers[id(tensor)] = weakref.ref(tensor)
+        if (leaf := self.known(tensor)) is not None:
+            leaf.is_buffer = True
+
     def forget_the_dead(self) -> None:
+        self._buffers = {key: ref for key, ref in self._buffers.items() if ref() is not None}
         self._by_id = {key: leaf for key, leaf in self._by_id.items() if leaf.alive() is not None}
 
 

@@ -22,6 +22,23 @@ class Optimizers:
             known = self._known[key] = weakref.ref(optimizer), OptimizerRecord(type(optimizer).__name__)
         return known[1]
 
+    def besides(self, optimizer: Optimizer) -> set[OptimizerRecord]:
+        """The other optimizers that are alive."""
+        if len(self._known) < 2:
+            return set()
+        self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
+        return {record for key, (_, record) in self._known.items() if key != id(optimizer)}
+
+    def sharing_groups(self, optimizer: Optimizer) -> list[OptimizerRecord]:
+        """Its record, and those of the optimizers that it wraps or is wrapped by."""
+        first = [id(group) for group in groups_of(optimizer)[:1]]
+        alive = ((other, record) for ref, record in self._known.values() if (other := ref()) is not None)
+        return [
+            record
+            for other, record in alive
+            if other is optimizer or (first and first == [id(group) for group in groups_of(other)[:1]])
+        ]
+
     def with_settings(self, optimizer: Optimizer) -> OptimizerRecord:
         record, first = self.record_of(optimizer), next(iter(groups_of(optimizer)), {})
         record.settings = {key: first[key] for key in _SETTINGS if isinstance(first.get(key), float | int)}

@@ -1,13 +1,14 @@
 """Finds the call stack and the module of a call, cheaply enough to do it for every one."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from types import CodeType, FrameType
 
 from msgspec import Struct
 
-from gradviz.capture.compat import api, saved
+from gradviz.capture.compat import functions, saved
 from gradviz.capture.compat.api import MODULE_CALL
 from gradviz.capture.record.code import Codes, Role
 from gradviz.capture.record.modules import Modules
@@ -48,6 +49,14 @@ class Sites:
         self._last = _Stack((), False, Site())
         self._order = count()
         self._saw_saved_hooks = False
+        self._return: tuple[int, Callable[[], None]] | None = None
+
+    def on_return(self, site: Site, action: Callable[[], None]) -> None:
+        """Has `action` called when the program next comes to a site that first ran before this one."""
+        self._return = site.order, action
+
+    def forget_return(self) -> None:
+        self._return = None
 
     def begin(self) -> None:
         if not self._saw_saved_hooks:
@@ -82,6 +91,8 @@ class Sites:
             if self._schedule.takes.stack_prediction:
                 self._last.followers = (stack, *self._last.followers[: MAX_FOLLOWERS - 1])
         self._last = stack
+        if self._return is not None and stack.site.order < self._return[0]:
+            self._return[1]()
         return stack.site, None if call is None else self._modules.record_of(call.f_locals["self"])
 
     def of_error(self, error: BaseException) -> Site:
@@ -141,8 +152,8 @@ class Sites:
         # Generated code, such as a dataclass's `__init__`, has no source and is not the user's line.
         own = [i for i, frame in enumerate(stack) if frame.document and frame.document.code]
         own = own or [i for i, frame in enumerate(stack) if frame.document]
-        applies = [i for i, frame in enumerate(stack) if frame.code is api.FUNCTION_APPLY]
-        caller = key[2 * applies[-1] + 2 :] if applies else None
+        inside = functions.inner_frames([frame.code for frame in stack])
+        caller = key[2 * inside :] if inside else None
         site = self._sites[key] = Site(
             frames=tuple(stack[i] for i in own),
             library=tuple(stack[: own[0]] if own else stack),

@@ -77,6 +77,8 @@ class Values:
                 self._outlet.cannot_see(COMPILED)
             if old is not None and old.site.function_call is not None:
                 site, module, inputs = old.site.function_call, old.module, _function_inputs(old)
+            elif old is not None and old.op.view and old.no_grad:  # `apply` views an input that is returned
+                site, module, inputs = old.site, old.module, old.inputs
         elif old is not None:
             site, inputs, position = old.site, (old,) if node else (), old.index
         elif node is None and (wrapped := self._wrapped_by(tensor)):

@@ -95,7 +95,7 @@ class ByHand:
         if scanned is not recent:
             self._computed_from, start = {}, 0
         for value in recent[start:]:
-            for source in value.inputs:
+            for source in () if _is_clipping(value.site) else value.inputs:
                 if source.address and not value.op.has(Trait.ZEROES):
                     was_computed = self._computed_from.get(source.address, False)
                     self._computed_from[source.address] = was_computed or not value.op.view
@@ -112,6 +112,11 @@ class ByHand:
                 self._by_storage[api.storage_id(tensor)] = leaf
                 if tensor.is_leaf and tensor.grad is not None:
                     self._by_gradient_address[address_of(tensor.grad)] = leaf
+
+
+def _is_clipping(site: Site) -> bool:
+    """Clipping gradients in place puts them to no use."""
+    return site.passes_through("clip_grad_norm_") or site.passes_through("clip_grad_value_")
 
 
 def _comes_from(result: Value, gradient: Tensor | None) -> bool:

@@ -110,6 +110,7 @@ class Gradients:
         if not (is_reworked and (state.fresh or self._clock.backward_depth)):
             state.used_in = None
         state.fresh, state.by_hand, self.are_spent, self._was_assigned = True, True, False, True
+        state.lost_at = None
 
     def use_fresh(self, leaves: Iterable[Leaf], tensors: list[Tensor], site: Site) -> bool:
         """Uses all these gradients if each comes straight from backward, and otherwise none."""
@@ -129,14 +130,17 @@ class Gradients:
         """Notes that an update is about to use the leaf's gradient."""
         state, gradient = self._states.get(leaf), tensor.grad
         if state is None:
-            return LeafUpdate(leaf, gradient is not None, None, None)
+            return LeafUpdate(leaf, gradient is not None, None, None, is_frozen=not tensor.requires_grad)
         reused = version = used_in = None
         if gradient is not None:
             reused, version, used_in = state.used_in, api.version(gradient), self._clock.step
             is_refilled = version != state.version  # by hand, as in `p.grad.copy_(g)`
             if reused is not None and not state.fresh and (is_refilled or not numbers.norms([gradient])[0]):
                 reused = None
+            if state.lost_at is not None and numbers.norms([gradient])[0]:  # filled again after the clearing
+                state.lost_at, state.by_hand = None, True
         update = LeafUpdate(leaf, gradient is not None, reused, state.lost_at, state.by_hand)
+        update.is_frozen = not tensor.requires_grad
         state.fresh, state.lost_at = False, None
         state.used_in, state.used_at, state.version = used_in, site, version
         return update

@@ -15,7 +15,7 @@ from gradviz.capture.measure import movement
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import ParameterCheck
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.record import Leaves, Optimizers, WriteLog, groups_of, parameters_in
+from gradviz.capture.record import CallLog, Leaves, Optimizers, WriteLog, groups_of, parameters_in
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps.gradients import Gradients
 from gradviz.capture.steps.rounds import Rounds
@@ -23,6 +23,8 @@ from gradviz.capture.steps.summaries import Summaries
 from gradviz.model.facts import LeafUpdate, Update
 from gradviz.model.records import Leaf, OptimizerRecord, Site
 from gradviz.model.steps import Stepping
+
+LATEST_CALLS = 256
 
 
 class _Step(Struct):
@@ -58,6 +60,7 @@ class StepWatch:
     _schedule: Schedule
     _outlet: Outlet
     _leaves: Leaves
+    _log: CallLog
     _optimizers: Optimizers
     _writes: WriteLog
     _namer: Namer
@@ -90,6 +93,7 @@ class StepWatch:
         last, schedule = self._last, self._schedule
         if last is None or last.optimizer != id(optimizer) or not (self._is_repeat and self._are_ordinary):
             return False
+        self._rounds.before_update(last.record)
         if not schedule.takes.repeated_step or schedule.measures_update(last.record):
             return False
         tensors: list[Tensor] = []
@@ -103,8 +107,8 @@ class StepWatch:
         return True
 
     def begin(self, optimizer: Optimizer, site: Site) -> None:
-        self._rounds.before_update()
         record, groups, before = self._optimizers.record_of(optimizer), groups_of(optimizer), None
+        self._rounds.before_update(record)
         if record.steps == 0 and record.name is None:
             self._namer.survey_if_affordable()
         members = self._leaves.leaves_of(parameters_in(groups))
@@ -156,7 +160,7 @@ class StepWatch:
             if step.uses is not None:
                 self._after_update(optimizer, step, step.uses)
         self._are_ordinary, self._is_repeat = None, False
-        self._rounds.after_update()
+        self._rounds.after_update(repeating[0].site if repeating else step.site if step else None, optimizer)
 
     def may_clear_unseen(self, optimizer: Optimizer) -> bool:
         """Whether it has just used its gradients, so that nothing can be lost by clearing them."""
@@ -176,15 +180,19 @@ class StepWatch:
         site, record, tensors = step.site, step.record, list(step.members.values())
         is_measured = bool(step.before)
         totals = self._check.read(optimizer, record, tensors, site, bool(self._are_ordinary), is_measured)
+        rates = tuple([_number(group.get("lr")) for group in step.groups])
         if step.before:
+            for group, rate in zip(step.groups, rates, strict=True):
+                for leaf in self._leaves.leaves_of(parameters_in([group])).keys() & uses.keys():
+                    uses[leaf].rate = rate
             movement.note(step.before, step.members, totals, uses)
             record.all_moved = all(use.changed for use in uses.values() if use.has_gradient)
         unversioned = self._note_writes(step)
-        rates = tuple([_number(group.get("lr")) for group in step.groups])
         applied = {leaf: None for leaf, use in uses.items() if use.has_gradient}.keys()
         self._summaries.add(Stepping(site, record, applied, rates))
         if uses and (is_measured or not self._is_repeat):
-            self._outlet.report(Update(site, self._clock.step, record, [*uses.values()]))
+            latest = [] if applied else self._log.recent[-LATEST_CALLS:]
+            self._outlet.report(Update(site, self._clock.step, record, [*uses.values()], latest))
         self._check.after_update(optimizer, tensors, totals, site)
         parameters = [*map(id, tensors)] if record.unread_step else None
         idle, had_gradients = step.members.keys() - applied, [leaf in applied for leaf in step.members]

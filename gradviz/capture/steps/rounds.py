@@ -3,13 +3,15 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from torch.optim import Optimizer
+
 from gradviz.capture.clock import Clock
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes import GraphCount
-from gradviz.capture.record import CallLog, Values, log
+from gradviz.capture.record import CallLog, Optimizers, Sites, Values, log
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps.summaries import Summaries
-from gradviz.model.records import Leaf
+from gradviz.model.records import Leaf, OptimizerRecord, Site
 
 MAX_PASSES_PER_ROUND = 32
 
@@ -17,6 +19,9 @@ MAX_PASSES_PER_ROUND = 32
 @dataclass(eq=False)
 class Rounds:
     """Until an optimizer is in sight, each backward is counted as a step, whose summary stays open.
+
+    Where there are several optimizers, a step stays open after an update while the others may take their
+    turns. It ends when the program goes back to an earlier line, or an optimizer takes a second turn.
 
     The `_keepers` keep things for the length of a round. A round that was merely repeated gave them none.
     """
@@ -29,12 +34,19 @@ class Rounds:
     _keepers: Iterable[Callable[[], None]]
     _summaries: Summaries
     _graphs: GraphCount
+    _sites: Sites
+    _optimizers: Optimizers
 
     def __post_init__(self) -> None:
         self._passes = 0
         self._rounds_at_step = 0
         self._has_optimizer = False
         self._is_counted = False
+        self._awaited: set[OptimizerRecord] | None = None
+
+    @property
+    def steps(self) -> int:
+        return self._clock.step + (self._awaited is not None)
 
     def before_backward(self) -> None:
         if self._is_counted:
@@ -50,22 +62,36 @@ class Rounds:
             self._forget(is_repeat)
         if not self._has_optimizer and leaves and not any(leaf.optimizer for leaf in leaves):
             self._is_counted = True
+            self._clock.end_turn()
             self._clock.end_step()
             if self._clock.step >= self._schedule.next_count:
                 self._graphs.after_step()
 
-    def before_update(self) -> None:
+    def before_update(self, optimizer: OptimizerRecord) -> None:
         self._has_optimizer = True
+        if self._awaited is not None and optimizer not in self._awaited:
+            self._end_step()
         if self._is_counted:
             self._is_counted = False
             self._clock.reopen_step()
 
-    def after_update(self) -> None:
+    def after_update(self, site: Site | None, optimizer: Optimizer) -> None:
         if self._passes and self._schedule.rounds == self._rounds_at_step:  # the gradients were set by hand
             self._passes = 0
             self._schedule.next_round()
             self._forget()
         self._rounds_at_step = self._schedule.rounds
+        self._clock.end_turn()
+        others = self._optimizers.besides(optimizer)
+        self._awaited = others if self._awaited is None else self._awaited & others
+        if others and site is not None:
+            self._sites.on_return(site, self._end_step)
+        else:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self._awaited = None
+        self._sites.forget_return()
         self._summaries.report(self._clock.step)
         self._clock.end_step()
         if self._clock.step >= self._schedule.next_count:
@@ -81,6 +107,8 @@ class Rounds:
     def finish(self) -> None:
         """Reports what there is of a step that has not ended."""
         self.before_backward()
+        if self._awaited is not None:
+            self._end_step()
         if self._summaries.has_gradients:
             self._summaries.report(self._clock.step)
 

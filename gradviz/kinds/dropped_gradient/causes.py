@@ -14,13 +14,17 @@ MAX_PASSES = 256
 
 
 class Drop(NamedTuple):
-    """A `step` that got the `kept` pass and not the `lost` ones. The `openers` cleared before all of them."""
+    """A `step` that got the `kept` pass and not the `lost` ones. The `openers` cleared before all of them.
+
+    `passes` are the sites of all that were ever seen to reach the cleared leaves.
+    """
 
     clearing: Clearing
     lost: list[Descent]
     kept: Descent
     step: Stepping
     openers: list[Clearing]
+    passes: list[Site]
 
     @property
     def leaves(self) -> Set[Leaf]:
@@ -49,6 +53,7 @@ class Accumulation:
         self._cleared: deque[_Cleared] = deque(maxlen=MAX_PASSES)
         self._has_stepped = False
         self._aside: set[Site] = set()
+        self._reach: dict[Site, Set[Leaf]] = {}
 
     def note_pass(self, backward: BackwardPass) -> None:
         """A pass that is tapped, or that goes through a model in eval mode, was not run for the step."""
@@ -58,6 +63,7 @@ class Accumulation:
                 self._aside.add(backward.site)
 
     def descend(self, descent: Descent) -> None:
+        self._reach[descent.site] = descent.leaves
         if self._has_stepped:
             self._has_stepped, self._openers = False, [*self._next_openers]
             self._next_openers.clear()
@@ -68,16 +74,18 @@ class Accumulation:
             self._waiting.append(descent)
 
     def clear(self, clearing: Clearing) -> bool:
-        """Returns whether it is an opener."""
+        """Returns whether it is the first to clear its gradients after a step."""
         if self._has_stepped:
+            is_first = not any(clearing.leaves <= each.leaves for each in self._next_openers)
             self._next_openers.append(clearing)
-        elif clearing.unused:
+            return is_first
+        if clearing.unused:
             if self._waiting:
                 self._cleared.append(_Cleared([*self._waiting]))
                 self._waiting.clear()
             if self._cleared:
                 self._cleared[-1].clearings.append(clearing)
-        return self._has_stepped
+        return False
 
     def step(self, stepping: Stepping) -> list[Drop]:
         """Several optimizers may step on the same passes, so those are forgotten only at the next."""
@@ -95,9 +103,13 @@ class Accumulation:
             meant = (each for each in cleared.passes if each.site not in self._aside)
             lost = [each for each in meant if _repeats(each, kept) or _serves_nothing(each, unused)]
             for clearing in cleared.clearings if lost else ():
-                if not clearing.unused.isdisjoint(stepping.leaves):
-                    drop = drops.setdefault(clearing.site, Drop(clearing, [], kept, stepping, self._openers))
-                    drop.lost.extend(lost)
+                was_read = any(leaf.gradient_read and leaf not in unused for leaf in clearing.leaves)
+                if not was_read and not clearing.unused.isdisjoint(stepping.leaves):
+                    passes = [
+                        site for site, leaves in self._reach.items() if not clearing.unused.isdisjoint(leaves)
+                    ]
+                    drop = Drop(clearing, [], kept, stepping, self._openers, passes)
+                    drops.setdefault(clearing.site, drop).lost.extend(lost)
         return [*drops.values()]
 
 

@@ -18,7 +18,10 @@ _GRAD_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 
 @unique
 class Cut(Cause):
-    CHECKPOINT = "is reentrant and has no input that requires grad", "pass `use_reentrant=False`"
+    CHECKPOINT = (
+        "is a reentrant checkpoint, and none of its inputs requires grad",
+        "checkpoint with `use_reentrant=False`, or make an input require grad",
+    )
     CUSTOM_FUNCTION = (
         "applies a custom Function, which tracks only its own tensor arguments",
         "pass each tensor that needs a gradient to `apply` directly",

@@ -1,6 +1,7 @@
 """Finds terms that are added to a loss without the gradient path that they were meant to have."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from gradviz import operators
@@ -8,11 +9,12 @@ from gradviz.analysis import lineage, naming
 from gradviz.kinds.graph_cut import cuts
 from gradviz.model.facts import BackwardPass
 from gradviz.model.operators import Trait
-from gradviz.model.records import Value
-from gradviz.source import flow, names
+from gradviz.model.records import Site, Value
+from gradviz.source import flow, names, packages
 from gradviz.source.syntax import Span
 
 Term = Value | Span
+MAX_SEARCHES = 4
 
 
 class DeadTerm(NamedTuple):
@@ -24,22 +26,35 @@ class DeadTerm(NamedTuple):
 
 
 def find(backward: BackwardPass) -> Iterator[DeadTerm]:
+    """A line that adds a constant a thousand times is searched only a few times, as a search is long."""
+    if not backward.escapes and not any(map(cuts.is_cut, backward.recent)):
+        return
+    searches = Counter[Site]()
     for root in filter(lineage.is_scalar, backward.roots):
-        terms = lineage.terms(root)
-        for total in filter(lineage.is_linear, terms):
-            for term, found in _dead_operands(total, backward):
+        terms, alive = dict.fromkeys(lineage.terms(root)), _leading_to_training(root)
+        for total in filter(_adds_terms, filter(lineage.is_linear, terms)):
+            dead = [term for term in total.inputs if term not in alive]
+            searches[total.site] += bool(dead) or len(total.inputs) == 1
+            for term, found in _cuts(total, dead, backward) if searches[total.site] <= MAX_SEARCHES else ():
                 accidents = (cut for cut in found if _is_accident(cut, term, terms, total, backward))
                 if (cut := next(accidents, None)) is not None:
                     yield DeadTerm(_term_name(term) if isinstance(term, Value) else term.text, total, cut)
 
 
-def _dead_operands(total: Value, backward: BackwardPass) -> Iterator[tuple[Term, list[Value]]]:
+def _leading_to_training(root: Value) -> set[Value]:
+    alive: set[Value] = set()
+    behind = lineage.walk([root], lambda value: value.requires_grad and value.leaf is None)
+    for value in sorted(behind, key=lambda value: value.serial):
+        has_graph = value.requires_grad and value.leaf is None
+        if _is_trained(value) or (has_graph and not alive.isdisjoint(value.inputs)):
+            alive.add(value)
+    return alive
+
+
+def _cuts(total: Value, dead: list[Value], backward: BackwardPass) -> Iterator[tuple[Term, list[Value]]]:
     """What a sum in the loss adds without a graph, each with the cuts behind it."""
-    if not _adds_terms(total):
-        return
-    for term in total.inputs:
-        if not any(map(_is_trained, lineage.walk([term], lambda v: v.requires_grad and v.leaf is None))):
-            yield term, cuts.behind([term], backward)
+    for term in dead:
+        yield term, cuts.behind([term], backward)
     if len(total.inputs) == 1 and total.total != total.inputs[0].total and not total.site.library:
         earlier = (escape for escape in backward.escapes if escape.serial < total.serial)
         numbers = [escape for escape in earlier if lineage.is_scalar(escape) and not cuts.is_discrete(escape)]
@@ -65,12 +80,14 @@ def _is_trained(value: Value) -> bool:
     return bool(leaf.is_parameter or leaf.optimizer or (leaf.site and leaf.name and leaf.gradient_read))
 
 
-def _is_accident(cut: Value, term: Term, terms: list[Value], total: Value, backward: BackwardPass) -> bool:
+def _is_accident(
+    cut: Value, term: Term, terms: Container[Value], total: Value, backward: BackwardPass
+) -> bool:
     """Whether a cut behind a term of the loss withholds a gradient that the term was meant to give."""
     earlier = [each for each in backward.earlier if each.accumulates]
     sources = [source for source in cut.inputs if source.requires_grad]
     was_spent = any(source.last_node - 1 in each.numbers for source in sources for each in earlier)
-    if was_spent or cut not in backward.recent:
+    if was_spent or cut not in backward.recent or _is_constant_by_nature(cut, term, total):
         return False
     trained = [leaf for leaf in cuts.leaves_behind(cut) if not leaf.rewritten or leaf.optimizer]
     if not any(leaf.optimizer or leaf in backward.gradients for leaf in trained):
@@ -81,6 +98,17 @@ def _is_accident(cut: Value, term: Term, terms: list[Value], total: Value, backw
         return False
     # With a fixed copy of its own output as the target, a model's loss has constant parts by design.
     return cut not in lineage.walk(each for each in total.inputs if each.requires_grad and each is not term)
+
+
+def _is_constant_by_nature(cut: Value, term: Term, total: Value) -> bool:
+    """The log of an indicator is a flat density, and a library knows what it leaves out of its own loss."""
+    if packages.is_beneath(cut.site) and packages.is_beneath(total.site):
+        return True
+    behind = lineage.walk([term] if isinstance(term, Value) and cuts.is_discrete(cut) else [])
+    logs = (value for value in behind if value.op.has(Trait.LOG))
+    return any(
+        cut in lineage.walk(log.inputs, lambda v: v.op.has(Trait.CAST, Trait.MULTIPLICATION)) for log in logs
+    )
 
 
 def _term_name(term: Value) -> str:

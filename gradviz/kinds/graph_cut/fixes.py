@@ -13,7 +13,7 @@ from gradviz.model.facts import BackwardPass
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
-from gradviz.source import edits, flow, names
+from gradviz.source import edits, flow, names, packages
 from gradviz.source.edits import Patch
 from gradviz.source.search import applies, called, calls_in, following, parts, prefix, receiver
 from gradviz.source.syntax import Span
@@ -24,6 +24,7 @@ _FLOWS_AGAIN = "The values stay the same, and gradients reach what came before t
 def for_cut(cause: Cut, cut: Value, backward: BackwardPass, revived: Value | None) -> tuple[Fix, ...]:
     if cause is Cut.CHECKPOINT:
         return (not_reentrant(cuts.site_of(cut)),)
+    require(cause in (Cut.NO_GRAD, Cut.LEFT_OFF) or not packages.is_beneath(cut.site))
     patch = Patch()
     title = need(_MENDS.get(cause))(cut, backward, patch)
     if revived is not None and revived.op.has(Trait.FLAG_ONLY):
@@ -47,7 +48,10 @@ def _undetach(cut: Value, backward: BackwardPass, patch: Patch) -> str:
     exports = (escape for escape in backward.escapes if cut in lineage.ancestors([escape]))
     require(not any(_reentries(escape, backward) for escape in exports))
     require(not cut.site.library and not isinstance(span.parent.node, ast.Expr))
-    patch.unwrap(span.parent if _copies(span.parent) else span, operand(cut, 0))
+    if [target.text for target in names.assigned_to(span)] == [operand(cut, 0).text]:
+        patch.delete(span.statement)
+    else:
+        patch.unwrap(span.parent if _copies(span.parent) else span, operand(cut, 0))
     # As in a GAN, earlier losses on the same tensor still need it without its graph.
     for target in names.assigned_to(span):
         passes = [each for each in following(span.statement) if calls_in([each], "backward")]

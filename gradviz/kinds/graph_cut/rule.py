@@ -3,22 +3,25 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from gradviz.analysis import lineage, naming, words
+from gradviz.analysis import lineage, naming, settings, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
-from gradviz.kinds.graph_cut import causes, cuts, dead_terms
+from gradviz.kinds.graph_cut import causes, cuts, dead_terms, samples
 from gradviz.kinds.graph_cut.causes import Cut
 from gradviz.kinds.graph_cut.fixes import for_cut
 from gradviz.model.facts import BackwardPass, End, Fact, Update
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
-from gradviz.model.records import Leaf, Value
+from gradviz.model.places import Related
+from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 from gradviz.model.steps import Detail
 from gradviz.report import Evidence, Report, Symptom, raised
-from gradviz.source import names, places
+from gradviz.source import names, packages, places
+from gradviz.source.search import is_constant
 from gradviz.source.syntax import location
 
 STEPS_WITHOUT_GRADIENT = 3
+MAX_TAKERS = 16
 _HIDING = "setting `requires_grad=True` on the loss would hide the error, and nothing would learn"
 _REVIVED = (
     "`requires_grad=True` after the cut only hides the error: it starts a new graph, "
@@ -29,22 +32,27 @@ _FREEZE = "if these parameters are meant to stay fixed, freeze them with `requir
 
 @dataclass(slots=True)
 class _Starving:
-    """Leaves whose only way to a loss is through one cut."""
+    """Leaves whose only way to a loss is through one cut, which is behind the `passes` at these sites."""
 
     cut: Value
     backward: BackwardPass
     leaves: dict[Leaf, None] = field(default_factory=dict)
+    passes: set[Site] = field(default_factory=set)
     steps: int = 0
 
 
 class Harm(NamedTuple):
-    """What a cut leaves without a gradient. `total` is the sum that a dead `term` goes into."""
+    """What a cut leaves without a gradient. `total` is the sum that a dead `term` goes into.
+
+    It `is_partial` if the `starved` still get gradients from other terms.
+    """
 
     starved: list[str]
     loss: str | None = None
     term: str | None = None
     total: Value | None = None
     are_parameters: bool = True
+    is_partial: bool = False
 
 
 class GraphCut(Rule):
@@ -56,7 +64,11 @@ class GraphCut(Rule):
     only path to a parameter that an optimizer is trying to train. Setting `requires_grad=True` after
     a cut starts a new graph: the error goes away, and nothing before the cut learns.
 
-    The culprit is the cutting line.
+    `sample()` is a cut too. It is reported where the loss depends on the draw and trains the network that
+    made the distribution, unless its `log_prob` is weighted as in REINFORCE.
+
+    The culprit is the cutting line. Where optimizers take turns, it is the cut behind the loss that should
+    have trained the parameters; a `detach` that keeps the other loss off them is healthy.
     """
 
     kind = "graph-cut"
@@ -72,23 +84,50 @@ class GraphCut(Rule):
         self._reached: set[Leaf] = set()
         self._starving: dict[Hashable, _Starving] = {}
         self._updated = False
+        self._objective: set[Site] = set()
+        self._is_applied = False
+        self._takers: dict[Site, set[OptimizerRecord | None]] = {}
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, BackwardPass) and fact.error is not None:
             self._explain_error(fact, fact.error)
         elif isinstance(fact, BackwardPass):
             self._reached.update(fact.gradients)
+            if self._is_applied:
+                self._objective, self._is_applied = set(), False
+            self._objective.add(fact.site)
             if fact.detail >= Detail.GRAPH and fact.accumulates and not fact.nested:
                 self._reached = {leaf for leaf in self._reached if leaf.alive() is not None}
                 self._find_dead_terms(fact)
                 self._find_starving(fact)
+                self._find_samples(fact)
         else:
             if isinstance(fact, Update):
-                self._updated = True
+                self._updated = self._is_applied = True
                 if self._starving:  # gradients can also be assigned by hand
+                    self._note_taker(fact)
                     self._reached.update(use.leaf for use in fact.leaves if use.has_gradient and use.by_hand)
             for cause, starving in list(self._starving.items()):
                 self._review(cause, starving, fact)
+
+    def _note_taker(self, update: Update) -> None:
+        """An optimizer that finds no gradients counts as the taker of the passes that no other has taken."""
+        has_gradients = any(use.has_gradient for use in update.leaves)
+        for site in self._objective:
+            takers = self._takers.setdefault(site, set())
+            if len(takers) < MAX_TAKERS and (has_gradients or not takers or not self._has_own_loss(update)):
+                takers.add(update.optimizer)
+
+    @staticmethod
+    def _has_own_loss(update: Update) -> bool:
+        """Whether a new loss was computed for a step, and no backward followed."""
+        return any(
+            value.requires_grad and value.inputs and lineage.is_scalar(value) for value in update.latest
+        )
+
+    def _is_for_another(self, starving: _Starving, optimizer: OptimizerRecord | None) -> bool:
+        """A cut that keeps another optimizer's loss off these leaves is how a GAN is meant to be written."""
+        return all(optimizer not in self._takers.get(site, (optimizer,)) for site in starving.passes)
 
     def _explain_error(self, backward: BackwardPass, error: str) -> None:
         has_no_graph = "does not require grad and does not have a grad_fn" in error
@@ -111,10 +150,13 @@ class GraphCut(Rule):
             starved = (leaf for leaf in cuts.leaves_behind(term.cut) if leaf not in self._reached)
             harm = Harm(naming.leaf_names(starved), term=term.name, total=term.total)
             build = partial(self._finding, term.cut, harm, backward)
-            self.add(_cause(term.cut), build, explains=_new_leaves(term.cut, backward))
+            evidence = _new_leaves(term.cut, backward) | Symptom.NO_GRADIENT.of(cuts.leaves_behind(term.cut))
+            self.add(_cause(term.cut), build, explains=evidence)
 
     def _find_starving(self, backward: BackwardPass) -> None:
         used = {source.leaf for value in backward.recent for source in value.inputs if source.leaf}
+        for starving in self._starving.values():  # a later loss may use the same forward pass
+            used.update(starving.leaves if starving.passes <= self._takers.keys() else ())
         waiting = {leaf for leaf in used - self._reached if leaf.optimizer or not self._updated}
         for search in (partial(cuts.behind, backward.roots), cuts.behind_numbers):
             for cut in search(backward) if waiting else ():
@@ -123,8 +165,16 @@ class GraphCut(Rule):
                 if leaves and not cuts.is_set_up(cut, backward):
                     starving = self._starving.setdefault(_cause(cut), _Starving(cut, backward))
                     starving.leaves.update(dict.fromkeys(leaves))
+                    if backward.site not in starving.passes:
+                        starving.cut, starving.backward = cut, backward
+                        starving.passes.add(backward.site)
                 if not waiting:
                     break
+
+    def _find_samples(self, backward: BackwardPass) -> None:
+        for cut in samples.find(backward):
+            harm = Harm(naming.leaf_names(cuts.leaves_behind(cut)), is_partial=True)
+            self.add(_cause(cut), partial(self._finding, cut, harm, backward))
 
     def _review(self, cause: Hashable, starving: _Starving, fact: Fact) -> None:
         """A leaf that gets a gradient later, or is kept up to date by other means, was cut off on purpose."""
@@ -135,31 +185,34 @@ class GraphCut(Rule):
             del self._starving[cause]
             return
         trained = [leaf for leaf in leaves if leaf.optimizer and leaf.optimizer.steps]
-        if isinstance(fact, Update):
+        if isinstance(fact, Update) and not self._is_for_another(starving, fact.optimizer):
             starving.steps += any(leaf.optimizer is fact.optimizer for leaf in trained)
         hidden = not self._updated and any(root.leaf for root in starving.backward.roots)
         if starving.steps >= STEPS_WITHOUT_GRADIENT or (isinstance(fact, End) and (starving.steps or hidden)):
             harm = Harm(naming.one_per_layer(naming.leaf_names(trained or leaves)))
             build = partial(self._finding, starving.cut, harm, starving.backward)
-            evidence = None if self.has(cause) else _new_leaves(starving.cut, starving.backward)
-            self.add(cause, build, max(starving.steps, 1), evidence)
+            if not self.has(cause):
+                evidence = _new_leaves(starving.cut, starving.backward) | Symptom.NO_GRADIENT.of(leaves)
+                self.add(cause, build, explains=evidence)
+            self.add(cause, build, max(starving.steps, 1))
 
     def _finding(self, cut: Value, harm: Harm, backward: BackwardPass) -> Finding:
         cause, switch, span = causes.of_cut(cut), causes.grad_switch(cut), causes.blamed_span(cut)
         source = next(source for source in cut.inputs if source.requires_grad)
         revived, site = cuts.revival(cut, backward), cuts.site_of(cut)
-        written = names.abbreviate(span) if span else naming.call_text(site, cut.op.name)
+        written = names.abbreviate(span) if span else naming.call_text(packages.opened(site), cut.op.name)
         hiding = _REVIVED if revived else _HIDING if backward.error and not backward.targets else None
         harmed = [*filter(None, [harm.loss, harm.term]), *harm.starved]
         involved = [naming.operand_text(cut, source), naming.name_of(cut), naming.name_of(source)]
         return self.finding(
             "warning" if backward.error is None else "error",
             f"{words.code(written)} {cause.why}, so {_consequence(harm)}",
-            span or places.of_site(site, naming.module_of(cut)),
+            span or naming.shown(places.of_site(site, naming.module_of(cut)), site),
             label="the graph ends here",
             step=backward.step,
             names=[*harmed[:1], *involved, *harmed[1:]],
             related=[
+                *_settings(cause, cut),
                 switch and naming.mention(switch[0], "disabled", "gradients are switched off here"),
                 naming.mention(cut, "cut", "runs without gradients") if cause is Cut.LEFT_OFF else None,
                 naming.mention(None if revived is cut else revived, "revived", "a new graph starts here"),
@@ -167,7 +220,7 @@ class GraphCut(Rule):
                 naming.mention(backward.site, "backward", "backward starts here"),
             ],
             notes=[hiding],
-            help=[cause.advice, None if backward.error or harm.total else _FREEZE],
+            help=[cause.advice, None if backward.error or harm.total or harm.is_partial else _FREEZE],
             fixes=partial(for_cut, cause, cut, backward, revived),
             **Drawing(backward, [cut, revived]).showing([cut], [source, cut, revived, *backward.roots]),
         )
@@ -209,6 +262,17 @@ class GraphCut(Rule):
         )
 
 
+def _settings(cause: Cut, cut: Value) -> list[Related | None]:
+    if cause is not Cut.CHECKPOINT or not packages.is_beneath(cuts.site_of(cut)):
+        return settings.behind(cut)
+    given = settings.given_as("use_reentrant", cut.site)
+    return [
+        naming.mention(each, "set", "makes the checkpoints reentrant")
+        for each in given
+        if is_constant(each, True)
+    ]
+
+
 def _cause(cut: Value) -> Hashable:
     """Every layer under one `no_grad` is a cut of its own, but they have one cause."""
     switch = causes.grad_switch(cut)
@@ -245,4 +309,8 @@ def _consequence(harm: Harm) -> str:
     if harm.term:
         return f"the term {words.code(harm.term)} adds to the loss and trains nothing"
     named = naming.parameters(harm.starved) if harm.are_parameters else words.listed_code(harm.starved, 1)
-    return f"no gradient reaches {named}"
+    return (
+        f"{named} learn{'s' * (len(harm.starved) == 1)} nothing from what is done with them"
+        if harm.is_partial
+        else f"no gradient reaches {named}"
+    )

@@ -61,14 +61,14 @@ def _classify(backward: BackwardPass, earlier: EarlierPass | None) -> tuple[list
 def _weights_moved(backward: BackwardPass, earlier: EarlierPass) -> bool:
     """Whether an update lies between two passes: a step, a hand-written one, or one that calls a closure."""
     by_hand = any(value.op.in_place and value.no_grad and value.requires_grad for value in backward.recent)
-    return earlier.step < backward.step or by_hand or naming.is_in_closure(backward.site)
+    return earlier.turn < backward.turn or by_hand or naming.is_in_closure(backward.site)
 
 
 def is_repeat(backward: BackwardPass, earlier: EarlierPass, found: list[Carrier]) -> bool:
     """Whether the second pass asks for the very gradients that the first gave, with no step between."""
     if not earlier.accumulates or backward.targets or len(backward.roots) != 1 or not found:
         return False
-    if earlier.step != backward.step and has_optimizer(backward):
+    if earlier.turn != backward.turn and has_optimizer(backward):
         return False
     first, second, root = innermost(earlier.site), innermost(backward.site), backward.roots[0]
     if not (first and second) or root.shape or keyword(first, "inputs") or keyword(first, "gradient"):

@@ -34,7 +34,7 @@ def for_reuse(reused: Reused) -> tuple[Fix, ...]:
         return offers(partial(_keep_for_grad, backward, earlier))
     if is_repeat(backward, earlier, found):
         return offers(partial(_drop_repeat, backward, earlier), partial(_count_twice, backward, earlier))
-    if earlier.step == backward.step:
+    if earlier.turn == backward.turn:
         return offers(partial(_add_up, backward, earlier), partial(_retain, backward, earlier))
     detach = partial(_detach_for_first, backward, earlier, found)
     return offers(detach, partial(_retain, backward, earlier), most=1)
@@ -100,7 +100,7 @@ def _add_up(backward: BackwardPass, earlier: EarlierPass) -> Fix:
 def _retain(backward: BackwardPass, earlier: EarlierPass) -> Fix:
     """Right only while no weight changes between the passes."""
     call, patch = call_at(earlier.site), Patch()
-    require(called(call) == "backward" and (earlier.step == backward.step or not has_optimizer(backward)))
+    require(called(call) == "backward" and (earlier.turn == backward.turn or not has_optimizer(backward)))
     if not earlier.site.is_like(backward.site):
         first, second = side_by_side(earlier.site, backward.site)
         require(not calls_in(_between(first, second), "step"))

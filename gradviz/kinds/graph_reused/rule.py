@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from gradviz.analysis import carriers, naming, words
+from gradviz.analysis import carriers, naming, settings, words
 from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
@@ -74,7 +74,7 @@ class GraphReused(Rule):
             label=label,
             step=backward.step,
             names=[*(each.name for each in found), *(alias for each in found for alias in each.aliases)],
-            related=[*carried, freed, again],
+            related=[*carried, *settings.behind(first.value, first.aliases), freed, again],
             notes=[*_origin(first, earlier, backward), *_notes(reuse), *idle],
             help=_help(reused),
             fixes=partial(for_reuse, reused),
@@ -145,7 +145,7 @@ def _help(reused: Reused) -> list[str]:
         return [f"call backward once on {named}, or compute it again if a second pass is meant"]
     if reuse is Reuse.SAME_LOSS:
         return [f"compute {named} again before each backward"]
-    if earlier is not None and earlier.step < backward.step:
+    if earlier is not None and earlier.turn < backward.turn:
         return [
             f"if the first loss should not train what made {named}, as in a GAN, give it a detached copy",
             f"if both should, compute {named} again after the step",

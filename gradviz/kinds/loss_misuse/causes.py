@@ -1,13 +1,13 @@
 """Compares what a loss was given with what it expects."""
 
 import math
-from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
 
 from gradviz.analysis import lineage
-from gradviz.model.facts import Alignment, BackwardPass, Distribution, LossCall
+from gradviz.kinds.loss_misuse.broadcasts import crosses
+from gradviz.model.facts import Alignment, Distribution, LossCall
 from gradviz.model.findings import Severity
 from gradviz.model.operators import Trait
 from gradviz.model.records import Value
@@ -33,13 +33,17 @@ class Flaw(Enum):
 
 
 class Misuse(NamedTuple):
-    """`prepared` gave the input its wrong form. The classes are on `axis`, not on `normalised`."""
+    """`prepared` gave the input its wrong form. The classes are on `axis`, not on `normalised`.
+
+    `also` are later calls that broadcast the same tensor, or what came of it.
+    """
 
     flaw: Flaw
     prepared: Value | None = None
     severity: Severity = "error"
     axis: int = 1
     normalised: int = 0
+    also: tuple[Value, ...] = ()
 
 
 def of_call(loss: LossCall) -> Misuse | None:
@@ -47,7 +51,7 @@ def of_call(loss: LossCall) -> Misuse | None:
     if math.isnan(given.low) or (target is not None and math.isnan(target.low)):
         return None
     if op.has(Trait.DISTANCE_LOSS):
-        if target is None or not _crosses(given.value, target.value):
+        if target is None or not crosses(given.value, target.value):
             return None
         is_pairwise = loss.reduction == "none" and len(given.value.shape) == len(target.value.shape)
         return None if is_pairwise else Misuse(Flaw.BROADCAST)
@@ -143,27 +147,3 @@ def of_alignment(alignment: Alignment | None) -> Misuse | None:
     if not short or not alignment.zero_infinity:
         return None
     return Misuse(Flaw.DROPPED_SAMPLES, severity="note" if 2 * short <= samples or samples < 3 else "warning")
-
-
-def joint_shape(first: Value, second: Value) -> list[int]:
-    rank = max(len(first.shape), len(second.shape))
-    padded = [(1,) * (rank - len(value.shape)) + tuple(value.shape) for value in (first, second)]
-    return list(map(max, *padded))
-
-
-def _crosses(first: Value, second: Value) -> bool:
-    """Whether broadcasting makes both operands larger."""
-    return math.prod(joint_shape(first, second)) > max(math.prod(first.shape), math.prod(second.shape))
-
-
-def broadcast_differences(backward: BackwardPass) -> Iterator[Value]:
-    """Hand-written squared or absolute errors between a column and a row of the same length."""
-    terms = (term for root in backward.roots for term in lineage.terms(root))
-    sized = (term.inputs[0] for term in terms if term.op.has(Trait.MAGNITUDE) and len(set(term.inputs)) == 1)
-    for difference in sized:
-        if difference.op.has(Trait.SUBTRACTION) and len(difference.inputs) == 2:
-            one, other = difference.inputs
-            same_count = math.prod(one.shape) == math.prod(other.shape)
-            is_reshaped = same_count and len(one.shape) != len(other.shape)
-            if one.requires_grad != other.requires_grad and is_reshaped and _crosses(one, other):
-                yield difference

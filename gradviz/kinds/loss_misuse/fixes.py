@@ -1,5 +1,6 @@
 """Fixes that give a loss the input it expects."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -35,7 +36,7 @@ def for_misuse(misuse: Misuse, loss: Value) -> tuple[Fix, ...]:
         Flaw.SCORES_OVER_OTHER_AXIS: [other_axis],
         Flaw.SWAPPED: [partial(_swap, loss)],
         Flaw.BATCH_AS_CLASSES: [partial(_binary_loss, loss)],
-        Flaw.BROADCAST: [partial(_same_shape, loss)],
+        Flaw.BROADCAST: [partial(_same_shape, loss, *misuse.also)],
         Flaw.LOG_TARGET: [partial(_log_target, loss, True)],
         Flaw.PLAIN_TARGET: [partial(_log_target, loss, False)],
     }
@@ -105,13 +106,20 @@ def _binary_loss(loss: Value) -> Fix:
     return changing(patch, "Use the binary loss", _RIGHT_LOSS)
 
 
-def _same_shape(loss: Value) -> Fix:
-    position = int(len(loss.inputs[0].shape) <= len(loss.inputs[1].shape))
-    longer, shorter = tuple(loss.inputs[position].shape), tuple(loss.inputs[1 - position].shape)
-    extra = [axis for axis in range(len(longer)) if longer[:axis] + longer[axis + 1 :] == shorter]
-    require(extra and longer[extra[-1]] == 1)
-    patch = Patch()
-    patch.append(operand(loss, position), f".squeeze({extra[-1]})")
+def _same_shape(*calls: Value) -> Fix:
+    patch, squeezed = Patch(), {}
+    for call in calls:
+        require(len(call.inputs) == 2 and (call.op.is_loss or not call.site.library[1:]))
+        position = min(
+            (0, 1), key=lambda index: (-len(call.inputs[index].shape), math.prod(call.inputs[index].shape))
+        )
+        longer, other = tuple(call.inputs[position].shape), tuple(call.inputs[1 - position].shape)
+        shorter = other[1:] if len(other) == len(longer) else other  # it was made square further up
+        extra = [axis for axis in range(len(longer)) if longer[:axis] + longer[axis + 1 :] == shorter]
+        require(extra and longer[extra[-1]] == 1 and (call is not calls[0] or shorter == other))
+        squeezed[operand(call, position)] = extra[-1]
+    for span, axis in squeezed.items():
+        patch.append(span, f".squeeze({axis})")
     effect = "Each prediction is compared with its own target only."
     return changing(patch, "Give both the same shape", effect)
 

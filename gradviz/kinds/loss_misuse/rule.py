@@ -1,9 +1,9 @@
 from functools import partial
 
-from gradviz.analysis import lineage, naming, words
+from gradviz.analysis import lineage, naming, settings, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
-from gradviz.kinds.loss_misuse import causes, wording
+from gradviz.kinds.loss_misuse import broadcasts, causes, wording
 from gradviz.kinds.loss_misuse.causes import Flaw, Misuse
 from gradviz.kinds.loss_misuse.fixes import for_misuse
 from gradviz.model.facts import BackwardPass, Fact, LossCall
@@ -23,7 +23,9 @@ class LossMisuse(Rule):
     compares every prediction with every target. All of them take the prediction first. gradviz measures
     the values that the loss is given.
 
-    The culprit is the loss call. The line that prepared its input is shown with it.
+    The culprit is the loss call. The line that prepared its input is shown with it. In a hand-written
+    loss, it is the first line that makes the `[N, N]` result. Pairs that are spelled out, as in
+    `a[:, None] - b`, count as meant unless they are a plain squared error or a product that is only added up.
     """
 
     kind = "loss-misuse"
@@ -33,15 +35,15 @@ class LossMisuse(Rule):
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, BackwardPass):
-            for difference in causes.broadcast_differences(fact) if fact.detail >= Detail.GRAPH else ():
-                self._report(difference, Misuse(Flaw.BROADCAST), fact)
+            for first, *others in broadcasts.find(fact) if fact.detail >= Detail.GRAPH else ():
+                self._report(first, Misuse(Flaw.BROADCAST, also=tuple(others)), fact)
         elif isinstance(fact, LossCall) and fact.value.requires_grad:
             for misuse in filter(None, [causes.of_call(fact), causes.of_alignment(fact.alignment)]):
                 self._report(fact.value, misuse, fact)
 
     def _report(self, loss: Value, misuse: Misuse, fact: LossCall | BackwardPass) -> None:
         cause = location((misuse.prepared or loss).site), misuse.flaw
-        behind = lineage.walk([loss], lambda value: value.requires_grad and value.leaf is None)
+        behind = lineage.walk([loss, *misuse.also], lambda value: value.requires_grad and value.leaf is None)
         harmed = [loss.site, *(value.leaf for value in behind if value.leaf)]
         evidence = Symptom.WRONG_LOSS.of(harmed) if misuse.severity == "error" else None
         self.add(cause, lambda: self._finding(loss, misuse, fact), explains=evidence)
@@ -50,19 +52,23 @@ class LossMisuse(Rule):
         if isinstance(fact, LossCall):
             backward, (problem, evidence, advice) = fact.used_by, wording.of_call(misuse, fact)
         else:
-            backward, (problem, evidence, advice) = fact, wording.of_broadcast(*loss.inputs)
+            backward, (problem, evidence, advice) = fact, wording.of_broadcast(loss, *loss.inputs)
         prepared = misuse.prepared
-        by = words.code(loss.op.name) if loss.op.is_loss else naming.quoted_call(loss.site, "the loss")
+        by = words.code(loss.op.name) if loss.op.is_loss else naming.quoted(loss)
         operands = [naming.operand_text(loss, source) for source in loss.inputs[:2]]
         applied = f"{words.code(prepared.op.name)} is applied here" if prepared else ""
         return self.finding(
             misuse.severity,
             f"{by} {problem}",
             loss,
-            label="called here",
+            label="called here" if loss.op.is_loss else f"gives {words.shape(loss.shape)}",
             step=loss.step,
             names=[*operands, prepared and naming.name_of(prepared)],
-            related=[naming.mention(prepared, "prepared", applied)],
+            related=[
+                naming.mention(prepared, "prepared", applied),
+                *(settings.behind(prepared) if prepared else ()),
+                *(naming.mention(each, "repeated", "broadcasts too") for each in misuse.also),
+            ],
             notes=[evidence],
             help=[advice],
             fixes=partial(for_misuse, misuse, loss),

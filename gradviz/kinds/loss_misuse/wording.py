@@ -1,7 +1,8 @@
 """For each misuse: what follows "the loss ...", the evidence, and the advice."""
 
 from gradviz.analysis import naming, words
-from gradviz.kinds.loss_misuse.causes import Flaw, Misuse, joint_shape
+from gradviz.kinds.loss_misuse.broadcasts import joint_shape
+from gradviz.kinds.loss_misuse.causes import Flaw, Misuse
 from gradviz.model.facts import Alignment, Distribution, LossCall
 from gradviz.model.operators import Trait
 from gradviz.model.records import Value
@@ -20,7 +21,7 @@ def of_call(misuse: Misuse, loss: LossCall) -> Words:
     shape = f"the shape is {words.shape(given.value.shape)}"
     match misuse.flaw:
         case Flaw.BROADCAST:
-            return of_broadcast(given.value, target.value)
+            return of_broadcast(loss.value, given.value, target.value)
         case Flaw.BLANK_IN_TARGET | Flaw.DROPPED_SAMPLES if loss.alignment:
             return _of_alignment(misuse.flaw, loss.alignment)
         case Flaw.SWAPPED:
@@ -80,13 +81,20 @@ def of_call(misuse: Misuse, loss: LossCall) -> Words:
     )
 
 
-def of_broadcast(*operands: Value) -> Words:
-    shapes = (f"{words.code(naming.text_of(each))} has shape {words.shape(each.shape)}" for each in operands)
+def of_broadcast(call: Value, *operands: Value) -> Words:
+    named = (words.code(naming.operand_text(call, each)) for each in operands)
+    shapes = (
+        f"{name} has shape {words.shape(each.shape)}" for name, each in zip(named, operands, strict=True)
+    )
+    is_error = call.op.has(Trait.LOSS, Trait.SUBTRACTION) and any(each.requires_grad for each in operands)
+    does = (
+        "compares every prediction with every target" if is_error else "pairs every sample with every other"
+    )
+    harm = "the model learns the mean of the targets" if is_error else "the loss mixes up the samples"
     return (
-        f"compares every prediction with every target, as their shapes broadcast to {joint_shape(*operands)}",
+        f"{does}, as their shapes broadcast to {joint_shape(*operands)}",
         " and ".join(shapes),
-        "give both the same shape, with `squeeze` or `view_as`; as it is, "
-        "the model learns the mean of the targets",
+        f"give both the same shape, with `squeeze` or `view_as`; as it is, {harm}",
     )
 
 

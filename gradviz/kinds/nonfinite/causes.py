@@ -58,7 +58,7 @@ class Origin(Cause):
     POWER_OF_ZERO = "0 to a negative power", _CLAMP
     SPREAD = "the {function} of a single value is 0/0", "pass `correction=0`, or drop batches of one"
     ALL_IGNORED = (
-        "every target is ignored or has weight 0, so the mean is 0/0",
+        "{ignored}, so the mean is 0/0",
         'skip such batches, or use `reduction="sum"` and divide by at least 1',
     )
     UNALIGNED = (
@@ -70,13 +70,13 @@ class Origin(Cause):
         "pass probabilities, or `log_target=True`",
     )
     ZERO_LENGTH = "a vector of length 0 was divided by an `eps` that rounds to 0", "pass a larger `eps`"
-    DOMAIN = "its operands are outside its domain", "check the operands shown for values that it cannot take"
     EXP = (
         "{function} of {operand} overflows {dtype}",
         "clamp the exponent, or use a stable form such as `softplus`, `logsumexp` or `softmax`",
     )
     HALF_OVERFLOW = "overflow in {dtype}{limit}", "compute this in float32"
     OVERFLOW = "overflow in {dtype}{limit}", RESCALE
+    UNKNOWN = "", "look at the operands, and compare them with what the operation is defined for"
     # A call made them from an Inf.
     MASKED_ROW = (
         "a fully masked row, in which every score is -Inf",
@@ -99,6 +99,10 @@ class Origin(Cause):
     NO_SLOPE = "{root} has no slope below 0", _EPSILON
     ROOT_SLOPE = "the slope of {root} at 0 is infinite", _EPSILON
     LOG_SLOPE = "the slope of log at 0 is infinite", _CLAMP
+    TARGET_SLOPE = (
+        "the target has a graph and holds 0, where the slope of its log is infinite",
+        "clamp the target away from 0, pass its `log_softmax` with `log_target=True`, or detach it",
+    )
     DIVISION_SLOPE = (
         "the slope of a division is infinite where the divisor is 0 or tiny",
         "keep the divisor away from 0",
@@ -141,6 +145,7 @@ class Reason(NamedTuple):
 
 _SLOPES = {
     Trait.LOG: Origin.LOG_SLOPE,
+    Trait.DIVERGENCE: Origin.TARGET_SLOPE,
     Trait.HAS_DIVISOR: Origin.DIVISION_SLOPE,
     Trait.ARC: Origin.ARC_SLOPE,
     Trait.POLAR: Origin.POLAR_SLOPE,
@@ -150,6 +155,19 @@ _SLOPES = {
     Trait.LENGTH: Origin.LENGTH_SLOPE,
     Trait.SPREAD: Origin.LENGTH_SLOPE,
 }
+_AT_ZERO = {
+    Origin.LOG_SLOPE,
+    Origin.TARGET_SLOPE,
+    Origin.DIVISION_SLOPE,
+    Origin.LENGTH_SLOPE,
+    Origin.ROOT_SLOPE,
+}
+_ONLY_OVERFLOW = (
+    *(Trait.SUM, Trait.MULTIPLICATION, Trait.LAYER, Trait.MATRIX_PRODUCT, Trait.CAST, Trait.DISTANCE_LOSS),
+    *(Trait.EXPONENTIAL, Trait.HYPERBOLIC),
+)
+"""These are defined for all finite operands, and so are their derivatives."""
+TINY = 1e-3
 
 
 def of_birth(birth: Birth, damage: Damage) -> Reason:
@@ -162,8 +180,22 @@ def of_birth(birth: Birth, damage: Damage) -> Reason:
         return Reason(Origin.CONSTANT)
     if birth.phase == "update" and stop.value.op is operators.OPTIMIZER_STEP:
         return Reason(_of_update(stop, damage.optimizer.settings if damage.optimizer else {}))
+    if ignored_label(stop, damage) is not None:
+        return Reason(Origin.ALL_IGNORED)
     # With no node, it is a line of a hand-written backward.
     return _of_derivative(stop) if birth.phase == "backward" and stop.node else Reason(_of_call(stop))
+
+
+def ignored_label(stop: Taint, damage: Damage) -> int | None:
+    """The label of a batch that has only ignored ones, if this is the mean of its loss."""
+    call = stop.value
+    is_mean = call.op.has(Trait.HAS_DIVISOR) and call.inputs and stop.has_nan and stop.node is None
+    summed = (
+        lineage.past(call.inputs[0], lambda op: op.has(Trait.SUM, Trait.VIEW, Trait.CAST))
+        if is_mean
+        else call
+    )
+    return next((loss.ignored_label for loss in damage.losses if loss.value is summed), None)
 
 
 def of_arrival(arrival: Taint) -> Origin:
@@ -210,13 +242,12 @@ def _of_call(stop: Taint) -> Origin:
         Origin.ARC: has(Trait.ARC),
         Origin.POWER_OF_NEGATIVE: has(Trait.POWER) and nan,
         Origin.POWER_OF_ZERO: has(Trait.POWER) and at[:1] == [0],
-        Origin.SPREAD: has(Trait.SPREAD) and nan,
+        Origin.SPREAD: has(Trait.SPREAD) and nan and not any(map(_is_huge, stop.samples)),
         Origin.ALL_IGNORED: has(Trait.CLASS_LOSS) and nan,
         Origin.UNALIGNED: has(Trait.ALIGNING_LOSS),
-        Origin.NEGATIVE_TARGET: has(Trait.DIVERGENCE),
+        Origin.NEGATIVE_TARGET: has(Trait.DIVERGENCE) and all((s.low or 0) < 0 for s in stop.samples[1:2]),
         Origin.MASKED_ROW: has(Trait.ATTENTION) and nan and in_softmax,
         Origin.ZERO_LENGTH: has(Trait.UNIT_LENGTH),
-        Origin.DOMAIN: nan and not any(map(_is_huge, stop.samples)),
     }
     return next((origin for origin, fits in likeliest_first.items() if fits), _overflow(stop))
 
@@ -234,7 +265,12 @@ def _of_infinity(stop: Taint) -> Origin:
 def _overflow(stop: Taint) -> Origin:
     if stop.value.op.has(Trait.EXPONENTIAL, Trait.HYPERBOLIC) and stop.node is None:
         return Origin.EXP
-    return Origin.HALF_OVERFLOW if dtype_of(stop) == "float16" else Origin.OVERFLOW
+    is_half, has = dtype_of(stop) == "float16", stop.value.op.has
+    is_large = any(_largest(sample) > (200 if is_half else 1e9) for sample in stop.samples)
+    has_outgrown = not stop.has_nan and has(Trait.MIXING, Trait.ARITHMETIC, Trait.MAGNITUDE)
+    if not (is_large or has_outgrown or has(*_ONLY_OVERFLOW)):
+        return Origin.UNKNOWN
+    return Origin.HALF_OVERFLOW if is_half else Origin.OVERFLOW
 
 
 def _of_derivative(stop: Taint) -> Reason:
@@ -245,8 +281,10 @@ def _of_derivative(stop: Taint) -> Reason:
     slope = next((origin for trait, origin in _SLOPES.items() if has(trait)), None)
     if has(Trait.ROOT) or (has(Trait.POWER) and not any(map(_is_huge, stop.samples))):
         slope = Origin.NO_SLOPE if own and own.has_nan else Origin.ROOT_SLOPE
+    if slope in _AT_ZERO and stop.samples and not any(map(_is_near_zero, stop.samples)):
+        slope = None
     if slope is None:
-        return Reason(Origin.OWN_BACKWARD if has(Trait.CUSTOM) or not stop.samples else _overflow(stop))
+        return Reason(Origin.OWN_BACKWARD if has(Trait.CUSTOM) else _overflow(stop))
     is_unused = stop.has_nan and (arrived := gradient_of(stop)) is not None and arrived.at == 0
     return Reason(slope, (own and own.healed_by) or stop.masked_by) if is_unused else Reason(slope)
 
@@ -267,4 +305,14 @@ def _of_update(stop: Taint, settings: dict[str, float | bool]) -> Origin:
 
 
 def _is_huge(sample: Sample) -> bool:
-    return max(abs(sample.low or 0.0), abs(sample.high or 0.0)) > 1e9
+    return _largest(sample) > 1e9
+
+
+def _largest(sample: Sample) -> float:
+    return max(abs(sample.low or 0.0), abs(sample.high or 0.0))
+
+
+def _is_near_zero(sample: Sample) -> bool:
+    if sample.at is not None:
+        return abs(sample.at) < TINY and sample.label != "gradient"
+    return (sample.low or 0.0) < TINY and (sample.high or 0.0) > -TINY and sample.label != "gradient"

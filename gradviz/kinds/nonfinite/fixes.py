@@ -22,7 +22,7 @@ from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.facts import Damage
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
-from gradviz.source import names
+from gradviz.source import names, packages
 from gradviz.source.edits import Patch
 from gradviz.source.search import applies, called, calls_in, involves, keyword, parts, receiver
 from gradviz.source.syntax import Span
@@ -32,6 +32,8 @@ _NEAR_THE_EDGE = "Only values at the very edge change, and those get no gradient
 
 
 def for_origin(origin: Origin, scene: Scene) -> tuple[Fix, ...]:
+    """A call inside a package cannot be edited, though the data and the optimizer that it is given can."""
+    require(origin is Origin.DATA or scene.stop.phase == "update" or not packages.is_beneath(scene.call.site))
     fitting = (attempt for attempt, origins in _MENDS.items() if origin in origins)
     return offers(*(partial(attempt, scene) for attempt in fitting), most=1)
 
@@ -64,6 +66,12 @@ def _clamp_above_zero(scene: Scene) -> Fix:
         if given and receiver(twin) not in ("math", "np", "numpy") and not involves(given, Trait.CLAMP):
             patch.append(given, clamp)
     return changing(patch, f"Keep the argument of {words.code(op.name)} above 0", _NEAR_THE_EDGE)
+
+
+def _target_above_zero(scene: Scene) -> Fix:
+    patch = Patch()
+    patch.append(operand(scene.call, 1), f".clamp(min={scene.epsilon})")
+    return changing(patch, "Keep the target above 0", _NEAR_THE_EDGE)
 
 
 def _safe_divisor(scene: Scene) -> Fix:
@@ -202,6 +210,7 @@ _MENDS: dict[Callable[[Scene], Fix], set[Origin]] = {
         Origin.INF_BY_INF,
     },
     _clamp_above_zero: {*_LOGS, *_ROOTS, Origin.POWER_OF_NEGATIVE, Origin.POWER_OF_ZERO},
+    _target_above_zero: {Origin.TARGET_SLOPE},
     _safe_divisor: {Origin.ZERO_BY_ZERO, Origin.BY_ZERO, Origin.DIVISION_SLOPE},
     _inside_unit: {Origin.ARC, Origin.ARC_SLOPE},
     _capped_exp: _EXPONENTIALS,

@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 
 from msgspec import UNSET
 
-from gradviz.analysis import naming
+from gradviz.analysis import naming, settings
 from gradviz.analysis.drawing import Drawing, Item
 from gradviz.kinds.base import Rule
 from gradviz.kinds.nonfinite import arrivals, births, causes, paths, wording
@@ -125,6 +125,7 @@ class Nonfinite(Rule):
             else partial(for_origin, reason.origin, scene)
         )
         operands = [naming.name_of(source) for source in call.inputs[:2] if source.leaf is None]
+        operands += settings.passed_in(call)
         seen.spoiled = [Spoiled(damage.to, damage.names, damage.step)]
         seen.finding = self.finding(
             "note" if damage.to == "reading" else "error",
@@ -136,7 +137,7 @@ class Nonfinite(Rule):
             names=[naming.name_of(stop.value) if birth.phase != "update" else None, *operands],
             related=wording.related(birth, damage, healer),
             notes=wording.notes(birth, damage, healer, growth),
-            help=[causes.RESCALE if growth else wording.advice(reason)],
+            help=[causes.RESCALE if growth else wording.advice(reason, call)],
             may_be_received=arrivals.may_be_received(birth, reason) or UNSET,
             fixes=fixes,
             path=paths.of_trail(birth.trail, birth.phase, damage, drawing),

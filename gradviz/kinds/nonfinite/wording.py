@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gradviz import operators
-from gradviz.analysis import naming, words
+from gradviz.analysis import naming, settings, words
 from gradviz.kinds.base import distinct_names
 from gradviz.kinds.nonfinite import causes, paths
 from gradviz.kinds.nonfinite.births import Birth, Growth, Spoiled
@@ -15,7 +15,7 @@ from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
 from gradviz.model.places import Place, Related
 from gradviz.model.records import Taint, Value
-from gradviz.source import places
+from gradviz.source import packages, places
 
 _LARGEST = {"float16": "65,504", "bfloat16": "3.4e38", "float32": "3.4e38", "float64": "1.8e308"}
 _HARM = {
@@ -27,6 +27,19 @@ _HARM = {
     "buffer": "a buffer",
     "error": "a check that raised",
 }
+_ABOUT_THE_RUN = {Origin.DATA, Origin.WEIGHTS_AT_START, Origin.WEIGHTS_LATER, Origin.OVERFLOW, Origin.UNKNOWN}
+_AWAY_FROM_ZERO = "keep what you pass away from exactly 0, as by starting from small random values"
+_FROM_OUTSIDE = {
+    Origin.ALL_IGNORED: "leave such batches out, or give each a real label; truncation can remove them all",
+    Origin.SPREAD: "give it more than one value, as with a larger batch, or turn off what needs it",
+    Origin.LOG_OF_NEGATIVE: "the library takes its log, so give it positive values, such as probabilities",
+    Origin.UNALIGNED: "give each sample at least as many frames as its target needs, or leave it out",
+    Origin.ROOT_SLOPE: _AWAY_FROM_ZERO,
+    Origin.LENGTH_SLOPE: _AWAY_FROM_ZERO,
+    Origin.MASKED_ROW: "leave one position unmasked in each row of the mask that you pass",
+    Origin.HALF_OVERFLOW: "run the model in bfloat16 or float32",
+}
+"""What can be done about a call inside a package, which the user cannot edit."""
 
 
 def headline(birth: Birth, reason: Reason, damage: Damage) -> tuple[str, str]:
@@ -41,22 +54,27 @@ def headline(birth: Birth, reason: Reason, damage: Damage) -> tuple[str, str]:
     if is_untraced:
         node = words.code(stop.node or "a derivative")
         return f"{node} made {what}, in the code that gave {name}, which was not traced", "first used here"
-    call = (
-        naming.operation(value)
-        if naming.in_library_module(value)
-        else naming.quoted_call(value.site, value.op.name)
+    is_in_layer = naming.in_library_module(value) and packages.opened(value.site).passes_through(
+        "Module._call_impl"
     )
+    call = naming.operation(value) if is_in_layer else naming.quoted(value)
+    because = f": {why}" if why else " from finite operands"
     if birth.phase != "backward" or stop.node is None:
-        return f"{call} made {what}: {why}", f"{what} is born here"
+        return f"{call} made {what}{because}", f"{what} is born here"
     if not stop.exact:
         return f"the gradient became {what} at or after {call}", "the nearest operation that was checked"
-    return f"the derivative of {call} made {what}: {why}", "its derivative is not finite"
+    derivative = "second derivative" if stop.is_second else "derivative"
+    return f"the {derivative} of {call} made {what}{because}", f"its {derivative} is not finite"
 
 
 def _why(stop: Taint, reason: Reason, damage: Damage) -> str:
     op, dtype, first = stop.value.op, causes.dtype_of(stop), stop.samples[0].at if stop.samples else None
     unknown = "a large value" if reason.origin is Origin.EXP else "a value"
+    label = causes.ignored_label(stop, damage)
     why = reason.origin.why.format(
+        ignored="every target is ignored or has weight 0"
+        if label is None
+        else f"every label in this batch is {label}",
         function=words.function(op),
         root="a fractional or negative power" if op.has(Trait.POWER) else words.function(op),
         operand=unknown if first is None else words.number(first),
@@ -69,13 +87,20 @@ def _why(stop: Taint, reason: Reason, damage: Damage) -> str:
     return f"{why}, in the unused branch of {words.code(reason.unused_by.op.name)}, and 0 times that is NaN"
 
 
-def advice(reason: Reason) -> str:
+def advice(reason: Reason, call: Value) -> str:
     too_late = "make the argument safe before the operation; selecting afterwards is too late"
-    return too_late if reason.unused_by else reason.origin.advice
+    own = too_late if reason.unused_by else reason.origin.advice
+    if reason.origin in _ABOUT_THE_RUN or not packages.is_beneath(call.site):
+        return own
+    return (
+        _FROM_OUTSIDE.get(reason.origin) or f"change what you pass or set; the library's own line could {own}"
+    )
 
 
 def notes(birth: Birth, damage: Damage, healer: Value | None, growth: Growth | None) -> Iterator[str]:
     yield from _evidence(birth)
+    if passed := settings.passed_in(birth.call):
+        yield f"the library computed its operands from {words.listed_code(passed)}"
     for loss in damage.losses:
         given = loss.prediction.value.taint
         if loss.value is birth.call or (given is not None and birth.stop in given.trail()):

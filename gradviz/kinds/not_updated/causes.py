@@ -8,13 +8,15 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gradviz.analysis import lineage
-from gradviz.model.facts import BackwardPass, GradientDropped, Update
+from gradviz.analysis.constructions import TORCH_OPTIMIZERS
+from gradviz.model.facts import BackwardPass, GradientDropped, LeafUpdate, Update
 from gradviz.model.operators import Trait
 from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 from gradviz.model.steps import Detail
 from gradviz.source import names
 from gradviz.source.search import reads
 
+STEPS_ROUNDED = 8
 PASSES_AT_END = 3
 PASSES_WHILE_RUNNING = 24
 """Updates can be delayed on purpose, as when a critic takes several steps for each generator step."""
@@ -25,11 +27,14 @@ class Usage:
     """What has become of one leaf's gradients. A variable is what `autograd.grad` differentiates by.
 
     A leaf is `replaced` when the next graph is built on a new tensor that was computed from it.
+    `misstep` followed its backward, and applied only what an earlier step had. `rounded` is the last
+    measured update that left a narrow leaf as it was.
     """
 
     first_step: int
     backward_site: Site
     passes: int = 0
+    passes_in_training: int = 0
     used: int = 0
     unchanged: int = 0
     changed: bool = False
@@ -43,6 +48,8 @@ class Usage:
     rebound_at: Site | None = None
     stepped_at: Site | None = None
     alias: str | None = None
+    misstep: Update | None = None
+    rounded: LeafUpdate | None = None
 
 
 Group = dict[Leaf, Usage]
@@ -55,7 +62,9 @@ class Gap(Enum):
     RECREATED = auto()
     CLEARED = auto()
     NO_STEP = auto()
+    WRONG_STEP = auto()
     NO_EFFECT = auto()
+    ROUNDED = auto()
     REBOUND = auto()
 
 
@@ -87,8 +96,10 @@ class UsageLog:
         for leaf, norm in backward.gradients.items():
             if leaf not in self._usages:
                 self._usages[leaf] = Usage(backward.step, backward.site)
-            self._usages[leaf].passes += norm > 0
-        self._unowned = [leaf for leaf in backward.gradients if leaf.optimizer is None]
+            usage = self._usages[leaf]
+            usage.passes += norm > 0
+            usage.passes_in_training += leaf.module is None or leaf.module.training
+        self._unowned = [leaf for leaf in backward.gradients if not (leaf.optimizer and leaf.optimizer.steps)]
         if backward.detail >= Detail.GRAPH:
             self.sample = backward
             self._note_detail(backward)
@@ -103,15 +114,24 @@ class UsageLog:
             self._optimizer = update.optimizer
             trained = [use.leaf for use in update.leaves if use.has_gradient]
             self._trains_modules |= not trained or any(leaf.is_parameter and leaf.module for leaf in trained)
-        while update.optimizer is not None and self._unowned:
-            if (usage := self._usages.get(self._unowned.pop())) is not None:
-                usage.passed_over, usage.passed_over_by = usage.passed_over + 1, update.optimizer
-                usage.passed_over_at = update.site
+        if update.optimizer is not None and self._unowned:
+            self._pass_over(update)
         for use in update.leaves:
             if (usage := self._usages.get(use.leaf)) is not None and use.has_gradient and use.lost_at is None:
                 usage.used, usage.stepped_at = usage.used + 1, update.site
                 usage.changed |= use.changed is True
                 usage.unchanged += use.changed is False
+                usage.rounded = use if use.precision and use.rate else usage.rounded
+
+    def _pass_over(self, update: Update) -> None:
+        is_astray = not any(use.has_gradient and use.reused_from is None for use in update.leaves)
+        for leaf in self._unowned:
+            if (usage := self._usages.get(leaf)) is not None:
+                usage.misstep = update if is_astray else None
+                if leaf.optimizer is None:
+                    usage.passed_over, usage.passed_over_by = usage.passed_over + 1, update.optimizer
+                    usage.passed_over_at = update.site
+        self._unowned = []
 
     def neglected(self, needed: int) -> dict[Cause, Group]:
         """The leaves that `needed` passes have not changed. Leaves that have died are let go."""
@@ -165,6 +185,9 @@ class UsageLog:
     def _cause(self, leaf: Leaf, usage: Usage, optimizer_is_idle: bool) -> Cause | None:
         own, other = leaf.optimizer, self._optimizer
         if own is not None and own.steps:
+            # Other optimizers may keep what rounding drops, and apply it later.
+            if usage.rounded and usage.unchanged >= STEPS_ROUNDED and own.kind in TORCH_OPTIMIZERS:
+                return Cause(Gap.ROUNDED, usage.stepped_at, own)
             if not optimizer_is_idle:  # single parameters can be held still on purpose
                 return None
             if not usage.used and usage.dropped_at:
@@ -172,14 +195,16 @@ class UsageLog:
             return Cause(Gap.NO_EFFECT, usage.stepped_at, own) if usage.unchanged >= PASSES_AT_END else None
         if usage.rebound_at is not None and other is None:
             return Cause(Gap.REBOUND, usage.rebound_at)
-        if leaf.module is not None and not leaf.module.training:
+        if usage.passes_in_training < min(usage.passes, PASSES_AT_END):
             return None
         if own is not None:
             is_overdue = usage.passes >= PASSES_WHILE_RUNNING or (other and other.steps >= PASSES_AT_END)
             is_forgotten = (usage.dropped >= 2 or is_overdue) and not (leaf.gradient_read and other is None)
+            if is_forgotten and usage.misstep and any(use.has_gradient for use in usage.misstep.leaves):
+                return Cause(Gap.WRONG_STEP, usage.misstep.site, own)
             return Cause(Gap.NO_STEP, usage.dropped_at or usage.backward_site, own) if is_forgotten else None
         is_fixed = leaf.module is not None and leaf.is_parameter and not self._trains_modules
-        if usage.is_variable or usage.passed_over < 2 or is_fixed or _is_data(leaf):
+        if usage.is_variable or usage.passed_over < 2 or is_fixed or leaf.is_buffer or _is_data(leaf):
             return None
         return Cause(Gap.MISSING, None, usage.passed_over_by)
 

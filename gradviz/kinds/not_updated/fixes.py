@@ -10,6 +10,7 @@ from gradviz.analysis import naming, words
 from gradviz.analysis.rewrites.locate import argument, call_at, step_after, torch_name
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require
 from gradviz.kinds.not_updated.causes import Gap
+from gradviz.kinds.not_updated.idle import Idle
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Document, Leaf, OptimizerRecord, Site
@@ -35,7 +36,10 @@ _LEARNS = "These parameters are then trained like the others."
 
 
 class Neglect(NamedTuple):
-    """Parameters that are not updated. `site` is the line at fault, and `binding` one that hides them."""
+    """Parameters that are not updated. `site` is the line at fault, and `binding` one that hides them.
+
+    `instead` is their model, if the optimizer holds another in its place.
+    """
 
     leaves: list[Leaf]
     site: Site | None
@@ -45,17 +49,58 @@ class Neglect(NamedTuple):
     binding: Span | None
     trained_modules: set[str]
     nearby: list[Document]
+    instead: str | None
+    cleared_at: Site | None
 
 
 def for_neglect(gap: Gap, neglect: Neglect) -> tuple[Fix, ...]:
     attempts: dict[Gap, list[Callable[[Neglect], Fix]]] = {
-        Gap.MISSING: [_register, _build_later, _include, _add_group],
+        Gap.MISSING: [_register, _build_later, _exchange, _include, _add_group],
+        Gap.WRONG_STEP: [_step_the_other],
         Gap.RECREATED: [_build_once],
         Gap.CLEARED: [lambda each: _clear_elsewhere(need(each.site), each.backward)],
         Gap.NO_STEP: [lambda each: _add_step(need(need(each.optimizer).name), each.backward)],
         Gap.REBOUND: [lambda each: _update_in_place(need(each.site))],
     }
     return offers(*(partial(attempt, neglect) for attempt in attempts.get(gap, [])), most=1)
+
+
+def for_idle(idle: Idle) -> tuple[Fix, ...]:
+    loss, step, patch = need(idle.loss), call_at(idle.update.site), Patch()
+    require(called(step) == "step" and not step.arguments and not idle.before)
+    if forgotten := uncalled(step.statement.block, "backward"):
+        patch.wrap(forgotten, "", "()")
+    else:
+        variable = first_of(names.receivers(loss.site))
+        require(step.statement in following(variable.statement))
+        patch.insert_before(step.statement, f"{variable.text}.backward()")
+    return (changing(patch, "Send the loss backward", "The step then has gradients to apply."),)
+
+
+def _step_the_other(neglect: Neglect) -> Fix:
+    """The optimizer goes by the name under which its gradients are cleared."""
+    step, clearing, patch = call_at(need(neglect.site)), call_at(need(neglect.cleared_at)), Patch()
+    is_an_optimizer = need(neglect.cleared_at).passes_through("Optimizer.zero_grad")
+    name = (
+        receiver(clearing)
+        if is_an_optimizer and clearing.scope is step.scope
+        else need(neglect.optimizer).name
+    )
+    require(
+        called(step) == "step" and not step.arguments and (is_an_optimizer or (name or "").isidentifier())
+    )
+    require(step.statement in following(call_at(neglect.backward).statement))
+    patch.replace(step, f"{name}.step()")
+    return changing(patch, f"Step {words.code(need(name))}", _LEARNS)
+
+
+def _exchange(neglect: Neglect) -> Fix:
+    given, model, patch = argument(need(neglect.construction)), need(neglect.instead), Patch()
+    require(called(given) == "parameters" and model.isidentifier() and given.scope is given.tree.root)
+    defined = first_of(names.bindings(model, neglect.nearby))
+    require(defined.document is not given.document or defined.node.lineno < given.node.lineno)
+    patch.replace(given, f"{model}.parameters()")
+    return changing(patch, f"Make the optimizer from {words.code(model)}", _LEARNS)
 
 
 def _register(neglect: Neglect) -> Fix:
@@ -123,7 +168,7 @@ def _is_built_lazily(neglect: Neglect) -> bool:
 
 def _include(neglect: Neglect) -> Fix:
     given, patch = argument(need(neglect.construction)), Patch()
-    require(not any(isinstance(part.node, ast.Dict) for part in parts(given)))
+    require(not neglect.instead and not any(isinstance(part.node, ast.Dict) for part in parts(given)))
     nearby = naming.documents_near(neglect.backward, [given.document])
     require(not _is_built_lazily(neglect))
     in_method = names.first_word(receiver(given) or given.text) == "self"

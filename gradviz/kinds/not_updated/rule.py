@@ -4,6 +4,7 @@ from gradviz.analysis import naming, words
 from gradviz.analysis.constructions import optimizer_candidates
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
+from gradviz.kinds.not_updated import models, wording
 from gradviz.kinds.not_updated.causes import (
     PASSES_AT_END,
     PASSES_WHILE_RUNNING,
@@ -13,11 +14,12 @@ from gradviz.kinds.not_updated.causes import (
     Usage,
     UsageLog,
 )
-from gradviz.kinds.not_updated.fixes import Neglect, for_neglect
+from gradviz.kinds.not_updated.fixes import Neglect, for_idle, for_neglect
+from gradviz.kinds.not_updated.idle import Idle, IdleOptimizers, Lack
 from gradviz.kinds.not_updated.stalls import Stall, Stalls
-from gradviz.model.facts import BackwardPass, End, Fact, GradientDropped, LossCall, Update
+from gradviz.model.facts import BackwardPass, End, Fact, GradientDropped, Update
 from gradviz.model.findings import Finding
-from gradviz.model.records import Leaf, Value
+from gradviz.model.records import Leaf
 from gradviz.model.steps import Detail
 from gradviz.report import Report, Symptom
 from gradviz.source import names
@@ -35,8 +37,12 @@ class NotUpdated(Rule):
 
     It may be missing from the optimizer: kept in a plain list, replaced after the optimizer was made,
     or hidden behind `.to(...)`. It may be made anew in every forward pass. Or its gradient is lost:
-    cleared between backward and the step, or never used, because the step is not called. Modules in
-    eval mode, and models whose input is what is being optimised, count as fixed on purpose.
+    cleared between backward and the step, or never used, because the step is not called. Buffers, modules
+    in eval mode during backward, and models whose input is being optimised count as fixed on purpose.
+
+    The step itself may do nothing. It may be that of the wrong optimizer, or never have a gradient to
+    apply; that is only a note where another optimizer takes the same loss. In bfloat16 or float16, updates
+    that are small beside a weight round away, which is reported for torch's own optimizers.
 
     Training that stops in mid-run is reported when the trace ends, if the training loop's gradients were
     cleared unused at least 24 times since any parameter was last updated. A layer that is cut off in
@@ -49,16 +55,15 @@ class NotUpdated(Rule):
 
     kind = "not-updated"
     order = 100
-    facts = (BackwardPass, Update, GradientDropped, LossCall, End)
+    facts = (BackwardPass, Update, GradientDropped, End)
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._log = UsageLog()
         self._stalls = Stalls()
         self._reported: set[Cause] = set()
-        self._idle_steps = 0
-        self._idle_step: Update | None = None
-        self._loss: Value | None = None
+        self._idle = IdleOptimizers()
+        self._reported_idle: set[Idle] = set()
 
     def observe(self, fact: Fact) -> None:
         log = self._log
@@ -66,24 +71,24 @@ class NotUpdated(Rule):
             before = log.passes
             log.note_pass(fact)
             self._stalls.note_pass(fact)
+            self._idle.note_pass(fact)
             if log.passes > before and log.passes % PASSES_BETWEEN_REVIEWS == 0:
                 self._review(PASSES_WHILE_RUNNING)
         elif isinstance(fact, GradientDropped):
             log.note_dropped(fact)
             self._stalls.note_dropped(fact)
         elif isinstance(fact, Update):
-            if not log.passes and not any(use.has_gradient for use in fact.leaves):
-                self._idle_steps, self._idle_step = self._idle_steps + 1, fact
             log.note_update(fact)
             self._stalls.note_update(fact)
+            self._idle.note_update(fact)
+            if (
+                idle := fact.optimizer and self._idle.idle.get(fact.optimizer)
+            ) and idle.steps == PASSES_WHILE_RUNNING + 1:
+                self._review(PASSES_WHILE_RUNNING)
         elif isinstance(fact, End):
             self._review(PASSES_AT_END)
             if stall := self._stalls.lasting():
                 self.add(Stall, partial(self._stalled, stall), stall.length)
-            if self._idle_steps >= PASSES_AT_END and self._idle_step and self._loss and not log.passes:
-                self.add(self._idle_step.site, partial(self._no_backward, self._idle_step, self._loss))
-        elif isinstance(fact, LossCall) and fact.value.requires_grad and fact.used_by is None:
-            self._loss = fact.value
 
     def needs(self) -> Detail:
         return Detail.GRAPH if self._stalls.wants_sample() else Detail.SUMMARY
@@ -97,18 +102,52 @@ class NotUpdated(Rule):
             self.retract(cause)
         self._reported = set(groups)
         for cause, group in groups.items():
-            self.add(cause, partial(self._finding, cause, group), self._log.count(cause, group))
+            missteps = (usage.misstep.site for usage in group.values() if usage.misstep)
+            evidence = None if self.has(cause) else Symptom.WRONG_STEP.of(missteps)
+            self.add(cause, partial(self._finding, cause, group), self._log.count(cause, group), evidence)
+        self._review_idle(needed, groups)
 
-    def _no_backward(self, step: Update, loss: Value) -> Finding:
-        name = naming.text_of(loss)
+    def _review_idle(self, needed: int, groups: dict[Cause, Group]) -> None:
+        """Parameters that are made anew, or that an optimizer lacks, are why it has nothing to apply."""
+        explained = {cause.optimizer for cause in groups}
+        found = {
+            idle: None
+            for optimizer, idle in self._idle.idle.items()
+            if idle.steps >= needed
+            and (idle.loss or self._log.passes)  # or it is stepped only to plot a schedule
+            and explained.isdisjoint([optimizer, None])
+            and not any(leaf.rewritten for leaf in idle.leaves)
+            and not self.is_explained(Symptom.NO_GRADIENT.of(idle.leaves))
+        }
+        for idle in self._reported_idle - found.keys():
+            self.retract(idle)
+        self._reported_idle = set(found)
+        for idle in found:
+            self.add(idle, partial(self._nothing_to_apply, idle), idle.steps)
+
+    def _nothing_to_apply(self, idle: Idle) -> Finding:
+        """Beside an optimizer that works, one for a frozen or unused part may be waiting its turn."""
+        step, lack, (why, advice) = idle.update, idle.lack, wording.of_idle(idle)
+        may_wait = self._idle.any_works and lack is not Lack.NO_BACKWARD and idle.before is None
+        frozen_at = next((leaf.frozen_at for leaf in idle.leaves if lack is Lack.FROZEN), None)
+        held = naming.one_per_layer(naming.leaf_names(idle.leaves))
         return self.finding(
-            "warning",
-            f"{naming.quoted_call(step.site, 'the step')} has no gradients to apply, as backward never ran",
-            step.site,
-            label="changes nothing",
-            names=[name, step.optimizer and step.optimizer.name],
-            related=[naming.mention(loss, "loss", "backward is never called on this")],
-            help=[f"call {words.code(name + '.backward()')} before the step, with its brackets"],
+            "note" if may_wait else "warning",
+            f"{naming.quoted_call(step.site, 'the step')} has no gradients to apply{why}",
+            frozen_at or step.site,
+            label="frozen here" if frozen_at else "changes nothing",
+            step=idle.first_step,
+            names=[idle.loss and naming.text_of(idle.loss), step.optimizer and step.optimizer.name, *held],
+            related=[
+                naming.mention(idle.loss, "loss", "backward is never called on this"),
+                naming.mention(frozen_at and step.site, "step", "changes nothing"),
+                naming.mention(
+                    idle.before and idle.before.site, "backward", "reaches none of its parameters"
+                ),
+            ],
+            notes=[f"it holds {naming.parameters(held)}" if held else None],
+            help=[advice],
+            fixes=partial(for_idle, idle),
         )
 
     def _stalled(self, stall: Stall) -> Finding:
@@ -117,7 +156,7 @@ class NotUpdated(Rule):
         named = words.code(optimizer or "the optimizer")
         lost = naming.leaf_names(sorted(stall.lost, key=lambda leaf: leaf.order))
         if stall.idle_step:
-            title, label, advice = _words(Gap.CLEARED, lost, optimizer)
+            title, label, advice = wording.of_gap(Gap.CLEARED, lost, optimizer)
             title = f"from step {stall.first_step} on, {title}"
             culprit = next(use.lost_at for use in step.leaves if use.lost_at)
             other = naming.mention(step.site, "step", "finds no gradients")
@@ -151,7 +190,7 @@ class NotUpdated(Rule):
         in_use = usage.passed_over_at or backward
         makers = optimizer_candidates(cause.optimizer, in_use) if cause.optimizer else []
         built = makers[0] if len(makers) == 1 else None
-        title, label, advice = _words(cause.gap, lost, optimizer)
+        title, label, advice = wording.of_gap(cause.gap, lost, optimizer)
         is_unplaced = cause.gap is Gap.MISSING and built is None
         if is_unplaced:
             label = "computes gradients that no step applies"
@@ -167,14 +206,31 @@ class NotUpdated(Rule):
         notes, helps = [why], [f"register {words.code(hidden)} with its module" if hidden else advice]
         if cause.gap is Gap.NO_EFFECT and cause.optimizer and "lr" in cause.optimizer.settings:
             notes.append(f"the learning rate is {words.number(cause.optimizer.settings['lr'])}")
-        if cause.gap is Gap.MISSING:
+        if cause.gap is Gap.ROUNDED:
+            notes += wording.rounding(usage)
+        both = models.mixed_up(leaves, usage, nearby) if cause.gap is Gap.MISSING else None
+        if both is not None:
+            title, label, note, advice = wording.of_models(*both, lost, optimizer)
+            notes, helps = [note], [advice]
+        elif cause.gap is Gap.MISSING:
             helps.append(_FREEZE)
         computed = naming.mention(backward, "backward", "computes the gradients")
         unregistered = naming.mention(binding, "created", "not registered as a parameter or submodule")
         unsure = makers if is_unplaced else []
         maybe = [naming.mention(each, "created", "the optimizer may have been made here") for each in unsure]
         trained = self._log.trained_modules()
-        neglect = Neglect(leaves, cause.site, backward, cause.optimizer, built, binding, trained, nearby)
+        neglect = Neglect(
+            leaves,
+            cause.site,
+            backward,
+            cause.optimizer,
+            built,
+            binding,
+            trained,
+            nearby,
+            both and both[0].path,
+            usage.dropped_at,
+        )
         sample = self._log.sample
         blamed = wrapping if cause.site else built
         nodes = [node for node in sample.nodes if node.leaf in group] if sample else []
@@ -187,6 +243,8 @@ class NotUpdated(Rule):
             names=[*naming.one_per_layer(lost)[:6], optimizer, *lost],
             related=[
                 unregistered,
+                both and naming.mention(both[0].made_at, "created", "this model gets the gradients"),
+                both and naming.mention(both[1].made_at, "created", "this model is stepped"),
                 None if cause.site is backward or is_unplaced else computed,
                 *maybe,
             ],
@@ -215,43 +273,3 @@ def _hiding(leaves: list[Leaf], usage: Usage) -> tuple[str | None, str | None]:
         how = "is computed from a parameter, by `.to()` or the like, and so is not a parameter itself"
         return usage.alias, f"{words.code(usage.alias)} {how}"
     return None, None
-
-
-def _words(gap: Gap, paths: list[str], owner: str | None) -> tuple[str, str, str]:
-    """The title, the label and the advice."""
-    lost, optimizer = naming.parameters(paths), words.code(owner or "the optimizer")
-    gets, it, is_ = ("gets", "it", "is") if len(paths) == 1 else ("get", "them", "are")
-    learns = words.agreeing(paths, "it learns", "they learn")
-    return {
-        Gap.MISSING: (
-            f"{lost} {gets} gradients but {is_} not in {optimizer}",
-            f"made without {it}",
-            f"make the optimizer after the model is complete, and include {it}",
-        ),
-        Gap.RECREATED: (
-            f"{lost} {is_} made anew in every step, so what {learns} is thrown away",
-            "new random weights each time",
-            f"make {it} once, in `__init__`, before the optimizer",
-        ),
-        Gap.CLEARED: (
-            f"the gradients of {lost} are cleared before {optimizer} can use them",
-            "runs between backward and the step",
-            "clear the gradients before backward, or after the step",
-        ),
-        Gap.NO_STEP: (
-            f"{lost} {gets} gradients, but {optimizer} never takes a step",
-            "the gradients are never applied",
-            "call the optimizer's `step()` after backward",
-        ),
-        Gap.NO_EFFECT: (
-            f"the steps of {optimizer} leave {lost} unchanged",
-            "changes nothing",
-            "raise the learning rate, or keep the parameters in float32, "
-            "where small updates are not rounded away",
-        ),
-        Gap.REBOUND: (
-            f"this update makes a new tensor and leaves {lost} unchanged",
-            "the result is not a leaf, so it gets no `.grad`",
-            "update in place, with `-=` under `torch.no_grad()`",
-        ),
-    }[gap]

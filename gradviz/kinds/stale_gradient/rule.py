@@ -1,44 +1,58 @@
-import ast
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Hashable
 from functools import partial
 
 from gradviz.analysis import naming, words
 from gradviz.analysis.drawing import Drawing
-from gradviz.analysis.rewrites.locate import argument, call_at, side_by_side
-from gradviz.analysis.rewrites.offer import changing, need, offers, require
 from gradviz.kinds.base import Rule
-from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
+from gradviz.kinds.stale_gradient import fixes
+from gradviz.kinds.stale_gradient.leftovers import Leftover, Leftovers
+from gradviz.model.facts import BackwardPass, End, Fact, LeafUpdate, Update
 from gradviz.model.findings import Finding
-from gradviz.model.places import Fix
 from gradviz.model.records import Site
-from gradviz.report import Report
-from gradviz.source.edits import Patch
-from gradviz.source.search import called, parts, receiver, uncalled
+from gradviz.model.steps import StepSummary
+from gradviz.report import Report, Symptom
+
+MIN_LEFTOVERS = 2
 
 
 class StaleGradient(Rule):
-    """A step uses gradients that an earlier step already used.
+    """A step uses gradients that an earlier step already used, or that another optimizer's loss left.
 
     Backward adds to `.grad`; it does not replace it. Unless the gradients are cleared between one step
     and the next backward, each step applies the sum of all the gradients so far. Adding up several
     backward passes before one step is gradient accumulation, and is healthy.
 
+    Where optimizers take turns, one's loss also leaves gradients on the other's parameters, as a
+    generator's does on the discriminator. They must be cleared before that optimizer's own backward;
+    clearing them right after its step is too early.
+
     The culprit is the step.
     """
 
     kind = "stale-gradient"
-    order = 80
-    facts = (BackwardPass, Update)
+    order = 105
+    facts = (BackwardPass, Update, StepSummary, End)
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._backward: BackwardPass | None = None
         self._passes: deque[Site] = deque(maxlen=64)
         self._counted: tuple[object, int] | None = None
+        self._leftovers = Leftovers()
+        self._left: Counter[Hashable] = Counter()
+        self._first: dict[Hashable, int] = {}
+        self._blamed: dict[Hashable, Site] = {}
 
     def observe(self, fact: Fact) -> None:
-        if isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
-            if self._backward is not None and self._backward.step != fact.step:  # by a step not reported
+        if isinstance(fact, StepSummary):
+            for leftover in self._leftovers.follow(fact):
+                self._note_leftover(leftover, fact.step)
+        elif isinstance(fact, End):
+            for cause in list(self._blamed):
+                self._is_symptom(cause)
+        elif isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
+            if self._backward is not None and self._backward.turn != fact.turn:  # by a step not reported
                 self._passes.clear()
             self._backward = fact
             self._passes.append(fact.site)
@@ -50,8 +64,49 @@ class StaleGradient(Rule):
             # A hand-written step updates one leaf at a time, and counts once.
             if stale and self._counted != (fact.optimizer, fact.step):
                 self._counted = fact.optimizer, fact.step
-                self.add(fact.optimizer, lambda: self._finding(fact, stale))
+                self._blamed.setdefault(fact.optimizer, fact.site)
+                if not self._is_symptom(fact.optimizer):
+                    self.add(fact.optimizer, lambda: self._finding(fact, stale))
             self._passes.clear()
+
+    def _is_symptom(self, cause: Hashable) -> bool:
+        """A step of the wrong optimizer finds old gradients, before the right one is seen to be idle."""
+        if is_symptom := self.is_explained(Symptom.WRONG_STEP.of([self._blamed[cause]])):
+            self.retract(cause)
+        return is_symptom
+
+    def _note_leftover(self, leftover: Leftover, step: int) -> None:
+        """An optimizer whose gradients are never cleared has that as its one cause."""
+        cause = Leftover, leftover.step.site
+        self._left[cause] += 1
+        self._first.setdefault(cause, step)
+        if leftover.step.optimizer in self._blamed:
+            self.retract(cause)
+        elif self._left[cause] >= MIN_LEFTOVERS:
+            self.add(cause, partial(self._leftover, leftover, self._first[cause]), self._left[cause])
+
+    def _leftover(self, leftover: Leftover, first_step: int) -> Finding:
+        step, owner = (naming.quoted_call(each.site, "the step") for each in (leftover.step, leftover.owner))
+        leaves = naming.leaf_names(sorted(leftover.leaves, key=lambda leaf: leaf.order))
+        return self.finding(
+            "warning",
+            f"{step} also applies gradients that the loss for {owner} left behind",
+            leftover.step.site,
+            label="applies both",
+            step=first_step,
+            names=[leftover.step.optimizer and leftover.step.optimizer.name, *naming.one_per_layer(leaves)],
+            related=[
+                naming.mention(
+                    leftover.left.site, "left", f"is for {owner}, and reaches these parameters too"
+                ),
+                naming.mention(leftover.own[0].site, "backward", "adds to what was left"),
+            ],
+            notes=[f"nothing cleared the gradient of {naming.parameters(leaves)} between the two"],
+            help=[
+                "clear them just before this optimizer's own backward; each then descends its own loss alone"
+            ],
+            fixes=partial(fixes.for_leftover, leftover),
+        )
 
     def _finding(self, update: Update, stale: list[LeafUpdate]) -> Finding:
         backward = self._backward
@@ -81,52 +136,6 @@ class StaleGradient(Rule):
                 f"call {words.code(clear)} once for each step; each step then follows its own batch, "
                 "not the sum of all before it"
             ],
-            fixes=partial(_fixes, update, list(self._passes)),
+            fixes=partial(fixes.for_reuse, update, list(self._passes)),
             **drawing.showing(values, [*values[:4], *(backward.roots if backward else ())]),
         )
-
-
-def _fixes(update: Update, passes: list[Site]) -> tuple[Fix, ...]:
-    """`passes` are the backward calls since the step before."""
-    first, after = partial(_clear_first, update, passes), partial(_clear_after, update)
-    return offers(partial(_add_brackets, update), first, after, most=1)
-
-
-def _stepper(update: Update) -> str:
-    call = call_at(update.site)
-    require(update.optimizer and called(call) == "step")
-    return argument(call).text if update.site.passes_through("GradScaler.step") else receiver(call)
-
-
-def _cleared(patch: Patch) -> Fix:
-    effect = "Each step then follows its own batch, not the sum of all the batches before it."
-    return changing(patch, "Clear the gradients for every step", effect)
-
-
-def _add_brackets(update: Update) -> Fix:
-    patch = Patch()
-    patch.wrap(need(uncalled(call_at(update.site).statement.block, "zero_grad")), "", "()")
-    return _cleared(patch)
-
-
-def _clear_first(update: Update, passes: list[Site]) -> Fix:
-    require(passes and len(set(passes)) == len(passes))
-    patch, first = Patch(), call_at(passes[0]).statement
-    if not naming.is_in_closure(passes[0]):
-        first, step = side_by_side(passes[0], update.site)
-        require(step == call_at(update.site).statement)
-    patch.insert_before(first, f"{_stepper(update)}.zero_grad()")
-    return _cleared(patch)
-
-
-def _clear_after(update: Update) -> Fix:
-    statement, patch = call_at(update.site).statement, Patch()
-    if update.optimizer is not None:
-        patch.insert_after(statement, f"{_stepper(update)}.zero_grad()")
-        return _cleared(patch)
-    simple = [s for s in statement.block if isinstance(s.node, ast.AugAssign | ast.Expr | ast.Assign)]
-    read = [(each, p.text) for each in simple for p in parts(each) if getattr(p.node, "attr", "") == "grad"]
-    require(read)
-    last = max(read[-1][0], statement, key=lambda span: span.node.lineno)
-    patch.insert_after(last, "".join(dict.fromkeys(f"{gradient} = None\n" for _, gradient in read)))
-    return _cleared(patch)

@@ -119,8 +119,7 @@ class ZeroGradient(Rule):
         leaves = [node for node in backward.nodes if node.leaf in group]
         return self.finding(
             "warning",
-            f"{naming.quoted_call(source.site, source.op.name)} turns the whole gradient "
-            f"of {naming.parameters(starved)} to zero",
+            f"{naming.quoted(source)} turns the whole gradient of {naming.parameters(starved)} to zero",
             source,
             label=f"a gradient arrives at {op}, and none leaves",
             step=streak.first_step,

@@ -8,7 +8,7 @@ import { counted } from '../format';
 import { useHost } from '../host';
 import { Icon } from '../parts/Icon';
 import { Prose } from '../parts/Prose';
-import { LibraryFrames, PlaceLink, SourceLine } from '../parts/Source';
+import { LibraryFrames, PackageSource, PlaceLink, SourceLine } from '../parts/Source';
 
 export function FindingCard({ finding }: { finding: Finding }) {
   const { selection, feed } = useHost();
@@ -72,6 +72,7 @@ function byLine(annotations: Annotation[]): Line[] {
 
 function Excerpt({ line }: { line: Line }) {
   const [{ place, culprit }, ...others] = line;
+  const inner = line.find((each) => each.place.inside);
   return (
     <li class={culprit ? 'gv-excerpt gv-culprit' : 'gv-excerpt'}>
       <div class="gv-excerpt-head">
@@ -88,6 +89,7 @@ function Excerpt({ line }: { line: Line }) {
               </p>
             ),
         )}
+        {inner && <PackageSource place={inner.place} culprit={inner.culprit} />}
       </div>
     </li>
   );

@@ -52,6 +52,22 @@ export function SourceLine({ place, culprit = false, also = [] }: LineProps) {
   );
 }
 
+/** The line of an installed package at which the place's call was made. */
+export function PackageSource({ place, culprit = false }: Pick<LineProps, 'place' | 'culprit'>) {
+  if (!place.inside) return null;
+  const { package: name, version, file, line, source, column, end_column } = place.inside;
+  return (
+    <div class="gv-inside">
+      <p>
+        Inside {[name, version].filter(Boolean).join(' ')},{' '}
+        <code>{breakable(place.inside.function)}</code>
+      </p>
+      <SourceLine place={{ ...place, source, column, end_column }} culprit={culprit} />
+      <p>{breakable(line === null ? file : `${file}, line ${line}`)}</p>
+    </div>
+  );
+}
+
 export function LibraryFrames({ place }: { place: Place }) {
   if (place.library.length === 0) return null;
   return (

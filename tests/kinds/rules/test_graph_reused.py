@@ -3,6 +3,7 @@ from gradviz.model.facts import EarlierPass
 from tests.kinds.facts import Script, edited, hear, node_of
 
 EXAMPLES = ["stateful_autoencoder", "translator_on_cached_embeddings", "multitask_shared_trunk"]
+ADVICE_ONLY = {"style_hooks_closed": "the hook was removed, and only the user knows whether that was meant"}
 
 
 def test_a_tensor_that_two_losses_share_is_blamed():

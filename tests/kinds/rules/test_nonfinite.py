@@ -77,5 +77,14 @@ def test_values_that_no_call_made_may_be_another_rank_s(op, phase, doubtful):
 
 
 def test_every_origin_can_be_put_into_words():
-    slots = {"function": "f", "root": "r", "operand": "0", "dtype": "d", "limit": "", "eps": 0.0}
-    assert all(origin.why.format(**slots) and "{" not in origin.advice for origin in Origin)
+    slots = {
+        "function": "f",
+        "root": "r",
+        "operand": "0",
+        "dtype": "d",
+        "limit": "",
+        "eps": 0.0,
+        "ignored": "i",
+    }
+    assert [origin for origin in Origin if not origin.why.format(**slots)] == [Origin.UNKNOWN]
+    assert all("{" not in origin.advice for origin in Origin)

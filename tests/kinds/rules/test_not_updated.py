@@ -4,6 +4,8 @@ from tests.kinds.facts import Script, blamed, hear, sgd
 
 EXAMPLES = ["configurable_depth_mlp"]
 ADVICE_ONLY = {
+    "draft_model_bf16_norms": "the dtype is chosen far from the step",
+    "sentence_pairs_resume_old_model": "either model may be the one that is meant",
     "second_fold_old_optimizer": "the model is replaced inside the loop",
     "lazy_head_built_in_forward": "the layer's size is known only at the first batch",
     "prototypes_wrapped_again": "the new values may or may not be meant to replace the old",

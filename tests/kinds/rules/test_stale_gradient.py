@@ -1,4 +1,4 @@
-from gradviz.kinds.stale_gradient import StaleGradient
+from gradviz.kinds.stale_gradient.rule import StaleGradient
 from tests.kinds.facts import Script, blamed, edited, hear, sgd
 
 EXAMPLES = ["keyword_spotter"]

@@ -1,0 +1,100 @@
+"""Finds a column and a row of the same length that broadcast to a square on their way to a loss."""
+
+import math
+
+from gradviz.analysis import lineage
+from gradviz.model.facts import BackwardPass
+from gradviz.model.operators import Trait
+from gradviz.model.records import Value
+
+MIN_LENGTH = 3
+
+
+def joint_shape(first: Value, second: Value) -> list[int]:
+    rank = max(len(first.shape), len(second.shape))
+    padded = [(1,) * (rank - len(value.shape)) + tuple(value.shape) for value in (first, second)]
+    return list(map(max, *padded))
+
+
+def crosses(first: Value, second: Value) -> bool:
+    """Whether broadcasting makes both operands larger."""
+    return math.prod(joint_shape(first, second)) > max(math.prod(first.shape), math.prod(second.shape))
+
+
+def find(backward: BackwardPass) -> list[list[Value]]:
+    """For each tensor whose shape is at fault, the calls that broadcast it or what came of it, in order."""
+    if not any(map(_pairs_up, backward.recent)):
+        return []
+    terms = [term for root in backward.roots for term in lineage.terms(root)]
+    errors = {each for term in terms if (each := _plain_error(term))}
+    calls, on_the_way = set(errors), set(terms)
+    for term in {
+        term.site: term for term in terms
+    }.values():  # a loop's terms are alike, and a search is long
+        if term.op.has(Trait.TOTAL, Trait.MEAN, Trait.DISTANCE_LOSS) and lineage.is_scalar(term):
+            for square in filter(_is_square, term.inputs):
+                if found := _misshapen(square, errors, on_the_way):
+                    calls.update(found, [term] * any(_is_column(each) for each in term.inputs))
+    groups: dict[Value, list[Value]] = {}
+    firsts = {call.site: call for call in sorted(calls, key=lambda call: -call.serial)}
+    for call in sorted(firsts.values(), key=lambda call: call.serial):
+        if _pairs_up(call):
+            groups.setdefault(
+                lineage.producer(max(call.inputs, key=lambda each: len(each.shape))), []
+            ).append(call)
+        elif groups:
+            behind = set(lineage.walk(call.inputs, _is_square))
+            for group in groups.values():
+                group += [call] * (not behind.isdisjoint(group))
+    return list(groups.values())
+
+
+def _pairs_up(call: Value) -> bool:
+    """Whether its operands have as many elements as each other, and each meets all of the other's."""
+    if len(call.inputs) != 2:
+        return False
+    one, other = call.inputs
+    is_reshaped = math.prod(one.shape) == math.prod(other.shape) and len(one.shape) != len(other.shape)
+    return is_reshaped and crosses(one, other)
+
+
+def _plain_error(term: Value) -> Value | None:
+    """The difference in a hand-written squared or absolute error, if it broadcasts."""
+    if not term.op.has(Trait.MAGNITUDE) or len(set(term.inputs)) != 1:
+        return None
+    difference = term.inputs[0]
+    is_error = difference.op.has(Trait.SUBTRACTION) and _pairs_up(difference)
+    return difference if is_error and sum(each.requires_grad for each in difference.inputs) == 1 else None
+
+
+def _is_square(value: Value) -> bool:
+    return len(value.shape) == 2 and value.shape[0] == value.shape[1] >= MIN_LENGTH
+
+
+def _is_column(value: Value) -> bool:
+    return len(value.shape) == 2 and value.shape[0] > value.shape[1] == 1
+
+
+def _misshapen(square: Value, errors: set[Value], terms: set[Value]) -> list[Value]:
+    """The calls behind a square that were given a column, unless anything shows that pairs are meant."""
+    region = [each for each in lineage.walk([square], _is_square) if _is_square(each)]
+    for value in region:
+        is_elementwise = not value.op.has(Trait.MIXING, Trait.SOFTMAX, Trait.LOSS)
+        is_transposed = value.op.view and not value.op.has(Trait.DETACHES)
+        is_born = not any(map(_is_square, value.inputs))
+        if is_transposed or not is_elementwise or (is_born and not _is_accident(value, errors, terms)):
+            return []
+    return [value for value in region if any(map(_is_column, value.inputs))]
+
+
+def _is_accident(call: Value, errors: set[Value], terms: set[Value]) -> bool:
+    if not call.op.has(Trait.ARITHMETIC) or not _pairs_up(call):
+        return False
+    one, other = map(lineage.producer, call.inputs)
+    if one is other or lineage.is_parameter(one) or lineage.is_parameter(other):
+        return False
+    # Pairs are written `a[:, None] - b`. But an outer product that is only added up has no use.
+    column = max(call.inputs, key=lambda each: len(each.shape))
+    made = lineage.walk([column], lambda value: len(value.inputs) == 1 and len(value.shape) == 2)
+    is_spelled_out = any(each.op.view and each.inputs and len(each.inputs[0].shape) == 1 for each in made)
+    return not is_spelled_out or call in errors or (call.op.has(Trait.MULTIPLICATION) and call in terms)

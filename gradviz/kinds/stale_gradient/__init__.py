@@ -1,0 +1,1 @@
+"""A step applies gradients that were not computed for it."""
