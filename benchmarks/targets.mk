@@ -2,8 +2,10 @@
 
 OTHER_TORCH ?= 2.9.1 2.14.1
 STACKS := .venv/.stacks
+LIBRARIES := .venv/libraries
 
-.PHONY: bench bench-memory bench-pretrained bench-short-paths test-operators test-stacks test-torch-versions
+.PHONY: bench bench-memory bench-pretrained bench-short-paths test-libraries test-operators test-stacks
+.PHONY: test-torch-versions
 
 # For a GPU: make bench BENCH_FLAGS="--device cuda"
 bench: $(INSTALLED)
@@ -23,6 +25,15 @@ test-operators: $(INSTALLED)
 
 test-stacks: $(STACKS)
 	$(RUN) pytest -m "slow or not slow" tests/stacks
+
+# The libraries take 7 GB, in an environment of their own.
+test-libraries: $(LIBRARIES)/.installed
+	OMP_NUM_THREADS=1 $(LIBRARIES)/bin/python -m pytest tests/libraries/test_drivers.py
+
+$(LIBRARIES)/.installed: tests/libraries/requirements.txt | .venv/pyvenv.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $< graphviz ipython msgspec pytest wcwidth
+	touch $@
 
 test-torch-versions: $(OTHER_TORCH:%=test-torch-%)
 

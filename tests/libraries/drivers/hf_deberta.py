@@ -1,0 +1,22 @@
+import torch
+from transformers import DebertaV2Config, DebertaV2ForSequenceClassification
+
+model = DebertaV2ForSequenceClassification(
+    DebertaV2Config(
+        vocab_size=64,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        pooler_hidden_size=16,
+        relative_attention=True,
+        pos_att_type=["p2c", "c2p"],
+    )
+).train()
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+for _ in range(18):
+    ids = torch.randint(4, 60, (2, 12))
+    loss = model(input_ids=ids, labels=torch.tensor([0, 1])).loss
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
