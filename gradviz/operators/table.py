@@ -3,7 +3,7 @@
 from gradviz.model.operators import Trait
 
 _ATTENTION = "multi_head_attention_forward scaled_dot_product_attention"
-_DISTANCE_LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss"
+_DISTANCE_LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss gaussian_nll_loss"
 _LAYERS = """
     linear bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru
     rnn_tanh rnn_relu lstm_cell gru_cell"""

@@ -24,6 +24,13 @@ def shared_depth(first: Site, second: Site) -> int:
     return depth
 
 
+@lru_cache(maxsize=1024)
+def loops_around(site: Site) -> frozenset[Span]:
+    """The user's loops that a call runs in."""
+    around = (each for frame in site.frames if (span := span_of(frame)) for each in span.statement.enclosing)
+    return frozenset(each for each in around if isinstance(each.node, ast.For | ast.While))
+
+
 def feeds(origin: Site, use: Site, expression: Span | None = None) -> bool:
     """Whether what was computed at `origin` can flow by assignments into `expression` at `use`."""
     depth = shared_depth(origin, use)

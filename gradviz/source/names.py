@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from pathlib import Path
 
 from gradviz.model.records import Document, Site
 from gradviz.source.syntax import Function, Span, innermost, span_of, statements
@@ -141,6 +142,8 @@ def operand(span: Span, position: int) -> Span | None:
 
 def argument(site: Site, position: int) -> Span | None:
     """The expression behind an argument of the torch function that ran at a site."""
+    if any("distributions" in Path(frame.code.co_filename).parts for frame in site.library):
+        return None  # its methods compute with their arguments and their parameters in any order
     span = innermost(site)
     if span is None or not site.passes_through("Module._call_impl"):
         return span and operand(span, position)

@@ -17,12 +17,16 @@ def training(*lines):
 
 
 BROADCASTS = [
+    ["loss = ((net(x) - y) ** 2).mean().sqrt()  # culprit"],
+    ["loss = torch.norm(net(x) - y)  # culprit"],
+    ["target = y.unsqueeze(1) + x[:, 0]  # culprit", "loss = F.mse_loss(net(x).squeeze(1), target)"],
     ["gap = net(x) - y  # culprit", "loss = torch.where(gap.abs() < 1, gap**2, gap.abs()).mean()"],
     ["loss = -(F.logsigmoid(net(x)).squeeze(1) * y.unsqueeze(1)).mean()  # culprit"],
     ["target = y + 0.9 * x[:, :1]  # culprit", "loss = F.smooth_l1_loss(net(x), target)"],
     ["loss = ((net(x) - y) / (1 + y.abs())).cosh().log().sum()  # culprit"],
 ]
 PAIRS = [
+    ["loss = F.relu(1 - net(x) + net(x - 1).view(-1)).mean()"],
     ["scores = net(x).squeeze(1)", "loss = F.softplus(scores[:, None] - other(x).squeeze(1)).mean()"],
     ["scores = net(x)", "loss = (scores - scores.squeeze(1)).abs().neg().exp().mean()"],
     ["loss = (F.softplus(net(x) - y) * (y[:, None] > y[None])).mean()"],
@@ -37,6 +41,18 @@ def test_a_broadcast_behind_other_operations(lines, tmp_path):
     diagnosed(training(*lines), tmp_path, "loss-misuse", is_edited=True)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "-Normal(net(x), 1.0).log_prob(y).mean()",
+        "((net(x) - y) ** 2).sum(1).mean()",
+        "F.gaussian_nll_loss(net(x), y, torch.ones(8, 1))",
+    ],
+)
+def test_a_broadcast_that_a_squeeze_would_break_gets_no_edit(loss, tmp_path):
+    diagnosed(training(f"loss = {loss}  # culprit"), tmp_path, "loss-misuse", is_edited=False)
+
+
 @pytest.mark.parametrize("lines", PAIRS)
 def test_pairs_that_are_meant(lines, tmp_path):
     quiet(training(*lines), tmp_path)
@@ -47,8 +63,9 @@ FIT = "(other(x * z).squeeze(1) - y).square()"
 
 
 @pytest.mark.parametrize("rest", ["belief.loc.square().mean()", "0.1 * belief.log_prob(z).mean()"])
-def test_a_draw_that_needs_a_path(rest, tmp_path):
-    code = training(DRAW, "z = belief.sample()  # culprit", f"loss = {FIT}.mean() + {rest}")
+@pytest.mark.parametrize("fit", [FIT, "-Normal(other(x * z).squeeze(1), 1.0).log_prob(y)"])
+def test_a_draw_that_needs_a_path(fit, rest, tmp_path):
+    code = training(DRAW, "z = belief.sample()  # culprit", f"loss = {fit}.mean() + {rest}")
     assert "net.weight" in diagnosed(code, tmp_path, "graph-cut", is_edited=True).names
 
 
@@ -58,6 +75,12 @@ def test_a_draw_that_needs_a_path(rest, tmp_path):
         [f"cost = {FIT}", "loss = cost.mean() + (belief.log_prob(z).squeeze(1) * cost.detach()).mean()"],
         ["loss = belief.log_prob(z).sum() * (z.squeeze(1) - y).square().mean()"],
         ["loss = belief.log_prob(z).sum() * float(z.numpy().mean()) + other(x * z).square().mean()"],
+        ["loss = (-0.5 * (z - belief.loc).square().squeeze(1) * y).mean()"],
+        ["loss = torch.dot(belief.log_prob(z).squeeze(1), z.squeeze(1).square())"],
+        [
+            "dream = Normal(other(x), 1.0).sample()",
+            f"loss = {FIT}.mean() - Normal(net(x * dream), 1.0).log_prob(y[:, None]).mean()",
+        ],
         ["z = z.detach()", f"loss = {FIT}.mean() + belief.loc.square().mean()"],
         ["loss = (net(x * z).squeeze(1) - y).square().mean() + belief.loc.square().mean()"],
     ],
@@ -103,6 +126,28 @@ def test_a_hand_written_loss_that_is_never_sent_backward(forgotten, tmp_path):
             {forgotten}
             opt.step()  # culprit"""
     assert "loss" in diagnosed(source(SETUP, loop), tmp_path, "not-updated", is_edited=True).names
+
+
+def test_a_model_that_is_loaded_in_eval_mode_and_never_stepped(tmp_path):
+    loop = """
+        net.eval()
+        for i in range(8):
+            opt.zero_grad()  # culprit
+            net(torch.randn(8, 4{})).square().mean().backward()"""
+    diagnosed(source(SETUP, loop.format("")), tmp_path, "not-updated")
+    quiet(source(SETUP, loop.format(", requires_grad=True")), tmp_path)
+
+
+def test_gradients_that_are_zeroed_in_place_are_lost_though_put_back(tmp_path):
+    loop = """
+        for i in range(8):
+            net(torch.randn(8, 4)).square().mean().backward()
+            aside = [each.grad for each in net.parameters()]
+            opt.zero_grad(set_to_none=False)  # culprit
+            for each, kept in zip(net.parameters(), aside):
+                each.grad = kept
+            opt.step()"""
+    diagnosed(source(SETUP, loop), tmp_path, "not-updated")
 
 
 def narrow(dtype, rate):

@@ -49,6 +49,32 @@ HEALTHY = {
             opt_j.step(); opt_j.zero_grad()
             if i % 4 == 3:
                 opt_m.step(); opt_m.zero_grad()""",
+    "two losses before both steps": """
+        for i in range(20):
+            opt_m.zero_grad(); opt_j.zero_grad()
+            maker(torch.randn(8, 3)).square().mean().backward()
+            fooled(maker(torch.randn(8, 3))).backward()
+            opt_j.step()
+            opt_m.step()""",
+    "a second turn now and then": """
+        for i in range(20):
+            made = maker(torch.randn(8, 3))
+            opt_j.zero_grad(); judged(made.detach()).backward(); opt_j.step()
+            if i % 4 == 0:
+                opt_j.zero_grad(); judge(made.detach()).square().mean().backward(); opt_j.step()
+            opt_m.zero_grad(); fooled(made).backward(); opt_m.step()""",
+    "one loop after another": """
+        for i in range(10):
+            opt_j.zero_grad(); judged(torch.randn(8, 2)).backward(); opt_j.step()
+        for i in range(10):
+            opt_m.zero_grad(); fooled(maker(torch.randn(8, 3))).backward(); opt_m.step()""",
+    "a probe on detached features": """
+        for i in range(20):
+            made = maker(torch.randn(8, 3))
+            opt_m.zero_grad(); opt_j.zero_grad()
+            (made.square().mean() + fooled(made.detach())).backward()
+            opt_m.step()
+            opt_j.step()""",
     "a trunk with two heads": """
         other = nn.Linear(2, 1)
         opt_o = torch.optim.SGD(other.parameters(), 0.01)
@@ -116,6 +142,24 @@ FAULTY = {
             opt_m.zero_grad()
             loss = fooled(made)
             opt_m.step()  # culprit""",
+    ),
+    "no_grad for both turns": (
+        "graph-cut",
+        """
+        for i in range(20):
+            with torch.no_grad():
+                made = maker(torch.randn(8, 3))  # culprit
+            opt_j.zero_grad(); judged(made).backward(); opt_j.step()
+            opt_m.zero_grad(); fooled(made).backward(); opt_m.step()""",
+    ),
+    "one of the maker's terms is detached": (
+        "graph-cut",
+        """
+        for i in range(20):
+            made = maker(torch.randn(8, 3))
+            opt_j.zero_grad(); judged(made.detach()).backward(); opt_j.step()
+            loss = fooled(made.detach()) + (made - 2).abs().mean()  # culprit
+            opt_m.zero_grad(); loss.backward(); opt_m.step()""",
     ),
     "one detach for both turns": (
         "graph-cut",

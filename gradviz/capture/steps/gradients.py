@@ -110,7 +110,6 @@ class Gradients:
         if not (is_reworked and (state.fresh or self._clock.backward_depth)):
             state.used_in = None
         state.fresh, state.by_hand, self.are_spent, self._was_assigned = True, True, False, True
-        state.lost_at = None
 
     def use_fresh(self, leaves: Iterable[Leaf], tensors: list[Tensor], site: Site) -> bool:
         """Uses all these gradients if each comes straight from backward, and otherwise none."""

@@ -93,7 +93,7 @@ class StepWatch:
         last, schedule = self._last, self._schedule
         if last is None or last.optimizer != id(optimizer) or not (self._is_repeat and self._are_ordinary):
             return False
-        self._rounds.before_update(last.record)
+        self._rounds.before_update(last.record, site)
         if not schedule.takes.repeated_step or schedule.measures_update(last.record):
             return False
         tensors: list[Tensor] = []
@@ -108,7 +108,7 @@ class StepWatch:
 
     def begin(self, optimizer: Optimizer, site: Site) -> None:
         record, groups, before = self._optimizers.record_of(optimizer), groups_of(optimizer), None
-        self._rounds.before_update(record)
+        self._rounds.before_update(record, site)
         if record.steps == 0 and record.name is None:
             self._namer.survey_if_affordable()
         members = self._leaves.leaves_of(parameters_in(groups))

@@ -12,6 +12,7 @@ from gradviz.capture.record import CallLog, Optimizers, Sites, Values, log
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps.summaries import Summaries
 from gradviz.model.records import Leaf, OptimizerRecord, Site
+from gradviz.source import flow
 
 MAX_PASSES_PER_ROUND = 32
 
@@ -21,7 +22,7 @@ class Rounds:
     """Until an optimizer is in sight, each backward is counted as a step, whose summary stays open.
 
     Where there are several optimizers, a step stays open after an update while the others may take their
-    turns. It ends when the program goes back to an earlier line, or an optimizer takes a second turn.
+    turns. It ends when the program goes back to an earlier line, repeats a turn, or leaves the loop.
 
     The `_keepers` keep things for the length of a round. A round that was merely repeated gave them none.
     """
@@ -42,11 +43,12 @@ class Rounds:
         self._rounds_at_step = 0
         self._has_optimizer = False
         self._is_counted = False
-        self._awaited: set[OptimizerRecord] | None = None
+        self._turns: list[tuple[OptimizerRecord, Site]] = []
+        self._partners: set[OptimizerRecord] = set()
 
     @property
     def steps(self) -> int:
-        return self._clock.step + (self._awaited is not None)
+        return self._clock.step + bool(self._turns)
 
     def before_backward(self) -> None:
         if self._is_counted:
@@ -67,13 +69,20 @@ class Rounds:
             if self._clock.step >= self._schedule.next_count:
                 self._graphs.after_step()
 
-    def before_update(self, optimizer: OptimizerRecord) -> None:
+    def before_update(self, optimizer: OptimizerRecord, site: Site) -> None:
         self._has_optimizer = True
-        if self._awaited is not None and optimizer not in self._awaited:
+        if self._turns and not self._goes_on(optimizer, site):
             self._end_step()
         if self._is_counted:
             self._is_counted = False
             self._clock.reopen_step()
+
+    def _goes_on(self, optimizer: OptimizerRecord, site: Site) -> bool:
+        """Whether an update belongs to the step that is open. A library's loop does not show."""
+        ours, theirs = flow.loops_around(site), flow.loops_around(self._turns[-1][1])
+        if any(optimizer is each for each, _ in self._turns):
+            return bool(ours & theirs) and (optimizer, site) not in self._turns
+        return optimizer in self._partners and bool(ours & theirs or not (ours or theirs))
 
     def after_update(self, site: Site | None, optimizer: Optimizer) -> None:
         if self._passes and self._schedule.rounds == self._rounds_at_step:  # the gradients were set by hand
@@ -83,14 +92,15 @@ class Rounds:
         self._rounds_at_step = self._schedule.rounds
         self._clock.end_turn()
         others = self._optimizers.besides(optimizer)
-        self._awaited = others if self._awaited is None else self._awaited & others
         if others and site is not None:
+            self._partners = self._partners if self._turns else others
+            self._turns.append((self._optimizers.record_of(optimizer), site))
             self._sites.on_return(site, self._end_step)
         else:
             self._end_step()
 
     def _end_step(self) -> None:
-        self._awaited = None
+        self._turns.clear()
         self._sites.forget_return()
         self._summaries.report(self._clock.step)
         self._clock.end_step()
@@ -107,7 +117,7 @@ class Rounds:
     def finish(self) -> None:
         """Reports what there is of a step that has not ended."""
         self.before_backward()
-        if self._awaited is not None:
+        if self._turns:
             self._end_step()
         if self._summaries.has_gradients:
             self._summaries.report(self._clock.step)

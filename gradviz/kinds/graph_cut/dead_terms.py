@@ -1,7 +1,8 @@
 """Finds terms that are added to a loss without the gradient path that they were meant to have."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from gradviz import operators
@@ -9,7 +10,7 @@ from gradviz.analysis import lineage, naming
 from gradviz.kinds.graph_cut import cuts
 from gradviz.model.facts import BackwardPass
 from gradviz.model.operators import Trait
-from gradviz.model.records import Site, Value
+from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 from gradviz.source import flow, names, packages
 from gradviz.source.syntax import Span
 
@@ -23,6 +24,15 @@ class DeadTerm(NamedTuple):
     name: str
     total: Value
     cut: Value
+
+
+class ForeignTerm(NamedTuple):
+    """It is dead if an optimizer that it is `denied` to takes the pass, and none that it `served` does."""
+
+    term: DeadTerm
+    backward: BackwardPass
+    served: set[OptimizerRecord]
+    denied: set[OptimizerRecord]
 
 
 def find(backward: BackwardPass) -> Iterator[DeadTerm]:
@@ -39,6 +49,28 @@ def find(backward: BackwardPass) -> Iterator[DeadTerm]:
                 accidents = (cut for cut in found if _is_accident(cut, term, terms, total, backward))
                 if (cut := next(accidents, None)) is not None:
                     yield DeadTerm(_term_name(term) if isinstance(term, Value) else term.text, total, cut)
+
+
+def of_other_optimizers(backward: BackwardPass) -> Iterator[ForeignTerm]:
+    """The terms that a cut keeps off one of the optimizers whose parameters the rest of the loss reaches."""
+    reached = _optimizers(backward.gradients)
+    terms = (term for root in backward.roots for term in lineage.terms(root)) if len(reached) > 1 else ()
+    totals = (
+        total
+        for total in terms
+        if lineage.is_scalar(total) and total.op.has(Trait.ADDITION, Trait.SUBTRACTION)
+    )
+    for total in islice(totals, MAX_SEARCHES):
+        for term in filter(lambda each: each.requires_grad, total.inputs):
+            behind = lineage.walk([term], lambda value: value.requires_grad)
+            served = _optimizers(value.leaf for value in behind if value.leaf)
+            for cut in cuts.behind([term], backward)[:1] if served and served != reached else ():
+                if denied := (_optimizers(cuts.leaves_behind(cut)) & reached) - served:
+                    yield ForeignTerm(DeadTerm(_term_name(term), total, cut), backward, served, denied)
+
+
+def _optimizers(leaves: Iterable[Leaf]) -> set[OptimizerRecord]:
+    return {leaf.optimizer for leaf in leaves if leaf.optimizer}
 
 
 def _leading_to_training(root: Value) -> set[Value]:

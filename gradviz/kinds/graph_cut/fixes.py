@@ -52,13 +52,17 @@ def _undetach(cut: Value, backward: BackwardPass, patch: Patch) -> str:
         patch.delete(span.statement)
     else:
         patch.unwrap(span.parent if _copies(span.parent) else span, operand(cut, 0))
-    # As in a GAN, earlier losses on the same tensor still need it without its graph.
-    for target in names.assigned_to(span):
-        passes = [each for each in following(span.statement) if calls_in([each], "backward")]
+    _keep_off_earlier_losses(span, span.statement, patch)
+    return f"Drop the {words.code(cut.op.name)}"
+
+
+def _keep_off_earlier_losses(value: Span, statement: Span, patch: Patch) -> None:
+    """As in a GAN, all but the last loss on a tensor still need it without its graph."""
+    for target in names.assigned_to(value):
+        passes = [each for each in following(statement) if calls_in([each], "backward")]
         users = [each for each in passes if target.text in flow.variables(each)]
         for earlier in users[:-1]:
             detach_for(earlier, target, patch)
-    return f"Drop the {words.code(cut.op.name)}"
 
 
 def _keep_vars(cut: Value, backward: BackwardPass, patch: Patch) -> str:
@@ -172,6 +176,7 @@ def _switch_on(cut: Value, backward: BackwardPass, patch: Patch) -> str:
         # Updates under the same `no_grad` need it.
         require(not any(called(part).endswith("_") for each in body for part in parts(each)))
         patch.replace_lines(holder, holder, "".join(map(edits.lines_of, body)))
+        _keep_off_earlier_losses(under, holder, patch)
     else:
         patch.delete_line(switch)
     return f"Run {words.code(under.text)} with gradients on"

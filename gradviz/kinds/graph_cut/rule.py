@@ -85,6 +85,7 @@ class GraphCut(Rule):
         self._starving: dict[Hashable, _Starving] = {}
         self._updated = False
         self._objective: set[Site] = set()
+        self._foreign: dict[Hashable, dead_terms.ForeignTerm] = {}
         self._is_applied = False
         self._takers: dict[Site, set[OptimizerRecord | None]] = {}
 
@@ -104,11 +105,14 @@ class GraphCut(Rule):
         else:
             if isinstance(fact, Update):
                 self._updated = self._is_applied = True
-                if self._starving:  # gradients can also be assigned by hand
+                if self._starving or self._foreign:
                     self._note_taker(fact)
+                if self._starving:  # gradients can also be assigned by hand
                     self._reached.update(use.leaf for use in fact.leaves if use.has_gradient and use.by_hand)
             for cause, starving in list(self._starving.items()):
                 self._review(cause, starving, fact)
+            for cause, foreign in self._foreign.items():
+                self._review_term(cause, foreign)
 
     def _note_taker(self, update: Update) -> None:
         """An optimizer that finds no gradients counts as the taker of the passes that no other has taken."""
@@ -152,6 +156,19 @@ class GraphCut(Rule):
             build = partial(self._finding, term.cut, harm, backward)
             evidence = _new_leaves(term.cut, backward) | Symptom.NO_GRADIENT.of(cuts.leaves_behind(term.cut))
             self.add(_cause(term.cut), build, explains=evidence)
+
+        for foreign in dead_terms.of_other_optimizers(backward):
+            self._foreign.setdefault((dead_terms.ForeignTerm, _cause(foreign.term.cut)), foreign)
+
+    def _review_term(self, cause: Hashable, foreign: dead_terms.ForeignTerm) -> None:
+        term, takers = foreign.term, self._takers.get(foreign.backward.site, set())
+        steps = max((each.steps for each in foreign.denied if each in takers), default=0)
+        works_elsewhere = all(each.steps for each in foreign.served) and takers.isdisjoint(foreign.served)
+        if steps >= STEPS_WITHOUT_GRADIENT and works_elsewhere:
+            harm = Harm([], term=term.name, total=term.total)
+            self.add(cause, partial(self._finding, term.cut, harm, foreign.backward), steps)
+        else:
+            self.retract(cause)
 
     def _find_starving(self, backward: BackwardPass) -> None:
         used = {source.leaf for value in backward.recent for source in value.inputs if source.leaf}

@@ -8,6 +8,7 @@ from gradviz.model.operators import Trait
 from gradviz.model.records import Value
 
 MIN_LENGTH = 3
+_REDUCTIONS = (Trait.TOTAL, Trait.MEAN, Trait.LENGTH, Trait.DISTANCE_LOSS)
 
 
 def joint_shape(first: Value, second: Value) -> list[int]:
@@ -25,15 +26,14 @@ def find(backward: BackwardPass) -> list[list[Value]]:
     """For each tensor whose shape is at fault, the calls that broadcast it or what came of it, in order."""
     if not any(map(_pairs_up, backward.recent)):
         return []
-    terms = [term for root in backward.roots for term in lineage.terms(root)]
+    terms = _terms(backward)
     errors = {each for term in terms if (each := _plain_error(term))}
     calls, on_the_way = set(errors), set(terms)
-    for term in {
-        term.site: term for term in terms
-    }.values():  # a loop's terms are alike, and a search is long
-        if term.op.has(Trait.TOTAL, Trait.MEAN, Trait.DISTANCE_LOSS) and lineage.is_scalar(term):
+    one_per_line = {term.site: term for term in terms}  # a loop's terms are alike, and a search is long
+    for term in one_per_line.values():
+        if term.op.has(*_REDUCTIONS) and lineage.is_scalar(term):
             for square in filter(_is_square, term.inputs):
-                if found := _misshapen(square, errors, on_the_way):
+                if found := _misshapen(square, term, errors, on_the_way):
                     calls.update(found, [term] * any(_is_column(each) for each in term.inputs))
     groups: dict[Value, list[Value]] = {}
     firsts = {call.site: call for call in sorted(calls, key=lambda call: -call.serial)}
@@ -47,6 +47,21 @@ def find(backward: BackwardPass) -> list[list[Value]]:
             for group in groups.values():
                 group += [call] * (not behind.isdisjoint(group))
     return list(groups.values())
+
+
+def reduces_by_axis(backward: BackwardPass) -> bool:
+    """Whether the loss names an axis of a square, which a squeeze would take away."""
+    partial = (term for term in _terms(backward) if term.op.has(*_REDUCTIONS) and not lineage.is_scalar(term))
+    return any(_is_square(source) for term in partial for source in term.inputs)
+
+
+def _terms(backward: BackwardPass) -> list[Value]:
+    """The loss and what it adds up, also beneath a function of one number, such as the root of an RMSE."""
+
+    def passes_on(value: Value) -> bool:
+        return lineage.is_linear(value) or (value.requires_grad and all(map(lineage.is_scalar, value.inputs)))
+
+    return lineage.ancestors(backward.roots, passes_on)
 
 
 def _pairs_up(call: Value) -> bool:
@@ -75,26 +90,40 @@ def _is_column(value: Value) -> bool:
     return len(value.shape) == 2 and value.shape[0] > value.shape[1] == 1
 
 
-def _misshapen(square: Value, errors: set[Value], terms: set[Value]) -> list[Value]:
+def _misshapen(square: Value, reduction: Value, errors: set[Value], terms: set[Value]) -> list[Value]:
     """The calls behind a square that were given a column, unless anything shows that pairs are meant."""
     region = [each for each in lineage.walk([square], _is_square) if _is_square(each)]
+    is_error = not reduction.op.has(Trait.SUM) or any(each.op.has(Trait.MAGNITUDE) for each in region)
+    is_target = reduction.op.is_loss and not all(map(_is_square, reduction.inputs))
     for value in region:
         is_elementwise = not value.op.has(Trait.MIXING, Trait.SOFTMAX, Trait.LOSS)
         is_transposed = value.op.view and not value.op.has(Trait.DETACHES)
         is_born = not any(map(_is_square, value.inputs))
-        if is_transposed or not is_elementwise or (is_born and not _is_accident(value, errors, terms)):
+        if is_transposed or not is_elementwise:
             return []
+        if is_born:
+            # Two scores that are set against each other, and not as an error, are being ranked.
+            is_ranked = (
+                not is_error and value.op.has(Trait.SUM) and all(v.requires_grad for v in value.inputs)
+            )
+            # An outer product that is only added up has no use.
+            is_pointless = (
+                is_target or value in errors or (value.op.has(Trait.MULTIPLICATION) and value in terms)
+            )
+            if is_ranked or not _may_be_accident(value) or (_is_spelled_out(value) and not is_pointless):
+                return []
     return [value for value in region if any(map(_is_column, value.inputs))]
 
 
-def _is_accident(call: Value, errors: set[Value], terms: set[Value]) -> bool:
+def _may_be_accident(call: Value) -> bool:
     if not call.op.has(Trait.ARITHMETIC) or not _pairs_up(call):
         return False
     one, other = map(lineage.producer, call.inputs)
-    if one is other or lineage.is_parameter(one) or lineage.is_parameter(other):
-        return False
-    # Pairs are written `a[:, None] - b`. But an outer product that is only added up has no use.
+    return one is not other and not lineage.is_parameter(one) and not lineage.is_parameter(other)
+
+
+def _is_spelled_out(call: Value) -> bool:
+    """Pairs are written `a[:, None] - b`."""
     column = max(call.inputs, key=lambda each: len(each.shape))
     made = lineage.walk([column], lambda value: len(value.inputs) == 1 and len(value.shape) == 2)
-    is_spelled_out = any(each.op.view and each.inputs and len(each.inputs[0].shape) == 1 for each in made)
-    return not is_spelled_out or call in errors or (call.op.has(Trait.MULTIPLICATION) and call in terms)
+    return any(each.op.view and each.inputs and len(each.inputs[0].shape) == 1 for each in made)

@@ -109,7 +109,7 @@ def _binary_loss(loss: Value) -> Fix:
 def _same_shape(*calls: Value) -> Fix:
     patch, squeezed = Patch(), {}
     for call in calls:
-        require(len(call.inputs) == 2 and (call.op.is_loss or not call.site.library[1:]))
+        require(len(call.inputs) == 2)
         position = min(
             (0, 1), key=lambda index: (-len(call.inputs[index].shape), math.prod(call.inputs[index].shape))
         )

@@ -54,6 +54,7 @@ class LossMisuse(Rule):
         else:
             backward, (problem, evidence, advice) = fact, wording.of_broadcast(loss, *loss.inputs)
         prepared = misuse.prepared
+        needs_axis = misuse.flaw is Flaw.BROADCAST and backward and broadcasts.reduces_by_axis(backward)
         by = words.code(loss.op.name) if loss.op.is_loss else naming.quoted(loss)
         operands = [naming.operand_text(loss, source) for source in loss.inputs[:2]]
         applied = f"{words.code(prepared.op.name)} is applied here" if prepared else ""
@@ -71,6 +72,6 @@ class LossMisuse(Rule):
             ],
             notes=[evidence],
             help=[advice],
-            fixes=partial(for_misuse, misuse, loss),
+            fixes=tuple if needs_axis else partial(for_misuse, misuse, loss),
             **Drawing(backward, [loss, prepared]).showing([loss], [prepared, *loss.inputs[:2], loss]),
         )

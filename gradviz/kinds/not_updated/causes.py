@@ -85,6 +85,7 @@ class UsageLog:
         self._last_discarded: dict[Site, Group] = {}
         self._optimizer: OptimizerRecord | None = None
         self._trains_modules = False
+        self._may_inspect = False
         self._unowned: list[Leaf] = []
 
     def note_pass(self, backward: BackwardPass) -> None:
@@ -102,6 +103,7 @@ class UsageLog:
         self._unowned = [leaf for leaf in backward.gradients if not (leaf.optimizer and leaf.optimizer.steps)]
         if backward.detail >= Detail.GRAPH:
             self.sample = backward
+            self._may_inspect |= backward.may_be_tapped or not all(e.is_parameter for e in backward.gradients)
             self._note_detail(backward)
         self.passes += 1
 
@@ -195,7 +197,10 @@ class UsageLog:
             return Cause(Gap.NO_EFFECT, usage.stepped_at, own) if usage.unchanged >= PASSES_AT_END else None
         if usage.rebound_at is not None and other is None:
             return Cause(Gap.REBOUND, usage.rebound_at)
-        if usage.passes_in_training < min(usage.passes, PASSES_AT_END):
+        # A model can be loaded in eval mode, and then put through a training loop.
+        is_prepared = usage.dropped_at is not None and usage.dropped_at.passes_through("Optimizer.zero_grad")
+        is_meant_to_train = is_prepared and other is None and not self._may_inspect
+        if usage.passes_in_training < min(usage.passes, PASSES_AT_END) and not is_meant_to_train:
             return None
         if own is not None:
             is_overdue = usage.passes >= PASSES_WHILE_RUNNING or (other and other.steps >= PASSES_AT_END)

@@ -39,6 +39,7 @@ class NotUpdated(Rule):
     or hidden behind `.to(...)`. It may be made anew in every forward pass. Or its gradient is lost:
     cleared between backward and the step, or never used, because the step is not called. Buffers, modules
     in eval mode during backward, and models whose input is being optimised count as fixed on purpose.
+    Eval mode is no excuse in a loop that clears an optimizer, takes no step and reads no gradient.
 
     The step itself may do nothing. It may be that of the wrong optimizer, or never have a gradient to
     apply; that is only a note where another optimizer takes the same loss. In bfloat16 or float16, updates

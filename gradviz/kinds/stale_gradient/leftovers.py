@@ -22,11 +22,15 @@ class Leftover(NamedTuple):
 
 @dataclass(slots=True)
 class _Pass:
-    """Its gradient is still on the `waiting` leaves. `taken_by` are the steps that have applied the rest."""
+    """Its gradient is still on the `waiting` leaves. `taken_by` are the steps that have applied the rest.
+
+    It `is_over` once a new pass has followed one of those.
+    """
 
     descent: Descent
     waiting: set[Leaf]
     taken_by: list[Stepping] = field(default_factory=list)
+    is_over: bool = False
 
 
 class Leftovers:
@@ -39,6 +43,8 @@ class Leftovers:
         found = []
         for event in summary.events if self._takes_turns(summary) else ():
             if isinstance(event, Descent):
+                for each in self._passes:
+                    each.is_over = bool(each.taken_by)
                 self._passes.append(_Pass(event, set(event.leaves)))
                 continue
             if isinstance(event, Stepping) and (leftover := self._judge(event)):
@@ -67,7 +73,12 @@ class Leftovers:
             owners = {taker.optimizer for taker in each.taken_by} - {step.optimizer}
             # A trunk adds up the losses of several heads, and one loss may serve a slow and a fast optimizer.
             is_shared = any(leaf.optimizer not in {None, step.optimizer, *owners} for leaf in own[-1].leaves)
-            if owners and not is_shared and not any(each.descent.site.is_like(other.site) for other in own):
+            if (
+                each.is_over
+                and owners
+                and not is_shared
+                and not any(each.descent.site.is_like(other.site) for other in own)
+            ):
                 return Leftover(
                     step, each.waiting.intersection(step.leaves), each.descent, each.taken_by[0], own
                 )
