@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils import backend_registration
 from torch.utils.checkpoint import checkpoint
 
 from tests.capture.programs import healthy, run_both
@@ -75,6 +76,8 @@ def on_the_device(tmp_path_factory):
     """The findings of each program in `device_programs.py`, with backward on the device's own thread."""
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("the simulated device needs Linux and g++")
+    if not hasattr(backend_registration, "_DummyBackendModule"):
+        pytest.skip("the simulated device needs a newer torch")
     folder, library = tmp_path_factory.mktemp("simdevice"), Path(torch.__file__).parent
     shutil.copy(SIMDEVICE / "simdevice.py", folder)
     compiler = ["g++", "-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-I{library}/include"]

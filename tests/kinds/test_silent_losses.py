@@ -17,6 +17,7 @@ def training(*lines):
 
 
 BROADCASTS = [
+    ["loss = (net(x) - (y[:, None] + x[:, 0])).square().mean()  # culprit"],
     ["loss = ((net(x) - y) ** 2).mean().sqrt()  # culprit"],
     ["loss = torch.norm(net(x) - y)  # culprit"],
     ["target = y.unsqueeze(1) + x[:, 0]  # culprit", "loss = F.mse_loss(net(x).squeeze(1), target)"],
@@ -62,10 +63,12 @@ DRAW = "belief = Normal(net(x), 1.0)"
 FIT = "(other(x * z).squeeze(1) - y).square()"
 
 
-@pytest.mark.parametrize("rest", ["belief.loc.square().mean()", "0.1 * belief.log_prob(z).mean()"])
+@pytest.mark.parametrize(
+    "rest", ["+ belief.loc.square().mean()", "- belief.loc.cos().mean()", "+ belief.log_prob(z).mean()"]
+)
 @pytest.mark.parametrize("fit", [FIT, "-Normal(other(x * z).squeeze(1), 1.0).log_prob(y)"])
 def test_a_draw_that_needs_a_path(fit, rest, tmp_path):
-    code = training(DRAW, "z = belief.sample()  # culprit", f"loss = {fit}.mean() + {rest}")
+    code = training(DRAW, "z = belief.sample()  # culprit", f"loss = {fit}.mean() {rest}")
     assert "net.weight" in diagnosed(code, tmp_path, "graph-cut", is_edited=True).names
 
 

@@ -61,7 +61,10 @@ def _users(cut: Value, makers: set[Leaf], values: list[Value], backward: Backwar
         dependent.add(value)
         # A log-probability that is written by hand starts from the draw less its mean.
         is_inside = _is_in(value, "log_prob")
-        is_score = (is_inside or value.op.has(Trait.SUBTRACTION)) and not made.isdisjoint(value.inputs)
+        is_deviation = value.op.has(Trait.SUBTRACTION) and any(
+            v in drawn and not v.requires_grad for v in value.inputs
+        )
+        is_score = (is_inside or is_deviation) and not made.isdisjoint(value.inputs)
         if is_score or not scored.isdisjoint(value.inputs):
             scored.add(value)
             if not is_inside and _weights_a_score(value, scored, dependent):

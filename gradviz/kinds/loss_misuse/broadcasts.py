@@ -94,7 +94,10 @@ def _misshapen(square: Value, reduction: Value, errors: set[Value], terms: set[V
     """The calls behind a square that were given a column, unless anything shows that pairs are meant."""
     region = [each for each in lineage.walk([square], _is_square) if _is_square(each)]
     is_error = not reduction.op.has(Trait.SUM) or any(each.op.has(Trait.MAGNITUDE) for each in region)
-    is_target = reduction.op.is_loss and not all(map(_is_square, reduction.inputs))
+    compared = (
+        [reduction] if reduction.op.is_loss else [each for each in region if is_error and _is_gap(each)]
+    )
+    is_target = any(not all(map(_is_square, each.inputs)) for each in compared)
     for value in region:
         is_elementwise = not value.op.has(Trait.MIXING, Trait.SOFTMAX, Trait.LOSS)
         is_transposed = value.op.view and not value.op.has(Trait.DETACHES)
@@ -113,6 +116,12 @@ def _misshapen(square: Value, reduction: Value, errors: set[Value], terms: set[V
             if is_ranked or not _may_be_accident(value) or (_is_spelled_out(value) and not is_pointless):
                 return []
     return [value for value in region if any(map(_is_column, value.inputs))]
+
+
+def _is_gap(call: Value) -> bool:
+    """Whether it sets a prediction against a square target that has no graph."""
+    targets = [each for each in call.inputs if _is_square(each) and not each.requires_grad]
+    return call.op.has(Trait.SUBTRACTION) and call.requires_grad and bool(targets)
 
 
 def _may_be_accident(call: Value) -> bool:
