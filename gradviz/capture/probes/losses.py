@@ -35,7 +35,8 @@ class LossWatch:
 
     def note(self, value: Value, call: Call) -> None:
         """Losses that pile up with no backward are a reason to count the graphs that are kept."""
-        is_news = (value.taint is not None and not value.taint.reported) or value.total == 0
+        may_be_empty = value.total == 0 and call.kwargs.get("reduction") == "sum"  # its mean is taken later
+        is_news = may_be_empty or (value.taint is not None and not value.taint.reported)
         if self._schedule.measures_loss(value.site) or is_news or value.op.has(Trait.ALIGNING_LOSS):
             self._measure(value, call)
         if value.requires_grad:
