@@ -72,6 +72,11 @@ def is_scalar(value: Value) -> bool:
     return math.prod(value.shape) == 1
 
 
+def may_be_loss(value: Value) -> bool:
+    """Whether it is one computed number with a graph."""
+    return value.requires_grad and bool(value.inputs) and is_scalar(value)
+
+
 def is_linear(value: Value) -> bool:
     """Whether a call only adds up, rearranges or rescales the values that have gradients."""
     if not value.requires_grad or value.leaf is not None or not value.op.has(*_LINEAR):

@@ -8,7 +8,7 @@ from gradviz.analysis import lineage, naming, words
 from gradviz.model.places import Related
 from gradviz.model.records import Document, Site, Value
 from gradviz.source import names, packages
-from gradviz.source.search import parts
+from gradviz.source.search import is_constant, parts
 from gradviz.source.syntax import Span, parse, span_of
 
 MAX_SETTINGS = 2
@@ -18,6 +18,10 @@ MAX_DISTANCE = 64
 def given_as(name: str, site: Site) -> list[Span]:
     """The constants that the user's code passes under a name, as a keyword or in a dictionary."""
     return [span for document in naming.documents_near(site) for span in _constants(name, document)]
+
+
+def choosing_reentrant(site: Site) -> list[Span]:
+    return [each for each in given_as("use_reentrant", site) if is_constant(each, True)]
 
 
 def _constants(name: str, document: Document) -> Iterator[Span]:

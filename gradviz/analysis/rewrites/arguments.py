@@ -10,14 +10,14 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Site, Value
 from gradviz.source import flow, packages
 from gradviz.source.edits import Patch
-from gradviz.source.search import is_constant, keyword, numbers_in, reads
+from gradviz.source.search import keyword, numbers_in, reads
 from gradviz.source.syntax import Span
 
 
 def not_reentrant(site: Site) -> Fix:
     patch = Patch()
     if packages.is_beneath(site):
-        chosen = [each for each in settings.given_as("use_reentrant", site) if is_constant(each, True)]
+        chosen = settings.choosing_reentrant(site)
         require(len(chosen) == 1)
         patch.replace(chosen[0], "False")
     else:

@@ -110,7 +110,7 @@ class DroppedGradient(Rule):
         drop = habit.drop
         step, lost = naming.quoted_call(drop.step.site, "the step"), drop.lost[-1]
         leaves = naming.leaf_names(sorted(drop.leaves, key=lambda leaf: leaf.order))
-        passes = "1 backward pass" if len(drop.lost) == 1 else f"{len(drop.lost)} backward passes"
+        passes = words.counted(len(drop.lost), "backward pass")
         kept = None if drop.is_accumulation else drop.kept.site
         attempts = [fixes.move] if cause in self._openers else [fixes.remove, fixes.move]
         return self.finding(

@@ -17,7 +17,6 @@ from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 from gradviz.model.steps import Detail
 from gradviz.report import Evidence, Report, Symptom, raised
 from gradviz.source import names, packages, places
-from gradviz.source.search import is_constant
 from gradviz.source.syntax import location
 
 STEPS_WITHOUT_GRADIENT = 3
@@ -117,17 +116,11 @@ class GraphCut(Rule):
     def _note_taker(self, update: Update) -> None:
         """An optimizer that finds no gradients counts as the taker of the passes that no other has taken."""
         has_gradients = any(use.has_gradient for use in update.leaves)
+        has_own_loss = any(map(lineage.may_be_loss, update.latest))  # for which no backward ran
         for site in self._objective:
             takers = self._takers.setdefault(site, set())
-            if len(takers) < MAX_TAKERS and (has_gradients or not takers or not self._has_own_loss(update)):
+            if len(takers) < MAX_TAKERS and (has_gradients or not takers or not has_own_loss):
                 takers.add(update.optimizer)
-
-    @staticmethod
-    def _has_own_loss(update: Update) -> bool:
-        """Whether a new loss was computed for a step, and no backward followed."""
-        return any(
-            value.requires_grad and value.inputs and lineage.is_scalar(value) for value in update.latest
-        )
 
     def _is_for_another(self, starving: _Starving, optimizer: OptimizerRecord | None) -> bool:
         """A cut that keeps another optimizer's loss off these leaves is how a GAN is meant to be written."""
@@ -208,10 +201,10 @@ class GraphCut(Rule):
         if starving.steps >= STEPS_WITHOUT_GRADIENT or (isinstance(fact, End) and (starving.steps or hidden)):
             harm = Harm(naming.one_per_layer(naming.leaf_names(trained or leaves)))
             build = partial(self._finding, starving.cut, harm, starving.backward)
+            evidence = None
             if not self.has(cause):
                 evidence = _new_leaves(starving.cut, starving.backward) | Symptom.NO_GRADIENT.of(leaves)
-                self.add(cause, build, explains=evidence)
-            self.add(cause, build, max(starving.steps, 1))
+            self.add(cause, build, max(starving.steps, 1), evidence)
 
     def _finding(self, cut: Value, harm: Harm, backward: BackwardPass) -> Finding:
         cause, switch, span = causes.of_cut(cut), causes.grad_switch(cut), causes.blamed_span(cut)
@@ -282,12 +275,8 @@ class GraphCut(Rule):
 def _settings(cause: Cut, cut: Value) -> list[Related | None]:
     if cause is not Cut.CHECKPOINT or not packages.is_beneath(cuts.site_of(cut)):
         return settings.behind(cut)
-    given = settings.given_as("use_reentrant", cut.site)
-    return [
-        naming.mention(each, "set", "makes the checkpoints reentrant")
-        for each in given
-        if is_constant(each, True)
-    ]
+    chosen = settings.choosing_reentrant(cut.site)
+    return [naming.mention(each, "set", "makes the checkpoints reentrant") for each in chosen]
 
 
 def _cause(cut: Value) -> Hashable:
@@ -326,8 +315,8 @@ def _consequence(harm: Harm) -> str:
     if harm.term:
         return f"the term {words.code(harm.term)} adds to the loss and trains nothing"
     named = naming.parameters(harm.starved) if harm.are_parameters else words.listed_code(harm.starved, 1)
-    return (
-        f"{named} learn{'s' * (len(harm.starved) == 1)} nothing from what is done with them"
-        if harm.is_partial
-        else f"no gradient reaches {named}"
-    )
+    if harm.is_partial:
+        return (
+            f"{named} {words.agreeing(harm.starved, 'learns', 'learn')} nothing from what is done with them"
+        )
+    return f"no gradient reaches {named}"

@@ -97,10 +97,14 @@ def _step_the_other(neglect: Neglect) -> Fix:
 def _exchange(neglect: Neglect) -> Fix:
     given, model, patch = argument(need(neglect.construction)), need(neglect.instead), Patch()
     require(called(given) == "parameters" and model.isidentifier() and given.scope is given.tree.root)
-    defined = first_of(names.bindings(model, neglect.nearby))
-    require(defined.document is not given.document or defined.node.lineno < given.node.lineno)
+    require(_is_bound_before(model, given, neglect.nearby))
     patch.replace(given, f"{model}.parameters()")
     return changing(patch, f"Make the optimizer from {words.code(model)}", _LEARNS)
+
+
+def _is_bound_before(name: str, use: Span, nearby: list[Document]) -> bool:
+    defined = first_of(names.bindings(name, nearby))
+    return defined.document is not use.document or defined.node.lineno < use.node.lineno
 
 
 def _register(neglect: Neglect) -> Fix:
@@ -175,8 +179,7 @@ def _include(neglect: Neglect) -> Fix:
     owners = [re.sub(r"\w+", "self", each, count=1) if in_method else each for each in _owners(neglect)]
     for owner in owners:
         word = names.first_word(owner.lstrip("*").removeprefix("self."))
-        defined = first_of(names.bindings(word, nearby))
-        require(defined.document is not given.document or defined.node.lineno < given.node.lineno)
+        require(_is_bound_before(word, given, nearby))
     patch.wrap(given, "[*", f", {', '.join(owners)}]")
     return changing(patch, "Give them to the optimizer", _LEARNS)
 

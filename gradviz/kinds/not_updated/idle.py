@@ -72,8 +72,6 @@ class IdleOptimizers:
 def _loss_before(update: Update) -> Value | None:
     """The last single number with a graph that leads to the optimizer's parameters."""
     leaves = {use.leaf for use in update.leaves}
-    loss = next(
-        (v for v in reversed(update.latest) if v.requires_grad and v.inputs and lineage.is_scalar(v)), None
-    )
+    loss = next(filter(lineage.may_be_loss, reversed(update.latest)), None)
     behind = lineage.walk([loss] if loss else [], lambda value: value.requires_grad)
     return loss if any(value.leaf in leaves for value in behind) else None
