@@ -30,6 +30,7 @@ from gradviz.capture.schedule import Schedule
 from gradviz.model.facts import BackwardNode, BackwardPass, Fact, FailedCall, NonfiniteState
 from gradviz.model.records import Site, Value
 from gradviz.model.steps import Detail
+from gradviz.source import names
 
 SIGNATURE_DEPTH = 4
 _ENTRIES = {"backward": "tensors", "grad": "outputs"}
@@ -53,8 +54,24 @@ def examine(error: BaseException | None, namespace: dict[str, Any], report: Call
                 failures = Failures(clock, values, WriteLog(clock, values), namer)
                 report(_failed_pass(roots, message, site, values, namer, failures))
             else:
-                report(FailedCall(call=values.describe_unseen(site), error=message, observed=False))
+                call, target = values.describe_unseen(site), _written(site, values, namer)
+                report(FailedCall(call=call, error=message, observed=False, target=target))
         report(_nonfinite_state(values, site))
+
+
+def _written(site: Site, values: Values, namer: Namer) -> Value | None:
+    """The leaf that the failed line names as the one to write to."""
+    name = names.written(site)
+    found = (each for scope in namer.scopes() for each in variables.search([scope]))
+    tensor = next(
+        (e.item for e in found if name and e.path == name.text and variables.is_tensor(e.item)), None
+    )
+    if tensor is None or not tensor.is_leaf:
+        return None
+    value = values.value_of(tensor, site)
+    if value.leaf is not None:
+        value.leaf.gradient_read = tensor.grad is not None
+    return value
 
 
 def _roots(error: BaseException) -> list[Tensor]:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from gradviz.analysis import naming, settings
 from gradviz.analysis.rewrites.offer import guarded
 from gradviz.model.facts import Fact
@@ -12,7 +14,12 @@ from gradviz.model.places import Fix, Related
 from gradviz.model.records import Value
 from gradviz.model.steps import Detail
 from gradviz.report import Evidence, Report
+from gradviz.source import places
 from gradviz.source.names import shorten
+
+_RELOAD = (
+    "start the program or the kernel again, or reload the module and make its objects anew; then trace again"
+)
 
 
 class Rule(ABC):
@@ -81,12 +88,17 @@ class Rule(ABC):
     ) -> Finding:
         """A finding of this kind, without the blanks and repeats in its lists, and within their limits."""
         related = [*related, *(settings.behind(culprit) if isinstance(culprit, Value) else ())]
+        place = naming.shown(culprit)
+        if changed := next((each for each in (place, *related) if each and each.is_outdated), None):
+            name = places.describe(replace(changed, line=None))
+            notes = [f"{name}: this file changed since it was imported, and its old code ran", *notes]
+            help, fixes = [_RELOAD], tuple
         return Finding(
             id="",
             kind=self.kind,
             severity=severity,
             title=title,
-            culprit=naming.shown(culprit),
+            culprit=place,
             names=distinct_names(names),
             related=tuple(dict.fromkeys(filter(None, related)))[:MAX_RELATED],
             notes=tuple(dict.fromkeys(filter(None, notes))),

@@ -8,7 +8,7 @@ from gradviz import operators
 from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.analysis.rewrites import out_of_place
-from gradviz.analysis.rewrites.locate import call_at, own_call, torch_name
+from gradviz.analysis.rewrites.locate import call_at, own_call
 from gradviz.analysis.rewrites.offer import first_of, need, offers, require, safe
 from gradviz.analysis.words import Cause
 from gradviz.kinds.base import Rule
@@ -19,7 +19,7 @@ from gradviz.model.records import Site, Value
 from gradviz.report import raised
 from gradviz.source import edits, names, packages
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, following, keyword, parts
+from gradviz.source.search import called, following, keyword, parts, words_in
 
 _PASS_A_COPY = "the library writes to what it is given, so pass it a `.clone()` of {name}"
 _ABOUT_WRITING = ("in-place", "inplace", "out=", "single memory location", "cannot resize variables")
@@ -120,7 +120,7 @@ def _from_message(failure: FailedCall) -> FailedCall:
     error = failure.error
     views = {"multiple views": Objection.MULTI_OUTPUT_NODE, "no_grad": Objection.NO_GRAD_MODE}
     kind = next((view.name for phrase, view in views.items() if phrase in error), None)
-    failure = replace(failure, writes=True, target=failure.call, view_kind=kind)
+    failure = replace(failure, writes=True, target=failure.target or failure.call, view_kind=kind)
     return replace(failure, is_leaf="leaf Variable" in error, overlapping="single memory" in error)
 
 
@@ -145,17 +145,28 @@ def _fixes(objection: Objection, write: Value, owner: Value) -> tuple[Fix, ...]:
     if objection not in (Objection.TRAINED_LEAF, Objection.COLLECTING_LEAF):
         return offers(*anew, most=1)
     leaf, target = owner.leaf, names.written(write.site)
-    if lineage.is_from_gradient(write.inputs) or (leaf and (leaf.is_parameter or leaf.optimizer)):
-        in_forward = write.module is not None and not (target and isinstance(target.node, ast.Attribute))
-        return offers(*anew, most=1) if in_forward else (_under_no_grad(write.site),)
+    if write.op is operators.OUTSIDE and leaf is None:  # nothing is known of it but the line
+        return (_under_no_grad(write.site),) if "grad" in words_in(call_at(write.site).statement) else ()
+    if _is_update(write) or (leaf and (leaf.is_parameter or leaf.optimizer or leaf.gradient_read)):
+        in_forward = write.module is not None or call_at(write.site).function_name == "forward"
+        if in_forward and not (target and isinstance(target.node, ast.Attribute)):
+            return offers(*anew, most=1)
+        return (_under_no_grad(write.site),)
     collects = any(source.requires_grad for source in write.inputs[1:])
     return offers(*([partial(_plain_accumulator, owner)] if collects else []), *anew, most=1)
+
+
+def _is_update(write: Value) -> bool:
+    return any(
+        each.op in (operators.GRADIENT, operators.AUTOGRAD_GRAD) for each in lineage.nearest(16, write.inputs)
+    )
 
 
 def _copy_first(write: Value) -> Fix:
     target, patch = need(names.written(write.site)), Patch()
     require(isinstance(target.node, ast.Name) and not target.loop)
-    patch.insert_before(own_call(write).statement, f"{target.text} = {target.text}.clone()")
+    call = call_at(write.site) if write.op is operators.OUTSIDE else own_call(write)
+    patch.insert_before(call.statement, f"{target.text} = {target.text}.clone()")
     return safe(patch, f"Write to a copy of {words.code(target.text)}")
 
 
@@ -169,7 +180,7 @@ def _under_no_grad(site: Site) -> Fix:
             break
         run.append(later)
     body = textwrap.indent("".join(map(edits.lines_of, run)), edits.indent_unit(statement.document))
-    patch.replace_lines(statement, run[-1], f"with {torch_name(site)}.no_grad():\n{body}")
+    patch.replace_lines(statement, run[-1], f"with torch.no_grad():\n{body}")
     effect = "The values change, and the tensor goes on being trained from them."
     return safe(patch, "Write under `no_grad`", effect)
 

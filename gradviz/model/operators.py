@@ -67,6 +67,8 @@ class Trait(IntEnum):
     HAS_DIVISOR = auto()
     RECIPROCAL = auto()
     NUMBER_OVER_TENSOR = auto()
+    REFLECTED = auto()
+    """Its tensor stands to the right of the sign."""
     POWER = auto()
     MAGNITUDE = auto()
     """Given one tensor alone, it can make an error out of a difference."""

@@ -34,6 +34,7 @@ class Place(Struct, frozen=True, kw_only=True):
     `file` is null in a notebook cell. `line` counts from 1 as the editor shows it. `source` is
     that whole line, and `column` and `end_column` index its Unicode code points from 0.
     `library` is innermost last. A finding's places say where `inside` a package the call was made, if it was.
+    A place `is_outdated` if its file had changed since it was loaded.
     """
 
     file: str | None = None
@@ -47,6 +48,7 @@ class Place(Struct, frozen=True, kw_only=True):
     module: str | None = None
     library: tuple[LibraryFrame, ...] = ()
     inside: PackageLine | UnsetType = UNSET
+    is_outdated: bool | UnsetType = UNSET
 
 
 class Related(Place, frozen=True, kw_only=True):

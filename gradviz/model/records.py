@@ -23,7 +23,11 @@ FINITE = 1.0
 @final
 @dataclass(frozen=True, slots=True, eq=False)
 class Document:
-    """A file or cell as it read when it ran. A line of `code` plus `line_offset` is a line of `text`."""
+    """A file or cell as it read when it ran. A line of `code` plus `line_offset` is a line of `text`.
+
+    A file that a `%%writefile` cell made has that cell and its text. One that `is_outdated` has changed
+    since it was loaded, and has no text unless the old one is known.
+    """
 
     file: str | None
     cell: int | None
@@ -31,6 +35,17 @@ class Document:
     text: str
     code: str
     line_offset: int = 0
+    is_outdated: bool = False
+
+    @property
+    def has_source(self) -> bool:
+        """False for generated code."""
+        return bool(self.code) or self.is_outdated
+
+    @property
+    def shown_file(self) -> str | None:
+        """None if the text to show and edit is a cell's."""
+        return self.file if self.cell is None and self.cell_id is None else None
 
 
 class Frame(NamedTuple):
@@ -123,10 +138,14 @@ class Leaf:
     alive: Callable[[], object] = lambda: None
 
 
+MIXED, FIXED = "mixed", "fixed"
+
+
 class Holding(NamedTuple):
     """A variable that holds a tensor, in the function with this `code` or else among the globals.
 
-    `nesting` names the types of the collections between the two, outermost first.
+    `nesting` names the types of the collections between the two, outermost first. It ends in `MIXED`
+    if tensors share the innermost with other things, and in `FIXED` if no simple assignment can replace it.
     """
 
     name: str

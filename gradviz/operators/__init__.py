@@ -1,5 +1,6 @@
 """Looks torch functions up in the table. No other code knows one by its name."""
 
+import re
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -51,9 +52,21 @@ def custom_function(name: str) -> Operator:
     return Operator(name, "custom function", frozenset({Trait.CUSTOM}), creates_nonfinite=True)
 
 
+def is_called(op: Operator, word: str) -> bool:
+    """Whether code can call the operator by this last word, as `linalg.eigh` calls `linalg_eigh`."""
+    spellings = op.name.replace("_", ""), op.name.partition("_")[2]
+    return operator(word).family == op.family or (bool(word) and word in spellings)
+
+
+def stem(name: str) -> str:
+    """What an operator's name and that of its backward node have in common."""
+    name = name.rpartition("::")[2]
+    return re.sub(r"Backward\d*$|_", "", table.NODE_NAMES.get(name, name)).lower()
+
+
 def has_safe_derivative(node_name: str) -> bool:
-    stem, backward, overload = node_name.rpartition("Backward")
-    return bool(backward) and stem in _SAFE_DERIVATIVES and (not overload or overload.isdigit())
+    name, backward, overload = node_name.rpartition("Backward")
+    return bool(backward) and name in _SAFE_DERIVATIVES and (not overload or overload.isdigit())
 
 
 def hides_a_node(node_name: str) -> bool:

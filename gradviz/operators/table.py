@@ -75,6 +75,7 @@ FAMILIES: dict[Trait, str] = {
     Trait.HAS_DIVISOR: "div divide true_divide reciprocal remainder fmod addcdiv",
     Trait.RECIPROCAL: "reciprocal",
     Trait.NUMBER_OVER_TENSOR: "rdiv",
+    Trait.REFLECTED: "rdiv rtruediv rpow rsub rmatmul",
     Trait.POWER: "pow",
     Trait.MAGNITUDE: "pow square abs mul",
     Trait.TOTAL: "sum",
@@ -143,6 +144,8 @@ FAMILIES: dict[Trait, str] = {
 
 IN_PLACE_DUNDERS = "setitem iand ior ixor ilshift irshift iadd isub imul idiv ipow imod"
 SPELLINGS = {"rdiv": "div", "rtruediv": "div", "truediv": "div", "rpow": "pow", "rmatmul": "matmul"}
+NODE_NAMES = {"square": "pow", "Mult": "mul", "Assign": "CopySlices"}
+"""The backward nodes that functions, and Python's signs and statements, leave under another name."""
 FROM_NUMPY = "from_numpy"
 """It cannot be intercepted, so it is looked for in the source."""
 

@@ -1,6 +1,12 @@
 """The notebook cells that have run in this process, as the notebook layer reports them."""
 
+import re
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
+
+_WRITEFILE = re.compile(r"(\s*%%(?:writefile|file)[ \t]+(.+)\n)((?s:.*))")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +25,14 @@ class Cell:
     code: str
     line_offset: int = 0
     first_node: int | None = None
+
+
+class Written(NamedTuple):
+    """What a `%%writefile` cell writes. The `body` begins below this many `lines`."""
+
+    path: str
+    body: str
+    lines: int
 
 
 _executed: list[Cell] = []
@@ -50,4 +64,12 @@ def maker_of(node: int) -> Cell | None:
     for cell in reversed(_executed):
         if cell.first_node is not None and cell.first_node <= node:
             return cell
+    return None
+
+
+def written_by(text: str) -> Written | None:
+    """None also for a cell that only appends."""
+    with suppress(ValueError):
+        if (found := _WRITEFILE.match(text)) and len(words := shlex.split(found[2])) == 1:
+            return Written(words[0], found[3].removesuffix("\n") + "\n", found[1].count("\n"))
     return None

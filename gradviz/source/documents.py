@@ -3,15 +3,20 @@
 import linecache
 import os
 import sysconfig
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
+from types import CodeType
 
 from gradviz.model.records import Document
-from gradviz.source import cells
+from gradviz.source import cells, running
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _GENERATED = ("<frozen ", "<eval_with_key>", "<decorator-gen", "<attrs ")
 _library_roots = {str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib") + os.sep}
+MAX_REMEMBERED = 256
+_last_sound: dict[str, Document] = {}
 
 
 def add_library(folder: str) -> None:
@@ -41,7 +46,35 @@ def read(filename: str) -> Document:
     linecache.checkcache(filename)
     text = "".join(linecache.getlines(filename))
     path = filename if filename.startswith("<") else str(Path(filename).absolute())
+    for cell in cells.newest_first():
+        written = cells.written_by(cell.text)
+        if written and written.body == text and Path(written.path).name == Path(path).name:
+            return Document(path, cell.count, cell.cell_id, cell.text, text, written.lines)
     return Document(path, None, None, text, text)
+
+
+def as_loaded(document: Document, code: CodeType, variables: Mapping[str, object] | None) -> Document:
+    """The document, unless its file has changed since this code, or any among `variables`, was loaded."""
+    # A text with no time of modification was handed to linecache by whoever compiled it.
+    if document.file is None or linecache.cache.get(code.co_filename, (None,) * 2)[1:2] in ((), (None,)):
+        return document
+    if not running.is_source_of(code, document.code):
+        earlier = _last_sound.get(document.file)
+        if earlier is not None and running.is_source_of(code, earlier.code):
+            return _outdated(earlier)
+        return _outdated(document, has_text=False) if document.code else document
+    others = running.functions_of(code.co_filename, variables or {})
+    if not all(running.is_source_of(c, document.code) for c in others if running.defines(document.code, c)):
+        return _outdated(document)
+    if document.file not in _last_sound and len(_last_sound) >= MAX_REMEMBERED:
+        del _last_sound[next(iter(_last_sound))]
+    _last_sound[document.file] = document
+    return document
+
+
+@lru_cache(maxsize=64)
+def _outdated(document: Document, has_text: bool = True) -> Document:
+    return replace(document if has_text else Document(document.file, None, None, "", ""), is_outdated=True)
 
 
 @lru_cache(maxsize=256)

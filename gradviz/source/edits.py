@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from gradviz.model.places import Edit
 from gradviz.model.records import Document
+from gradviz.source import brackets, vetting
 from gradviz.source.documents import shown_line, shown_text
-from gradviz.source.syntax import Span, Tree, parse, try_parse
-
-_ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+from gradviz.source.syntax import Span, Tree, parse
 
 
 class NoEdit(Exception):
@@ -40,7 +39,7 @@ def source(span: Span) -> str:
 
 def atom(span: Span) -> str:
     """A node's text, in brackets if a method call or an operator next to it would need them."""
-    return source(span) if isinstance(span.node, (*_ATOMS, ast.Constant)) else f"({source(span)})"
+    return brackets.atom(source(span))
 
 
 def indentation(statement: Span) -> str:
@@ -69,32 +68,35 @@ def lines_of(statement: Span) -> str:
 
 
 class Patch:
-    """Changes to one or more documents. They may nest, but must not cross."""
+    """Changes to one or more documents. They may nest, but must not cross.
+
+    Brackets are added where they are needed, and nothing is added that is there already.
+    """
 
     def __init__(self) -> None:
         self._changes: dict[Document, list[_Change]] = {}
 
     def replace(self, span: Span, text: str) -> None:
-        self._add(span.document, *_extent(span), text)
+        self._add(span.document, *_extent(span), text.join(brackets.in_place_of(span, text)))
 
     def wrap(self, span: Span, before: str, after: str) -> None:
-        start, stop = _extent(span)
-        self._add(span.document, start, start, before)
-        self._add(span.document, stop, stop, after)
+        self.unwrap(span, span, (before, after))
 
     def append(self, span: Span, method: str) -> None:
         """Calls a method, such as ".clone()", on an expression."""
-        bare = isinstance(span.node, _ATOMS)
-        self.wrap(span, "" if bare else "(", method if bare else ")" + method)
+        caller = span.parent.parent if span.parent.part("value") == span else span
+        if not (source(span).endswith(method) or source(caller) == source(span) + method):
+            self.wrap(span, "", method)
 
-    def unwrap(self, outer: Span, inner: Span, around: tuple[str, str] | None = None) -> None:
+    def unwrap(self, outer: Span, inner: Span, around: tuple[str, str] = ("", "")) -> None:
         """Leaves only a part of an expression, with new text `around` it."""
         (start, stop), (inner_start, inner_stop) = _extent(outer), _extent(inner)
-        whole = isinstance(outer.tree.parents[outer.node], ast.Assign | ast.AugAssign | ast.Return | ast.Call)
-        bare = isinstance(inner.node, _ATOMS) or (whole and inner.node.lineno == inner.node.end_lineno)
-        before, after = around or (("", "") if bare else ("(", ")"))
-        self._add(outer.document, start, inner_start, before)
-        self._add(outer.document, inner_stop, stop, after)
+        text = source(inner)
+        opening, closing = brackets.inside(around[0], text, around[1])
+        before, after = around[0] + opening, closing + around[1]
+        opening, closing = brackets.in_place_of(outer, before + text + after)
+        self._add(outer.document, start, inner_start, opening + before)
+        self._add(outer.document, inner_stop, stop, after + closing)
 
     def rename(self, call: Span, name: str) -> None:
         """Changes the last word of the function that a call names."""
@@ -132,12 +134,13 @@ class Patch:
         return True
 
     def insert_before(self, statement: Span, code: str) -> None:
-        at = _offset(statement, statement.node.lineno, 0)
-        self._add(statement.document, at, at, _indented(code, indentation(statement)))
+        at, code = _offset(statement, statement.node.lineno, 0), _without(code, statement, -1)
+        self._add(statement.document, at, at, code and _indented(code, indentation(statement)))
 
     def insert_after(self, statement: Span, code: str) -> None:
-        at, text = _line_end(statement) + 1, _indented(code, indentation(statement))
-        self._add(statement.document, at, at, text if at <= len(statement.document.code) else "\n" + text)
+        if code := _without(code, statement, 1):
+            at, text = _line_end(statement) + 1, _indented(code, indentation(statement))
+            self._add(statement.document, at, at, text if at <= len(statement.document.code) else "\n" + text)
 
     def replace_lines(self, first: Span, last: Span, code: str) -> None:
         """Replaces whole statements, from the first to the last, by code at the same depth."""
@@ -174,6 +177,13 @@ def _call(span: Span) -> ast.Call:
     return span.node
 
 
+def _without(code: str, statement: Span, side: int) -> str:
+    """The code, unless it is what already stands on that side of the statement."""
+    block = statement.block
+    neighbour = block.index(statement) + side
+    return "" if 0 <= neighbour < len(block) and source(block[neighbour]) == code.strip() else code
+
+
 def _indented(code: str, indent: str) -> str:
     return textwrap.indent(code if code.endswith("\n") else code + "\n", indent)
 
@@ -203,7 +213,7 @@ def _edits(document: Document, changes: list[_Change]) -> list[Edit]:
         pieces += [code[position:start], text]
         position = stop
     changed = "".join([*pieces, code[position:]])
-    if try_parse(changed) is None:
+    if document.is_outdated or not vetting.is_sound(code[tree.starts[top] :], changed, document, top):
         raise NoEdit
     old, new = (text.removesuffix("\n").split("\n") for text in (code[tree.starts[top] :], changed))
     shown = [shown_line(document, top + index + 1) for index in range(len(old) + 1)]
@@ -215,7 +225,7 @@ def _edits(document: Document, changes: list[_Change]) -> list[Edit]:
         text, original = ("".join(line + "\n" for line in part) for part in (lines, old[start:stop]))
         edits.append(
             Edit(
-                file=document.file,
+                file=document.shown_file,
                 cell=document.cell,
                 cell_id=document.cell_id,
                 start=shown[start],

@@ -4,9 +4,10 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from pathlib import Path
+from types import ModuleType
 
 from gradviz.model.records import Document, Site
+from gradviz.source import packages, scopes
 from gradviz.source.syntax import Function, Span, innermost, span_of, statements
 
 MAX_NAME_LENGTH = 48
@@ -131,7 +132,7 @@ def operand(span: Span, position: int) -> Span | None:
             found = [node.left, *node.comparators]
         case ast.Subscript() | ast.Attribute():
             found = [node.value]
-        case ast.Call(func=ast.Attribute(value=owner)) if last_word(span.at(owner).text) not in _NAMESPACES:
+        case ast.Call(func=ast.Attribute(value=owner)) if not is_namespace(owner, span.document):
             found = [owner, *node.args]
         case ast.Call():
             found = node.args
@@ -140,13 +141,20 @@ def operand(span: Span, position: int) -> Span | None:
     return span.at(found[position]) if position < len(found) else None
 
 
+def is_namespace(owner: ast.expr, document: Document) -> bool:
+    """Whether a function is merely looked up on it."""
+    if getattr(owner, "attr", None) in _NAMESPACES:
+        return True
+    if not isinstance(owner, ast.Name):
+        return False
+    return owner.id in ("self", "cls", *_NAMESPACES) or type(scopes.imported(owner, document)) is ModuleType
+
+
 def argument(site: Site, position: int) -> Span | None:
     """The expression behind an argument of the torch function that ran at a site."""
-    if any("distributions" in Path(frame.code.co_filename).parts for frame in site.library):
-        return None  # its methods compute with their arguments and their parameters in any order
     span = innermost(site)
     if span is None or not site.passes_through("Module._call_impl"):
-        return span and operand(span, position)
+        return span and operand(span, position) if packages.is_direct(site) else None
     call = span.node
     if isinstance(call, ast.Call) and position < len(call.args):
         is_loss = any(frame.code.co_filename.endswith("loss.py") for frame in site.library)

@@ -9,12 +9,22 @@ from gradviz.model.records import Document, Site
 from gradviz.source import documents, places
 from gradviz.source.syntax import span_of
 
+_WRAPPERS = tuple(
+    f"/torch/{name}.py"
+    for name in ("_tensor", "functional", "nn/functional", "overrides", "_jit_internal", "autograd/__init__")
+)
 _read = lru_cache(maxsize=128)(documents.read)
 
 
 def is_beneath(site: Site) -> bool:
     """Whether a package other than torch made the call, and not the user's own line."""
     return any(_package_of(frame.code.co_filename) for frame in site.library)
+
+
+def is_direct(site: Site) -> bool:
+    """Whether nothing but the operator's own Python wrapper ran beneath the user's line."""
+    files = (frame.code.co_filename for frame in site.library if frame.code.co_name != "__torch_function__")
+    return all(Path(file).as_posix().endswith(_WRAPPERS) for file in files)
 
 
 @lru_cache(maxsize=4096)

@@ -17,7 +17,8 @@ _THIN_WRAPPERS = {"_tensor.py", "functional.py", "__init__.py"}
 
 def of_document(document: Document, line: int | None = None) -> Place:
     """A whole line of the document's code, or with no line just the document."""
-    place = Place(file=document.file, cell=document.cell, cell_id=document.cell_id)
+    place = Place(file=document.shown_file, cell=document.cell, cell_id=document.cell_id)
+    place = replace(place, is_outdated=True) if document.is_outdated else place
     if line is None:
         return place
     shown = shown_line(document, line)

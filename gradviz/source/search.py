@@ -8,7 +8,7 @@ from gradviz import operators
 from gradviz.model.operators import Trait
 from gradviz.model.records import Document
 from gradviz.source import names
-from gradviz.source.edits import source
+from gradviz.source.edits import atom
 from gradviz.source.syntax import Span, parse
 
 
@@ -32,7 +32,7 @@ def _word(node: ast.AST | None) -> str:
 def receiver(call: Span) -> str:
     """What a method is called on."""
     function = call.node.func if isinstance(call.node, ast.Call) else None
-    return source(call.at(function.value)) if isinstance(function, ast.Attribute) else ""
+    return atom(call.at(function.value)) if isinstance(function, ast.Attribute) else ""
 
 
 def prefix(call: Span) -> str:
@@ -79,6 +79,12 @@ def involves(span: Span, *traits: Trait) -> bool:
 
 def is_constant(span: Span | None, value: object) -> bool:
     return span is not None and isinstance(span.node, ast.Constant) and span.node.value is value
+
+
+def is_argument(variable: Span) -> bool:
+    """Whether a variable is a parameter of the function that it is in."""
+    declared = ast.walk(getattr(variable.scope, "args", variable.node))
+    return any(isinstance(node, ast.arg) and node.arg == variable.text for node in declared)
 
 
 def calls_in(statements: Iterable[Span], function: str) -> list[Span]:

@@ -80,6 +80,7 @@ export interface Finding {
  * `file` is null in a notebook cell. `line` counts from 1 as the editor shows it. `source` is
  * that whole line, and `column` and `end_column` index its Unicode code points from 0.
  * `library` is innermost last. A finding's places say where `inside` a package the call was made, if it was.
+ * A place `is_outdated` if its file had changed since it was loaded.
  */
 export interface Place {
   file: string | null;
@@ -93,6 +94,7 @@ export interface Place {
   module: string | null;
   library: LibraryFrame[];
   inside?: PackageLine;
+  is_outdated?: boolean;
 }
 /**
  * A frame of library code that ran beneath the user's line.
@@ -130,6 +132,7 @@ export interface Related {
   module: string | null;
   library: LibraryFrame[];
   inside?: PackageLine;
+  is_outdated?: boolean;
   role: string;
   label: string;
 }

@@ -16,12 +16,14 @@ from gradviz.source.syntax import Span
 
 def not_reentrant(site: Site) -> Fix:
     patch = Patch()
-    if packages.is_beneath(site):
+    calls = constructions("checkpoint", site) or constructions("checkpoint_sequential", site)
+    is_passed_on = any(each.arg is None for call in calls for each in getattr(call.node, "keywords", ()))
+    if packages.is_beneath(site) or is_passed_on:
         chosen = settings.choosing_reentrant(site)
         require(len(chosen) == 1)
         patch.replace(chosen[0], "False")
     else:
-        for call in constructions("checkpoint", site) or constructions("checkpoint_sequential", site):
+        for call in calls:
             patch.set_keyword(call, "use_reentrant", "False")
     return safe(patch, "Checkpoint with `use_reentrant=False`")
 

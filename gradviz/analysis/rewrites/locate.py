@@ -2,13 +2,15 @@
 
 import ast
 
+from gradviz import operators
 from gradviz.analysis import naming
 from gradviz.analysis.constructions import constructions
 from gradviz.analysis.rewrites.offer import need, require
+from gradviz.model.operators import Trait
 from gradviz.model.records import Site, Value
 from gradviz.source import flow, names, packages
 from gradviz.source.edits import NoEdit
-from gradviz.source.search import called, calls_in, following, index_of
+from gradviz.source.search import called, calls_in, following
 from gradviz.source.syntax import Span, innermost, span_of
 
 
@@ -18,14 +20,33 @@ def call_at(site: Site) -> Span:
 
 
 def own_call(value: Value) -> Span:
-    """The expression for a call that the user made directly, and not through a layer."""
-    require(not naming.in_library_module(value) and not packages.is_beneath(value.site))
-    return call_at(value.site)
+    """The user's expression, if it is the very operator that ran, and not something that called it."""
+    call = call_at(value.site)
+    require(packages.is_direct(value.site))
+    # With no frame between them, the callee may be a builtin such as `sum`.
+    require(
+        operators.is_called(value.op, called(call))
+        or value.site.library
+        or not isinstance(call.node, ast.Call)
+    )
+    return call
 
 
 def operand(value: Value, position: int) -> Span:
-    require(not packages.is_beneath(value.site))
-    return need(names.argument(value.site, position))
+    """The expression for a tensor given to an operator, or to the layer that passed it straight on."""
+    if naming.in_library_module(value):
+        require(not packages.is_beneath(value.site) and position < len(value.inputs))
+        source = value.inputs[position]
+        require(source.op is operators.OUTSIDE or not source.site.is_like(value.site) or not source.module)
+        return need(names.argument(value.site, position))
+    call = own_call(value)
+    is_alias = isinstance(call.node, ast.Call) and not operators.is_called(value.op, called(call))
+    given = argument(call, position) if is_alias else need(names.operand(call, position))
+    require(not isinstance(given.node, ast.Constant | ast.Starred))
+    if isinstance(call.node, ast.BinOp) and len(value.inputs) == 1:
+        other = need(names.operand(call, 1 - position))
+        require(isinstance(other.node, ast.Constant) or position == value.op.has(Trait.REFLECTED))
+    return given
 
 
 def own_operand(value: Value, position: int = 0) -> Span:
@@ -72,14 +93,6 @@ def stored_items(statement: Span, kept: Value) -> list[Span]:
     found = [span for span in map(statement.at, items) if span.text in known or span in made]
     require(found)
     return found
-
-
-def torch_name(site: Site) -> str:
-    """`torch`, if the code at a site can use that name."""
-    document = call_at(site).document
-    candidates = [document] if document.file else naming.documents_near(site)
-    require(any("torch" in index_of(each).modules for each in candidates))
-    return "torch"
 
 
 def layer_constructions(value: Value) -> list[Span]:

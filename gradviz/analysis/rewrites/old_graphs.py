@@ -11,11 +11,21 @@ from gradviz.analysis.rewrites.locate import call_at, step_after, stored_items
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.model.facts import BackwardNode, BackwardPass
 from gradviz.model.places import Fix
-from gradviz.model.records import Holding, Leaf
+from gradviz.model.records import MIXED, Holding, Leaf
 from gradviz.source import edits, names
 from gradviz.source.edits import NoEdit, Patch
-from gradviz.source.search import called, calls_in, following, is_constant, keyword, parts, reads, receiver
-from gradviz.source.syntax import Span, span_of
+from gradviz.source.search import (
+    called,
+    calls_in,
+    following,
+    is_argument,
+    is_constant,
+    keyword,
+    parts,
+    reads,
+    receiver,
+)
+from gradviz.source.syntax import Span, span_of, statements
 
 WINDOW = 4
 MAX_NESTING = 16
@@ -48,11 +58,27 @@ def _truncate(backward: BackwardPass, found: list[Carrier]) -> Fix:
     else:
         stores = {span.statement for each in found for span in each.spans} & set(following(statement))
         last = max([step_after(statement) or statement, *stores], key=lambda span: span.node.lineno)
-        patch.insert_after(last, lines)
+        patch.insert_after(_last_use(statement, found) or last, lines)
     extras = _tidy(backward, patch)
-    title = f"Detach {carriers.listed(found)} {'before' if early else 'after'} each step{extras}"
+    title = f"Detach {carriers.listed(found)} between steps{extras}"
     effect = "The state's values carry on from batch to batch, and gradients stop at the boundary."
     return changing(patch, title, effect + (_RESET if outlives and not early else ""))
+
+
+def _last_use(statement: Span, found: list[Carrier]) -> Span | None:
+    """The line that stores plain variables, if nothing in the rest of the loop can need their graph."""
+    stores = [span for each in found for span in each.spans[:1]]
+    if len(stores) < len(found) or statement.parent != statement.loop:
+        return None
+    store = stores[0].statement
+    if any(each.statement != store or not isinstance(each.node, ast.Name) for each in stores):
+        return None
+    if store not in statement.block or any(each.name != each.spans[0].text for each in found):
+        return None
+    functions = [each for each in statements(store.document) if isinstance(each.node, ast.FunctionDef)]
+    users = [*following(store), *(each for each in functions if not each.contains(store))]
+    free = (use for each in users for span in stores for use in reads(each, span.text))
+    return None if any(use.scope is store.scope or not is_argument(use) for use in free) else store
 
 
 def _outlives_the_cell(statement: Span, found: list[Carrier]) -> bool:
@@ -129,7 +155,10 @@ def _detached(name: str, nesting: tuple[str, ...]) -> str:
     require(len(nesting) <= MAX_NESTING)
     if not nesting:
         return f"{name}.detach()"
-    item = "part" if len(nesting) == 1 else "parts" if len(nesting) == 2 else "group"
+    if nesting == (MIXED,):
+        return f"{name}.detach() if torch.is_tensor({name}) else {name}"
+    depth = len(nesting) - (nesting[-1] == MIXED)
+    item = "part" if depth == 1 else "parts" if depth == 2 else "group"
     inner = _detached(item, nesting[1:])
     forms = {
         "tuple": f"tuple({inner} for {item} in {name})",

@@ -12,7 +12,7 @@ from gradviz.capture.compat import api
 from gradviz.capture.names import variables
 from gradviz.capture.names.variables import Found, Variables
 from gradviz.capture.record import Codes, Modules, Optimizers, Values, groups_of, parameters_in
-from gradviz.model.records import Holding, Site, Value
+from gradviz.model.records import Holding, ModuleRecord, Site, Value
 
 MAX_NAMES = 6
 FREE_LOOKS = 20_000
@@ -27,7 +27,7 @@ class Namer:
     _optimizers: Optimizers
 
     def __post_init__(self) -> None:
-        self._carriers: dict[tuple[Site, int, Site], tuple[Holding, ...]] = {}
+        self._carriers: dict[tuple[Site, ModuleRecord | None, int, Site], tuple[Holding, ...]] = {}
         self._dead_frames: list[FrameType] = []
         self._looks = 0
         self.is_behind = False
@@ -63,7 +63,11 @@ class Namer:
 
     def holdings(self, tensor: Tensor) -> tuple[Holding, ...]:
         found = ((code, each) for code, scope in self._scopes_by_code() for each in variables.search([scope]))
-        held = (Holding(each.holder, each.nesting, code) for code, each in found if each.item is tensor)
+        held = (
+            Holding(each.holder, variables.shape_of(each), code)
+            for code, each in found
+            if each.item is tensor
+        )
         return tuple(dict.fromkeys(held))
 
     def names_of(self, matches: Callable[[Tensor], bool]) -> tuple[str, ...]:
@@ -74,7 +78,7 @@ class Namer:
 
     def name_carrier(self, value: Value, tensor: Tensor, used_at: Site) -> None:
         """Names a tensor from before the last backward now, as its variable is about to be rebound."""
-        key = value.site, value.index, used_at
+        key = value.site, value.module, value.index, used_at
         if key not in self._carriers and self._can_afford_search():
             self._carriers[key] = self.holdings(tensor)
         value.holdings = self._carriers.get(key, ())

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradviz.capture.compat import api
+from gradviz.model.records import FIXED, MIXED
 
 MAX_DEPTH = 7
 MAX_ITEMS = 400
@@ -31,7 +32,8 @@ class Found(NamedTuple):
     """An object and the expression that reaches it.
 
     `holder` is the outermost collection on the way, or else the expression itself. `hidden_by` is
-    the plain attribute of a module on the way, which `parameters()` does not look into.
+    the plain attribute of a module on the way, which `parameters()` does not look into. A holder
+    `is_fixed` if it is a field that cannot be assigned.
     """
 
     path: str
@@ -40,6 +42,7 @@ class Found(NamedTuple):
     collection: Any = None
     hidden_by: str | None = None
     nesting: tuple[str, ...] = ()
+    is_fixed: bool = False
 
 
 def of_frame(frame: FrameType) -> dict[str, Any]:
@@ -73,6 +76,21 @@ def names_of(matches: Callable[[Tensor], bool], scopes: Iterable[Variables]) -> 
         each for scope in scopes for each in search([scope]) if is_tensor(each.item) and matches(each.item)
     )
     return tuple(dict.fromkeys(each.holder for each in found))
+
+
+def shape_of(found: Found) -> tuple[str, ...]:
+    """A tensor's `Holding.nesting`."""
+    items = [found.collection]
+    for kind in found.nesting if found.collection is not None else ():
+        if not all(type(each).__name__ == kind and type(each) in (list, tuple, dict) for each in items):
+            return *found.nesting, FIXED
+        parts = (each.values() if type(each) is dict else each for each in items)
+        items = [*islice(chain.from_iterable(parts), MAX_VISITS)]
+    if found.is_fixed:
+        return *found.nesting, FIXED
+    return (
+        found.nesting if found.collection is None or all(map(is_tensor, items)) else (*found.nesting, MIXED)
+    )
 
 
 def is_tensor(item: object) -> bool:
@@ -115,10 +133,11 @@ def _children(parent: Found) -> Iterator[Found]:
         hidden_by = parent.hidden_by or (path if hidden else None)
         nesting = (*parent.nesting, kind.__name__)
         if parent.collection is not None:
-            return Found(path, value, parent.holder, parent.collection, hidden_by, nesting)
+            return Found(path, value, parent.holder, parent.collection, hidden_by, nesting, parent.is_fixed)
         if collected:
-            return Found(path, value, parent.path, item, hidden_by, nesting)
-        return Found(path, value, path, None, hidden_by)
+            return Found(path, value, parent.path, item, hidden_by, nesting, parent.is_fixed)
+        is_frozen = getattr(vars(kind).get("__dataclass_params__"), "frozen", False)
+        return Found(path, value, path, None, hidden_by, is_fixed=is_frozen or issubclass(kind, tuple))
 
     if issubclass(kind, torch.nn.Module):
         for name, value in api.members(item).items():

@@ -10,17 +10,20 @@ from typing import Any
 
 import torch
 
+from gradviz.capture.compat import schemas
 from gradviz.capture.compat.api import MODULE_CALL
 from gradviz.capture.outlet import Outlet
 from gradviz.model.records import Document, Frame
-from gradviz.source import documents
+from gradviz.source import documents, signatures
 from gradviz.source.syntax import position
 
 COMPILED = "Code compiled by `torch.compile` was seen only from outside, and not line by line."
+OUTDATED = "`{}` changed since it was imported, and its old code ran."
 _INTERCEPTORS = ("__torch_function__", "__torch_dispatch__")  # they pass on a call that another line made
 _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 
 documents.add_library(str(Path(torch.__file__).parent))
+signatures.add_describer(schemas.describe)
 
 
 class Role(Enum):
@@ -113,9 +116,7 @@ class Codes:
         elif filename.startswith("<eval_with_key>") or "torchinductor_" in filename:
             self._outlet.cannot_see(COMPILED)
         elif not documents.is_library(filename) and code.co_name not in _INTERCEPTORS:
-            if filename not in self._documents:
-                self._documents[filename] = documents.read(filename)
-            document = self._known[id(code)][1] if id(code) in self._known else self._documents[filename]
+            document = self._read(frame)
             if _outlives_the_call(frame.f_globals, self._documents[filename]):
                 self._globals[filename] = frame.f_globals
             role = Role.OUTERMOST if code.co_name == "<module>" else Role.USER
@@ -123,10 +124,22 @@ class Codes:
         self.roles[id(code)] = role
         return role
 
+    def _read(self, frame: FrameType) -> Document:
+        code, filename = frame.f_code, frame.f_code.co_filename
+        is_first = filename not in self._documents
+        document = documents.read(filename) if is_first else self._documents[filename]
+        document = documents.as_loaded(document, code, frame.f_globals if is_first else None)
+        self._documents.setdefault(filename, document)
+        if document.is_outdated:
+            self._outlet.cannot_see(OUTDATED.format(Path(filename).name))
+        # A function that an earlier run of a cell defined is still that run's.
+        earlier = self._known[id(code)][1] if id(code) in self._known else None
+        return earlier if earlier and earlier.is_outdated == document.is_outdated else document
+
 
 def _outlives_the_call(variables: dict[str, Any], document: Document) -> bool:
     """Whether these globals are a file's, a cell's or a module's. Those made for `eval` must not be held."""
-    if document.file is None or (document.code and not document.file.startswith("<")):
+    if document.file is None or (document.has_source and not document.file.startswith("<")):
         return True
     name = variables.get("__name__")
     module = sys.modules.get(name) if type(name) is str else None

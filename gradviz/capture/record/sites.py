@@ -150,7 +150,7 @@ class Sites:
             site = self._sites[key] = self._sites.get(usual) or self._make(usual)
             return site
         # Generated code, such as a dataclass's `__init__`, has no source and is not the user's line.
-        own = [i for i, frame in enumerate(stack) if frame.document and frame.document.code]
+        own = [i for i, frame in enumerate(stack) if frame.document and frame.document.has_source]
         own = own or [i for i, frame in enumerate(stack) if frame.document]
         inside = functions.inner_frames([frame.code for frame in stack])
         caller = key[2 * inside :] if inside else None

@@ -1,11 +1,11 @@
 """Fixes that mend a cut in the graph."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gradviz.analysis import lineage, words
 from gradviz.analysis.rewrites.arguments import detach_for, not_reentrant
-from gradviz.analysis.rewrites.locate import argument, call_at, operand, own_call, torch_name
+from gradviz.analysis.rewrites.locate import argument, call_at, operand, own_call
 from gradviz.analysis.rewrites.offer import changing, need, require
 from gradviz.kinds.graph_cut import causes, cuts
 from gradviz.kinds.graph_cut.causes import Cut
@@ -15,7 +15,7 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Value
 from gradviz.source import edits, flow, names, packages
 from gradviz.source.edits import Patch
-from gradviz.source.search import applies, called, calls_in, following, parts, prefix, receiver
+from gradviz.source.search import applies, called, calls_in, following, is_argument, parts, prefix, receiver
 from gradviz.source.syntax import Span
 
 _FLOWS_AGAIN = "The values stay the same, and gradients reach what came before this line."
@@ -90,7 +90,7 @@ def _reentries(escape: Value, backward: BackwardPass) -> list[Value]:
 def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
     span = call_at(cut.site)
     if receiver(span) == "math" and applies(span, Trait.ALSO_IN_MATH):
-        patch.replace(need(span.part("func", "value")), torch_name(cut.site))
+        patch.replace(need(span.part("func", "value")), "torch")
         return "Compute it in torch"
     if _copies(span):
         return _unwrap(cut, backward, patch)
@@ -101,34 +101,39 @@ def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
     patch.unwrap(span, need(names.operand(span, 0)))
     for value in _reentries(cut, backward):
         if value.op.has(Trait.FROM_PYTHON):
-            _stack_or_keep(own_call(value), bool(value.shape), value, patch)
+            numbers = [each for each in backward.escapes if each.site is cut.site]
+            _stack_or_keep(
+                own_call(value), bool(value.shape), value, [each.inputs[0] for each in numbers], patch
+            )
     return "Keep it a tensor"
 
 
 def _unwrap(cut: Value, backward: BackwardPass, patch: Patch) -> str:
-    call = causes.blamed_span(cut) or own_call(cut)
+    call = causes.blamed_span(cut) or call_at(cut.site)
     require(_copies(call))
     reshaped = tuple(cut.shape) != tuple(cut.inputs[0].shape)
     several = len(cut.inputs) > 1 or reshaped or cut.op.has(Trait.TO_PYTHON)
-    _stack_or_keep(call, several, cut, patch)
+    _stack_or_keep(call, several, cut, cut.inputs, patch)
     return "Join the tensors with `torch.stack`" if several else "Use the tensor as it is"
 
 
-def _stack_or_keep(call: Span, several: bool, made: Value, patch: Patch) -> None:
+def _stack_or_keep(call: Span, several: bool, made: Value, tensors: Sequence[Value], patch: Patch) -> None:
+    """`tensors` are those that were seen to go into it. Its other items are plain numbers."""
     data = argument(call)
     if not several:
         patch.unwrap(call, data)
         return
-    torch = torch_name(made.site)
-    items = (item for part in parts(data) for item in getattr(part.node, "elts", []))
-    element = f"{torch}.as_tensor(item, dtype={made.dtype})"
-    if not any(isinstance(item, ast.Constant | ast.List) for item in items):
-        around = f"{torch}.stack(", ")"
+    are_tensors = bool(made.shape) and [each.shape for each in tensors] == [made.shape[1:]] * made.shape[0]
+    element = f"torch.as_tensor(item, dtype={made.dtype})" + ".reshape(())" * any(
+        each.shape for each in tensors
+    )
+    if are_tensors and not is_argument(data):  # other callers may give numbers
+        around = "torch.stack(", ")"
     elif len(made.shape) == 1:
-        around = f"{torch}.stack([{element} for item in ", "])"
+        around = f"torch.stack([{element} for item in ", "])"
     else:
-        require(len(made.shape) == 2)
-        around = f"{torch}.stack([{torch}.stack([{element} for item in row]) for row in ", "])"
+        require(len(made.shape) == 2 and all(map(lineage.is_scalar, tensors)))
+        around = f"torch.stack([torch.stack([{element} for item in row]) for row in ", "])"
     patch.unwrap(call, data, around)
 
 

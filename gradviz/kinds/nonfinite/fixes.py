@@ -13,7 +13,6 @@ from gradviz.analysis.rewrites.locate import (
     operand,
     own_call,
     own_operand,
-    torch_name,
 )
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.kinds.nonfinite import stable_forms
@@ -125,10 +124,10 @@ def _off_the_origin(scene: Scene) -> Fix:
 
 
 def _distinct_values(scene: Scene) -> Fix:
-    matrix, patch, torch = operand(scene.call, 0), Patch(), torch_name(scene.call.site)
+    matrix, patch = operand(scene.call, 0), Patch()
     require(isinstance(matrix.node, ast.Name) and scene.call.op.has(Trait.SYMMETRIC_SPECTRAL))
-    ramp = f"{torch}.linspace(0, 1e-3, {matrix.text}.shape[-1]).to({matrix.text})"
-    patch.wrap(matrix, "", f" + {torch}.diag({ramp})")
+    ramp = f"torch.linspace(0, 1e-3, {matrix.text}.shape[-1]).to({matrix.text})"
+    patch.wrap(matrix, "", f" + torch.diag({ramp})")
     return changing(patch, "Separate the eigenvalues", "Each moves by at most 0.001, and none repeats.")
 
 

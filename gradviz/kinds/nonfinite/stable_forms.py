@@ -5,7 +5,7 @@ from itertools import chain, takewhile
 from typing import NamedTuple
 
 from gradviz.analysis import lineage, naming
-from gradviz.analysis.rewrites.locate import call_at, operand, own_call, own_operand, torch_name
+from gradviz.analysis.rewrites.locate import call_at, operand, own_call, own_operand
 from gradviz.analysis.rewrites.offer import first_of, need, require, safe
 from gradviz.model.facts import Damage
 from gradviz.model.operators import Trait
@@ -50,7 +50,7 @@ def in_float32(scene: Scene) -> Fix:
 
 def log_abs_det(scene: Scene) -> Fix:
     patch = Patch()
-    around = f"{torch_name(scene.call.site)}.linalg.slogdet(", ").logabsdet"
+    around = "torch.linalg.slogdet(", ").logabsdet"
     patch.unwrap(own_call(scene.call), operand(scene.call, 0), around)
     effect = "Nothing changes while the determinant is positive."
     return safe(patch, "Take the log of its absolute value", effect)
@@ -67,7 +67,7 @@ def log_of_squashed(scene: Scene) -> Fix:
         given = edits.source(made).removeprefix(edits.source(need(made.part("func"))))
         stable = f"{edits.atom(owner)}.{need(table.LOG_FORMS.get(called(made)))}{given}"
     else:
-        stable = f"{torch_name(inner.site)}.nn.functional.logsigmoid({edits.source(scores)})"
+        stable = f"torch.nn.functional.logsigmoid({edits.source(scores)})"
     require(not any(reads(scores, target.text) for target in names.assigned_to(made)))
     patch.replace(call, stable)
     return safe(patch, "Use the stable form", "It is the same function, computed without the underflow.")
@@ -76,23 +76,23 @@ def log_of_squashed(scene: Scene) -> Fix:
 def stable_exp(scene: Scene) -> Fix:
     """`log(1 + exp(x))`, `log(sum(exp(x)))` and `1 / (1 + exp(-x))` have stable forms."""
     call, exponent, patch = own_call(scene.call), edits.source(operand(scene.call, 0)), Patch()
-    torch, outer = torch_name(scene.call.site), call.parent
+    outer = call.parent
     if isinstance(outer.node, ast.Attribute):
         outer = outer.parent
     is_plus_one = _has_one(outer, ast.Add, "left", "right")
     whole = outer.parent.parent if isinstance(outer.parent.node, ast.Attribute) else outer.parent
     if applies(outer, Trait.LOG_OF_ONE_PLUS):
-        patch.replace(outer, f"{torch}.nn.functional.softplus({exponent})")
+        patch.replace(outer, f"torch.nn.functional.softplus({exponent})")
     elif is_plus_one and applies(whole, Trait.NATURAL_LOG):
-        patch.replace(whole, f"{torch}.nn.functional.softplus({exponent})")
+        patch.replace(whole, f"torch.nn.functional.softplus({exponent})")
     elif is_plus_one and _has_one(whole, ast.Div, "left"):
-        patch.replace(whole, f"{torch}.sigmoid(-({exponent}))")
+        patch.replace(whole, f"torch.sigmoid(-({exponent}))")
     else:
         require(applies(outer, Trait.TOTAL) and applies(whole, Trait.NATURAL_LOG))
         given = [edits.source(each) for each in outer.arguments if each != call]
         given += [ast.unparse(each) for each in getattr(outer.node, "keywords", [])]
         require(given)
-        patch.replace(whole, f"{torch}.logsumexp({exponent}, {', '.join(given)})")
+        patch.replace(whole, f"torch.logsumexp({exponent}, {', '.join(given)})")
     return safe(patch, "Use the stable form", "It is the same function, computed without the overflow.")
 
 

@@ -7,14 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from gradviz.analysis import naming, words
-from gradviz.analysis.rewrites.locate import argument, call_at, step_after, torch_name
+from gradviz.analysis.rewrites.locate import argument, call_at, step_after
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require
 from gradviz.kinds.not_updated.causes import Gap
 from gradviz.kinds.not_updated.idle import Idle
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Document, Leaf, OptimizerRecord, Site
-from gradviz.source import edits, names, order
+from gradviz.source import edits, names, order, scopes
 from gradviz.source.edits import Patch
 from gradviz.source.search import (
     applies,
@@ -104,7 +104,9 @@ def _exchange(neglect: Neglect) -> Fix:
 
 def _is_bound_before(name: str, use: Span, nearby: list[Document]) -> bool:
     defined = first_of(names.bindings(name, nearby))
-    return defined.document is not use.document or defined.node.lineno < use.node.lineno
+    if defined.document is not use.document:
+        return defined.document in scopes.sharing_globals(use.document)
+    return defined.node.lineno < use.node.lineno
 
 
 def _register(neglect: Neglect) -> Fix:
@@ -112,7 +114,7 @@ def _register(neglect: Neglect) -> Fix:
     attribute = "self." + names.last_word(names.stored_in(binding)[0].text)
     inside = statements(binding.document, binding.owner)
     value = need(first_of(each for each in inside if _binds(each, attribute)).part("value"))
-    nn = "nn" if "nn" in index_of(binding.document).variables else torch_name(neglect.backward) + ".nn"
+    nn = "nn" if "nn" in index_of(binding.document).variables else "torch.nn"
     if applies(value, Trait.CAST) and calls_in([value], "Parameter"):
         inner = need(value.part("func", "value"))
         require(called(inner) == "Parameter")
@@ -251,6 +253,6 @@ def _update_in_place(site: Site) -> Fix:
     sign = "-" if isinstance(getattr(span.node, "op", None), ast.Sub) else "+"
     update = f"{names.targets(statement)[0].text} {sign}= {edits.source(need(span.part('right')))}"
     if not any("no_grad" in words_in(outer) for outer in statement.enclosing[1:]):
-        update = f"with {torch_name(site)}.no_grad():\n{edits.indent_unit(span.document)}{update}"
+        update = f"with torch.no_grad():\n{edits.indent_unit(span.document)}{update}"
     patch.replace_lines(statement, statement, update)
     return changing(patch, "Update in place", "The parameter itself then changes.")

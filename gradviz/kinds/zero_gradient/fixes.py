@@ -5,7 +5,7 @@ from functools import partial
 
 from gradviz.analysis import naming
 from gradviz.analysis.rewrites.arguments import set_axis
-from gradviz.analysis.rewrites.locate import call_at, layer_constructions, operand, own_call, torch_name
+from gradviz.analysis.rewrites.locate import call_at, layer_constructions, operand, own_call
 from gradviz.analysis.rewrites.offer import changing, first_of, need, require
 from gradviz.kinds.zero_gradient.causes import Flatness
 from gradviz.model.operators import Trait
@@ -66,6 +66,6 @@ def _leaky(source: Value) -> Fix:
     elif receiver(call) in ("F", "nn.functional", "torch.nn.functional"):
         patch.rename(call, "leaky_relu")
     else:
-        patch.unwrap(call, operand(source, 0), (f"{torch_name(source.site)}.nn.functional.leaky_relu(", ")"))
+        patch.unwrap(call, operand(source, 0), ("torch.nn.functional.leaky_relu(", ")"))
     effect = "Negative inputs keep 1% of their value and gradient, so dead units can recover."
     return changing(patch, "Use a leaky ReLU", effect)

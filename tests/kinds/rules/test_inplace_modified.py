@@ -1,4 +1,4 @@
-from gradviz.kinds.inplace_modified import InplaceModified
+from gradviz.kinds.inplace_modified.rule import InplaceModified
 from gradviz.model.facts import Saved
 from gradviz.model.records import Write
 from tests.kinds.facts import Script, blamed, edited, hear, node_of

@@ -5,8 +5,10 @@ from typing import NamedTuple
 from gradviz.analysis import carriers, lineage, naming, timelines, words
 from gradviz.analysis.carriers import Carrier
 from gradviz.analysis.drawing import Drawing, saved_name, saved_value
-from gradviz.analysis.rewrites import old_graphs, overwritten
+from gradviz.analysis.rewrites import old_graphs, out_of_place, overwritten
+from gradviz.analysis.rewrites.offer import require
 from gradviz.kinds.base import Rule
+from gradviz.kinds.inplace_modified import unseen
 from gradviz.model.facts import BackwardNode, BackwardPass, Fact, Saved
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
@@ -14,21 +16,24 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Write
 from gradviz.report import Symptom, raised
 from gradviz.source import packages, places
-from gradviz.source.names import last_word
-from gradviz.source.search import receiver
+from gradviz.source.names import abbreviate, last_word
 from gradviz.source.syntax import Span
 
 _STILL_NEEDED = "while an earlier graph still needed it"
 
 
 class Conflict(NamedTuple):
-    """`write` is None if it was not seen. With `carried`, the node belongs to an earlier step."""
+    """`write` is None if it was not seen. With `carried`, the node belongs to an earlier step.
+
+    The `suspects` are then the writes in the source that fit what the graph shows.
+    """
 
     backward: BackwardPass
     node: BackwardNode
     saved: Saved
     write: Write | None
     carried: list[Carrier]
+    suspects: list[Span]
 
 
 class InplaceModified(Rule):
@@ -60,12 +65,14 @@ class InplaceModified(Rule):
             write = next(iter(timelines.writes_after(node, saved)), None)
             carried = _carried(fact, node)
             evidence = raised(fact.site, fact.error) | Symptom.OLD_GRAPH.of(carriers.sites(carried))
-            build = partial(self._finding, Conflict(fact, node, saved, write, carried))
+            suspects = [] if write or carried or saved.leaf else unseen.likely_writes(fact, node, saved)
+            build = partial(self._finding, Conflict(fact, node, saved, write, carried, suspects))
             self.add(write.site if write else fact.site, build, explains=evidence)
 
     def _finding(self, conflict: Conflict) -> Finding:
-        backward, node, saved, write, carried = conflict
-        through = write and timelines.written_name(write)
+        backward, node, saved, write, carried, suspects = conflict
+        suspected = unseen.target_of(suspects[0]) if len(suspects) == 1 else None
+        through = (write and timelines.written_name(write)) or (suspected and suspected.text)
         own = saved_value(saved, node.value) or (write and write.target)
         first = own and lineage.first_state(own)
         is_foreign = (
@@ -78,9 +85,13 @@ class InplaceModified(Rule):
         version = f"version {saved.expected}"
         saved_at = saver and naming.mention(saver, "saved", f"saved at {version}, in step {saver.step}")
         culprit: naming.Where
-        if write is None and (step := _likely_step(saved, backward, bool(carried))):
+        if write is None and (step := unseen.likely_step(saved, backward, bool(carried))):
             title = f"{tensor} was changed {_STILL_NEEDED}, most likely by {words.code(step.text)}"
             culprit, label = step, f"updates it; it is now at version {saved.version}"
+        elif suspected:
+            writer = words.code(abbreviate(suspects[0]))
+            title = f"{tensor} was changed after it was saved for backward, most likely by {writer}"
+            culprit, label = suspects[0], f"writes in place; it is now at version {saved.version}"
         elif write is None:
             title = f"{tensor} was changed in place after it was saved for backward"
             culprit = carried[0].place if carried else saver or backward.site
@@ -108,6 +119,7 @@ class InplaceModified(Rule):
             names=[name, *carrier_names, through, origin, *saved.names[:2], *aliases, *saved.names],
             related=[
                 saved_at,
+                *(naming.mention(each, "written", "may be the write") for each in suspects if not suspected),
                 *(
                     carriers.mentions(carried, f"takes {carriers.age(carried[0], backward)}")
                     if carried
@@ -116,7 +128,7 @@ class InplaceModified(Rule):
                 naming.mention(backward.site, "backward", f"needs {version}"),
             ],
             notes=[*_notes(conflict, name, tensor), *carriers.idle_detaches(backward, carried)],
-            help=carriers.advice(carried, backward) if carried else _help(saved, write, tensor),
+            help=carriers.advice(carried, backward) if carried else _help(conflict, tensor),
             fixes=partial(_fixes, conflict),
             timelines=(timelines.of_saved(name or "tensor", backward, node, saved, write, drawing),),
             **drawing.showing([write and write.result, own, node], focus),
@@ -131,10 +143,13 @@ def _carried(backward: BackwardPass, node: BackwardNode) -> list[Carrier]:
 
 
 def _fixes(conflict: Conflict) -> tuple[Fix, ...]:
-    backward, node, saved, write, carried = conflict
+    backward, node, saved, write, carried, suspects = conflict
     if carried:
         return old_graphs.for_carriers(backward, carried)
-    return overwritten.for_conflict(backward, node, saved, write) if write else ()
+    if write is not None:
+        return overwritten.for_conflict(backward, node, saved, write)
+    require(len(suspects) == 1)
+    return (out_of_place.for_spans(suspects),)
 
 
 def _companions(backward: BackwardPass, saved: Saved, write: Write) -> str:
@@ -145,20 +160,8 @@ def _companions(backward: BackwardPass, saved: Saved, write: Write) -> str:
     return f" (with {words.counted(others, 'more parameter')} that the graph saved)"
 
 
-def _likely_step(saved: Saved, backward: BackwardPass, carried: bool) -> Span | None:
-    """The step of the optimizer that holds a parameter, for when the write itself was not seen."""
-    optimizer = saved.leaf and saved.leaf.optimizer
-    if not optimizer or not optimizer.name:
-        return None
-    calls = naming.calls_near("step", backward.site)
-    step = next((call for call in calls if last_word(receiver(call)) == last_word(optimizer.name)), None)
-    # Within one iteration, only a step that comes before this backward can be to blame.
-    later = (span for span in naming.spans_of(backward.site) if step and span.scope is step.scope)
-    return step if carried or any(step and step.node.lineno < span.node.lineno for span in later) else None
-
-
 def _notes(conflict: Conflict, name: str | None, tensor: str) -> Iterator[str]:
-    backward, node, saved, write, _ = conflict
+    backward, node, saved, write, _, suspects = conflict
     saver = naming.operation(call) if (call := lineage.traced(node.value)) else words.code(node.name)
     then, now = f"version {saved.expected}", f"version {saved.version}"
     yield f"the derivative of {saver} needs {tensor} as it was at {then}; it is at {now} now"
@@ -167,7 +170,9 @@ def _notes(conflict: Conflict, name: str | None, tensor: str) -> Iterator[str]:
         yield f"{words.code(through)} shares its memory with {tensor}, so writing to one changes both"
     if write is not None and write.op.has(Trait.RENORMS_TABLE):
         yield "an embedding with `max_norm` rescales its own weight each time that it is called"
-    if write is None and backward.observed:
+    if suspects:
+        yield "the write was not traced; this is inferred from the graph that survives, and from the source"
+    elif write is None and backward.observed:
         yield "the write was not seen: it ran before the trace, or inside a hook or compiled code"
     retained = [each.site for each in backward.earlier if each.retained and node.number in each.numbers]
     if retained or backward.retained:
@@ -175,8 +180,9 @@ def _notes(conflict: Conflict, name: str | None, tensor: str) -> Iterator[str]:
         yield f"{flag} keeps the old graph, but not the old values; it does not cure this"
 
 
-def _help(saved: Saved, write: Write | None, tensor: str) -> list[str]:
-    if write is None and saved.leaf is None:
+def _help(conflict: Conflict, tensor: str) -> list[str]:
+    saved, write = conflict.saved, conflict.write
+    if write is None and saved.leaf is None and len(conflict.suspects) != 1:
         return ["to see the line that writes to it, trace that cell too; `%gradtrace on` traces them all"]
     if saved.leaf is not None or (write and write.optimizer):
         if write and write.op.has(Trait.RENORMS_TABLE):

@@ -1,0 +1,1 @@
+"""A tensor that was saved for backward was changed in place."""

@@ -1,0 +1,69 @@
+"""Tells whether a text is the source of the code that is running."""
+
+import ast
+import dis
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from types import CodeType, FunctionType
+
+from gradviz.source.syntax import parse
+
+_PLAIN = (str, bytes, int, float, type(None))
+_NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst})
+
+
+def is_source_of(code: CodeType, text: str) -> bool:
+    """Import hooks add checks to code, as pytest does to asserts, so it may hold more than the text."""
+    candidates = _compiled(text).get(code.co_name, ())
+    return code in candidates or any(_is_instrumented(code, each, text) for each in candidates)
+
+
+def functions_of(filename: str, variables: Mapping[str, object]) -> Iterator[CodeType]:
+    """The code from this file behind a module's functions and the methods of its classes."""
+    pending = list(variables.values())
+    classes = (each for each in pending if issubclass(type(each), type))
+    own = [each for each in classes if vars(each).get("__module__") == variables.get("__name__")]
+    for item in (*pending, *(member for each in own for member in vars(each).values())):
+        function = vars(item).get("__wrapped__", item) if type(item) is FunctionType else None
+        if type(function) is FunctionType and function.__code__.co_filename == filename:
+            yield function.__code__
+
+
+def defines(text: str, code: CodeType) -> bool:
+    """A reload leaves behind the functions that the new text no longer has."""
+    return code.co_name in _compiled(text)
+
+
+@lru_cache(maxsize=64)
+def _compiled(text: str) -> dict[str, list[CodeType]]:
+    pending: list[CodeType] = []
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        pending.append(compile(text, "<source>", "exec", dont_inherit=True))
+    found: dict[str, list[CodeType]] = {}
+    for code in pending:
+        found.setdefault(code.co_name, []).append(code)
+        pending += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return found
+
+
+def _is_instrumented(running: CodeType, written: CodeType, text: str) -> bool:
+    """Whether it has every name, number and operator of the text in the same place, and no other line."""
+    tree = parse(text)
+    asserts = (node for node in tree.parents if isinstance(node, ast.Assert))
+    exempt = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
+    wanted = {mark for mark in _marks(written) if mark[0].lineno not in exempt}
+    lines = {line for line, *_ in running.co_positions() if line and line > running.co_firstlineno}
+    code_lines = {getattr(node, "lineno", None) for node in tree.parents}
+    code_lines.update(line for line, *_ in written.co_positions())
+    return wanted <= _marks(running) and lines <= code_lines
+
+
+def _marks(code: CodeType) -> set[tuple[dis.Positions, object]]:
+    return {
+        (each.positions, each.argrepr if each.opname == "BINARY_OP" else each.argval)
+        for each in dis.get_instructions(code)
+        if each.positions and each.positions.end_col_offset and each.argval is not None
+        if each.opname == "BINARY_OP" or (each.opcode in _NAMING and isinstance(each.argval, _PLAIN))
+    }
