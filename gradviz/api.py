@@ -59,11 +59,14 @@ class Trace:
             raise ValueError(f"cannot export {target}: its name must end in .html, .dot or .svg")
         storage.write_atomically(target, render(self._snapshot()).encode())
 
-    def verify(self, fix: Fix | None = None, *, timeout: float = 120.0) -> Verification:
+    def verify(
+        self, fix: Fix | None = None, *, timeout: float = 120.0, skip: Iterable[int] = ()
+    ) -> Verification:
         """Run the traced code again in a scratch process, without a fix and then with it.
 
-        Its side effects happen again; your variables and source stay as they are. `fix` is one of a
-        finding's `fixes`, by default the first with edits. `timeout` is in seconds, for each run.
+        Your variables stay as they are, and what Python and torch write goes to a scratch folder. Other side
+        effects happen again. `fix` is one of a finding's `fixes`, by default the first with edits. `timeout`
+        is in seconds, for each run. `skip` gives the execution counts of cells to leave out.
         """
         from gradviz.verify.console import verify_aloud
 
@@ -72,7 +75,7 @@ class Trace:
                 "there is no code to run again: only a trace that this process made "
                 "of a cell, a script or a module can be verified"
             )
-        return verify_aloud(self.findings, self._origin, fix, timeout)
+        return verify_aloud(self.findings, self._origin, fix, timeout, set(skip))
 
     def widget(self) -> "TraceWidget":
         """A new ipywidget with every view, live while the trace runs. Its `selection` can be observed."""

@@ -61,11 +61,11 @@ class Diagnosis:
             self._needs = most
         return self._needs
 
-    def findings(self) -> tuple[tuple[Finding, ...], int]:
-        """The findings to show, and how many the user asked not to see."""
+    def findings(self) -> tuple[tuple[Finding, ...], tuple[Finding, ...]]:
+        """The findings to show, and those that the user asked not to see."""
         found = self.report.findings()
-        shown = tuple(finding for finding in found if not self.report.is_ignored(finding))
-        return shown, len(found) - len(shown)
+        hidden = tuple(filter(self.report.is_ignored, found))
+        return tuple(each for each in found if not any(each is other for other in hidden)), hidden
 
     def overview(self) -> tuple[Graph | None, tuple[Timeline, ...]]:
         try:

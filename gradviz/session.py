@@ -4,9 +4,10 @@ import sys
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from gradviz.capture import postmortem
+from gradviz.capture.contents import survey
 from gradviz.capture.tracer import TORCH_VERSION, Tracer
 from gradviz.diagnosis import Diagnosis, describe_fault
 from gradviz.model.errors import Stopped
@@ -45,7 +46,7 @@ def explain(error: BaseException | None, namespace: dict[str, object]) -> TraceD
         error=None if error is None else _describe_error(error),
         fault=fault,
         findings=findings,
-        ignored=ignored,
+        ignored=len(ignored),
         blind_spots=(_UNTRACED, *diagnosis.blind_spots()),
         failed_rules=diagnosis.failed_rules(),
     )
@@ -137,12 +138,23 @@ class Session:
             error=self._error,
             fault=self._fault,
             findings=self._findings,
-            ignored=ignored,
+            ignored=len(ignored),
             blind_spots=(*self._tracer.blind_spots, *diagnosis.blind_spots(), *sampled),
             graph=graph,
             timelines=timelines,
             history=history,
             failed_rules=diagnosis.failed_rules(),
+        )
+
+    @property
+    def ignored(self) -> tuple[Finding, ...]:
+        return self._diagnosis.findings()[1]
+
+    def has_lost_parameters(self, variables: Mapping[str, object]) -> bool:
+        """Whether some that it has seen are in none of these variables, as when a model is made anew."""
+        held = set[int]().union(*(each.parameters for each in survey(variables, with_values=False).values()))
+        return any(
+            id(leaf.alive()) not in held for leaf in self._tracer.leaves if leaf.is_parameter and leaf.name
         )
 
     def _elapsed(self) -> float:

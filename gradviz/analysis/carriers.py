@@ -188,6 +188,8 @@ def _traced(value: Value, users: list[Value], shared: bool) -> Carrier:
     outermost_first = value.names[::-1]
     live = sorted(outermost_first, key=lambda name: not name.startswith("self."))
     bound = [target for span in naming.spans_of(value.site) for target in names.stored_in(span.statement)]
+    variables = [target for target in bound if isinstance(target.node, ast.Name)]
+    bound = [target for target in bound if target not in variables] + variables[::-1]
     spans = [t for name in live for t in bound if names.last_word(t.text) == names.last_word(name)]
     receivers = _receivers(value, users, shared)
     if not spans and (hooked := _kept_by_hook(value, users)):

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from gradviz.capture.compat.files import FILE_FUNCTIONS as FILE_FUNCTIONS
 from gradviz.capture.measure import layout, numbers
 
 

@@ -17,6 +17,13 @@ def trace_every_cell(on: bool) -> None:
         tracer.watch_with(syntax.Options() if on else None)
 
 
+def reload_modules(names: list[str]) -> None:
+    """JupyterLab's Apply and run calls this."""
+    from gradviz.notebook.rerun import modules
+
+    modules.reload(names)
+
+
 def traces_every_cell() -> bool:
     from IPython.core.getipython import get_ipython
 

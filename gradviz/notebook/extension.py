@@ -2,6 +2,7 @@
 
 import inspect
 
+from IPython.core.error import UsageError
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
@@ -10,6 +11,9 @@ from gradviz.notebook import history, registry, syntax
 from gradviz.notebook.runs import Remember
 from gradviz.notebook.tracer import CellTracer
 from gradviz.verify import origin
+
+# Below the top of a cell, IPython takes `%%gradtrace` for a line magic of this name.
+_MISPLACED = "%gradtrace"
 
 
 @magics_class
@@ -64,6 +68,13 @@ def load(shell: InteractiveShell, remember: Remember) -> None:
         tracer = CellTracer(shell, remember)
         tracer.attach()
         shell.register_magics(GradtraceMagics(shell, tracer))
+        shell.magics_manager.magics["line"][_MISPLACED] = _misplaced
+
+
+def _misplaced(line: str) -> None:
+    raise UsageError(
+        "%%gradtrace must come first in its cell. Move the lines above it to a cell of their own."
+    )
 
 
 def unload(shell: InteractiveShell) -> None:
@@ -73,6 +84,7 @@ def unload(shell: InteractiveShell) -> None:
         del manager.registry[GradtraceMagics.__name__]
         for kind in ("line", "cell"):
             manager.magics[kind].pop("gradtrace", None)
+        manager.magics["line"].pop(_MISPLACED, None)
 
 
 def current_tracer() -> CellTracer:
@@ -97,7 +109,7 @@ def origin_of_block(ignore: tuple[str, ...]) -> origin.Origin | None:
         registry.register_history(shell)  # so that findings name cells, not their temporary files
         history.catch_up(shell)
     cells = history.so_far()
-    return origin.of_cells(cells, ignore, history.next_block()) if cells else None
+    return origin.of_cells(cells, shell.user_ns, ignore, history.next_block()) if cells else None
 
 
 def tracer_of(shell: InteractiveShell | None) -> CellTracer | None:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -13,6 +14,7 @@ from gradviz.notebook.output import CellOutput
 from gradviz.notebook.runs import Remember
 from gradviz.source.cells import Cell
 from gradviz.verify import origin
+from gradviz.verify.program import Execution, name_of
 
 # These decide only whether to print the hint. No diagnosis rests on them.
 _AUTOGRAD_ERROR = re.compile(
@@ -25,7 +27,7 @@ _AUTOGRAD_ERROR = re.compile(
 class LastError:
     """Reads the exception from `sys.last_value`, as `%debug` does.
 
-    It holds on to one only when it is an autograd error that a mistyped magic has displaced.
+    It holds on to one only if it is an untraced autograd error, displaced by one with no torch in it.
     """
 
     def __init__(self, shell: InteractiveShell, remember: Remember) -> None:
@@ -34,28 +36,32 @@ class LastError:
         self._outdated = False
         self._first_node: int | None = None
         self._displaced: BaseException | None = None
+        self._failed_in: list[Execution] = []
+        self._last_traced: int | None = None
 
     def cell_starts(self, cell: Cell) -> None:
         self._first_node, self.is_traced = cell.first_node, False
         current = self._current()
-        self._displaced = current if current is not None and _is_from_autograd(current) else None
+        if self._displaced is None and current is not None and self._is_unexplained(current):
+            self._displaced, self._failed_in = current, history.until_last_failure(self._shell)
+
+    def _is_unexplained(self, error: BaseException) -> bool:
+        return id(error) != self._last_traced and _is_from_autograd(error)
 
     def _current(self) -> BaseException | None:
-        error = None if self._outdated else getattr(sys, "last_value", None)
-        return self._displaced or error if isinstance(error, UsageError) else error
+        return self._displaced or (None if self._outdated else getattr(sys, "last_value", None))
 
     def cell_ended(self, error: BaseException | None) -> None:
-        if isinstance(error, UsageError):
-            return
         if error is None:
             # Looking at variables leaves the error current; building a new graph does not.
             self._outdated |= registry.next_node_number() != self._first_node
-            if self._outdated or not isinstance(getattr(sys, "last_value", None), UsageError):
+            if self._outdated or self._displaced is getattr(sys, "last_value", None):
                 self._displaced = None
-            return
-        self._outdated, self._displaced = False, None
-        if not self.is_traced and _is_from_autograd(error):
-            print("gradviz: run %gradtrace in a new cell to see what caused this error", file=sys.stderr)
+        elif self._displaced is None or _involves_torch(error):
+            self._outdated, self._displaced = self._outdated and isinstance(error, UsageError), None
+            self._last_traced = id(error) if self.is_traced else None
+            if self._is_unexplained(error):
+                print("gradviz: run %gradtrace in a new cell to see what caused this error", file=sys.stderr)
 
     def explain(self, cell: Cell | None) -> None:
         if cell is not None and _has_code_below(cell):
@@ -77,8 +83,12 @@ class LastError:
                 trace = replace(trace, cell=cell.count, cell_id=cell.cell_id)
             if error is None:
                 print("gradviz: there is no recent error to explain")
-            cells = history.until_last_failure(self._shell) if error else None
-            failed_cell = origin.of_cells(cells) if cells else None
+            cells = self._failed_in if self._displaced else history.until_last_failure(self._shell)
+            if error is not getattr(sys, "last_value", error) and error is not None and cells:
+                print(
+                    f"gradviz: explaining the error of {name_of(cells[-1])}; later ones were not from torch"
+                )
+            failed_cell = origin.of_cells(cells, self._shell.user_ns) if error and cells else None
             self._remember(lambda: trace, failed_cell)
             CellOutput(self._shell, lambda: trace, failed_cell).close()
 
@@ -88,6 +98,13 @@ def _has_code_below(cell: Cell) -> bool:
         line.strip() for line in cell.text.splitlines() if line.strip() and not line.lstrip().startswith("#")
     ]
     return len(lines) > 1 and lines[0] == "%gradtrace"
+
+
+def _involves_torch(error: BaseException) -> bool:
+    """Torch's native code raises RuntimeError with no frame of its own. An interrupt is no typo either."""
+    packages = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_native = isinstance(error, RuntimeError | KeyboardInterrupt)
+    return is_native or any(name.partition(".")[0] == "torch" for name in packages)
 
 
 def _is_from_autograd(error: BaseException) -> bool:

@@ -11,8 +11,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from gradviz.model.trace import TraceData
-from gradviz.notebook import verifying
+from gradviz.notebook import offers, verifying
 from gradviz.notebook.faults import contained
+from gradviz.notebook.rerun import serving
 from gradviz.notebook.saved_output import saved_forms
 from gradviz.render import bundles
 from gradviz.render.text import render_text
@@ -55,7 +56,7 @@ class CellOutput:
 
     def close(self) -> None:
         with contained("the Verify button will not work; `gradviz.last().verify()` may"):
-            verifying.offer(self._shell, self._snapshot(), self._origin)
+            _offer(self._shell, self._snapshot(), self._origin)
         was_open = self.is_open
         self.open()
         if self._is_displayed:
@@ -75,9 +76,20 @@ class CellOutput:
 def rich_display(snapshot: Callable[[], TraceData], origin: Origin | None) -> dict[str, object]:
     """The MIME bundle of a trace that is displayed as a value."""
     trace, shell = snapshot(), get_ipython()
-    verifying.offer(shell, trace, origin)
+    _offer(shell, trace, origin)
     is_live = _can_display(shell) and _has_audience(shell)
     return saved_forms(trace) | (_view_of(_new_widget(snapshot)) if is_live else {})
+
+
+def _offer(shell: InteractiveShell | None, trace: TraceData, origin: Origin | None) -> None:
+    """Lets JupyterLab's buttons ask about this trace's fixes."""
+    if origin is None or getattr(shell, "kernel", None) is None or not any(f.fixes for f in trace.findings):
+        return
+    import comm
+
+    for server in (verifying, serving):
+        comm.get_comm_manager().register_target(server.TARGET, server.opened)
+    offers.add(trace, origin)
 
 
 def _can_display(shell: InteractiveShell | None) -> bool:

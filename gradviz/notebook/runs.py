@@ -1,7 +1,7 @@
 """The two ways to trace a cell: on its own, or as one of many under `%gradtrace on`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -14,7 +14,7 @@ from gradviz.notebook import history
 from gradviz.notebook.faults import contained
 from gradviz.notebook.output import CellOutput
 from gradviz.notebook.syntax import Options
-from gradviz.render.summary import unchecked
+from gradviz.render.summary import counted, unchecked
 from gradviz.source.cells import Cell
 from gradviz.verify.origin import Origin, of_cells
 from gradviz.verify.program import Program
@@ -31,7 +31,7 @@ def trace_cell(shell: InteractiveShell, remember: Remember, cell: Cell, options:
     """Start a trace whose output is shown at once."""
     session = _new_session(cell, options)
     cells = history.so_far()
-    origin = of_cells(cells, options.ignore) if cells else None
+    origin = of_cells(cells, shell.user_ns, options.ignore) if cells else None
     remember(session.snapshot, origin)
     output = CellOutput(shell, session.snapshot, origin)
     output.open()
@@ -45,7 +45,10 @@ def trace_cell(shell: InteractiveShell, remember: Remember, cell: Cell, options:
 
 
 class Watch:
-    """One session, resumed for each cell, so that evidence carries from one cell to the next."""
+    """One session, resumed for each cell, so that evidence carries from one cell to the next.
+
+    Once a model with findings has been made anew, that evidence is void, and another session begins.
+    """
 
     def __init__(self, shell: InteractiveShell, remember: Remember, options: Options) -> None:
         self._shell, self._remember = shell, remember
@@ -56,6 +59,8 @@ class Watch:
         self._origins: dict[str, Origin] = {}
 
     def trace_cell(self, cell: Cell) -> Finish | None:
+        if (old := self._session) and (old.snapshot().findings or old.ignored):
+            self._session = None if old.has_lost_parameters(self._shell.user_ns) else old
         session, resuming = self._session or _new_session(cell, self._options), self._session is not None
         self._session = session
         self._cells += 1
@@ -64,7 +69,7 @@ class Watch:
             print("gradviz: not tracing after its own fault; `%gradtrace on` starts anew", file=sys.stderr)
             return None
         snapshot = _news_since(before, session, f"{session.id}-{self._cells}", cell)
-        origin = of_cells(history.so_far(self._first), self._options.ignore)
+        origin = self._so_far()
         output = CellOutput(self._shell, snapshot, origin)
 
         def open_output() -> None:
@@ -80,19 +85,24 @@ class Watch:
                 self._origins |= {finding.id: origin for finding in snapshot().findings}
                 self._remember(session.snapshot, self._origin)
                 output.close()
+            elif ignored := snapshot().ignored:
+                print(f"gradviz: {counted(ignored, 'finding')} ignored")
 
         session.on_findings = open_output
         if resuming:
             session.resume(cell=cell.count, cell_id=cell.cell_id)
         else:
+            self._origins.clear()
             self._remember(session.snapshot, self._origin)
             session.start()
         return finish
 
     def _origin(self, finding: Finding, fix: Fix) -> Program:
         """The run up to the cell in which the finding was last seen."""
-        origin = self._origins.get(finding.id) or of_cells(history.so_far(self._first), self._options.ignore)
-        return origin(finding, fix)
+        return (self._origins.get(finding.id) or self._so_far())(finding, fix)
+
+    def _so_far(self) -> Origin:
+        return of_cells(history.so_far(self._first), self._shell.user_ns, self._options.ignore)
 
 
 def _news_since(before: TraceData, session: "Session", trace_id: str, cell: Cell) -> Callable[[], TraceData]:
@@ -100,14 +110,21 @@ def _news_since(before: TraceData, session: "Session", trace_id: str, cell: Cell
 
     They get an id of their own, or the outputs of earlier cells would follow this cell's stream.
     """
-    known = {finding.id: finding.count for finding in before.findings}
+    known = {_identity(finding): finding.count for finding in (*before.findings, *session.ignored)}
+
+    def news(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        return tuple(finding for finding in findings if finding.count > known.get(_identity(finding), 0))
 
     def snapshot() -> TraceData:
-        trace = session.snapshot()
-        news = tuple(finding for finding in trace.findings if finding.count > known.get(finding.id, 0))
-        return replace(trace, id=trace_id, cell=cell.count, cell_id=cell.cell_id, findings=news)
+        trace = replace(session.snapshot(), id=trace_id, cell=cell.count, cell_id=cell.cell_id)
+        return replace(trace, findings=news(trace.findings), ignored=len(news(session.ignored)))
 
     return snapshot
+
+
+def _identity(finding: Finding) -> Hashable:
+    """A rule may withdraw a finding while it waits for more steps, and then make it again under a new id."""
+    return finding.kind, finding.culprit, finding.step, finding.names
 
 
 def _new_session(cell: Cell, options: Options) -> "Session":

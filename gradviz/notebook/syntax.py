@@ -14,6 +14,7 @@ usage: %%gradtrace [--stop] [--ignore KIND]...
        %gradtrace [on [--stop] [--ignore KIND]... | off]"""
 
 _MAGIC_LINE = re.compile(r"%%gradtrace(\s.*)?", re.DOTALL)
+_COMMENTS = re.compile(r"\A(?:[ \t]*(?:#.*)?\r?\n)*")
 _TIME_LINE = re.compile(r"%%time(\s|$)")
 
 _parser = MagicArgumentParser(prog="gradtrace")
@@ -52,7 +53,7 @@ def parse_line_arguments(line: str) -> tuple[str | None, Options]:
 
 def requested_options(cell: str) -> Options | None:
     """The options of a cell that `rewrite` turns into an ordinary one; None for any other cell."""
-    first, _, body = cell.lstrip().partition("\n")
+    first, _, body = _below_comments(cell).lstrip().partition("\n")
     match = _MAGIC_LINE.fullmatch(first)
     if match is None or not body.strip() or _is_cell_magic(body.lstrip()):
         return None
@@ -63,7 +64,9 @@ def requested_options(cell: str) -> Options | None:
 
 
 def asks_for_trace(cell: str) -> bool:
-    return any(map(_MAGIC_LINE.fullmatch, takewhile(_is_cell_magic, cell.lstrip().splitlines())))
+    return any(
+        map(_MAGIC_LINE.fullmatch, takewhile(_is_cell_magic, _below_comments(cell).lstrip().splitlines()))
+    )
 
 
 def rewrite(lines: list[str], *, traced_anyway: bool) -> list[str]:
@@ -74,7 +77,9 @@ def rewrite(lines: list[str], *, traced_anyway: bool) -> list[str]:
     """
     cell = "".join(lines)
     if requested_options(cell) is not None:
-        return [f"# {lines[0]}", *textwrap.dedent("".join(lines[1:])).splitlines(keepends=True)]
+        at = cell.removesuffix(_below_comments(cell)).count("\n")
+        body = textwrap.dedent("".join(lines[at + 1 :]))
+        return [*lines[:at], f"# {lines[at]}", *body.splitlines(keepends=True)]
     # IPython refuses a cell magic without a body before the magic can see its arguments.
     if _MAGIC_LINE.fullmatch(cell) and asks_for_help(lines[0]):
         return ["%gradtrace --help\n"]
@@ -86,6 +91,11 @@ def rewrite(lines: list[str], *, traced_anyway: bool) -> list[str]:
     if traced_anyway and _TIME_LINE.match(lines[0]) and not asks_for_trace(cell):
         return [lines[0], "%%gradtrace\n", *lines[1:]]
     return lines
+
+
+def _below_comments(cell: str) -> str:
+    """IPython wants a cell magic on the very first line, and a comment above it does no harm."""
+    return _COMMENTS.sub("", cell, count=1)
 
 
 def _is_cell_magic(line: str) -> bool:

@@ -9,53 +9,30 @@ import threading
 from typing import Any
 
 import msgspec
-from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import asdict
 
-from gradviz.model.findings import Finding
-from gradviz.model.places import Fix
-from gradviz.model.trace import TraceData
-from gradviz.verify.origin import Origin
-from gradviz.verify.program import warning
+from gradviz.notebook import offers
+from gradviz.verify.program import UNCAUGHT, is_required, without
 from gradviz.verify.protocol import Progress
-from gradviz.verify.results import Replay, Verification, without_evidence
+from gradviz.verify.results import Replay, Verification
 from gradviz.verify.trial import TIMEOUT, step_limit, verify
 
 TARGET = "gradviz.verify"
-MAX_TRACES = 64
-
-_offered: dict[str, tuple[list[Finding], Origin]] = {}
 
 
-class _Choice(msgspec.Struct):
-    trace: str
-    finding: str
-    fix: Fix
+class _Order(msgspec.Struct):
+    timeout: float
+    skip: tuple[int, ...] = ()
 
 
-def offer(shell: InteractiveShell | None, trace: TraceData, origin: Origin | None) -> None:
-    """Lets the button verify this trace's fixes."""
-    findings = [without_evidence(each) for each in trace.findings if each.fixes]
-    if origin is None or not findings or getattr(shell, "kernel", None) is None:
-        return
-    import comm
-
-    comm.get_comm_manager().register_target(TARGET, _opened)
-    _offered[trace.id] = findings, origin
-    while len(_offered) > MAX_TRACES:
-        del _offered[next(iter(_offered))]
-
-
-def _opened(comm: Any, message: dict[str, Any]) -> None:
+def opened(comm: Any, message: dict[str, Any]) -> None:
     """Answers with the plan. Nothing runs until the browser, having shown it, sends `start`."""
     try:
-        choice = msgspec.convert(message["content"]["data"], _Choice)
-        findings, origin = _offered[choice.trace]
-        (finding,) = (each for each in findings if each.id == choice.finding and choice.fix in each.fixes)
-    except (KeyError, ValueError, msgspec.ValidationError):
+        finding, fix, origin = offers.chosen(msgspec.convert(message["content"]["data"], offers.Choice))
+    except (LookupError, msgspec.ValidationError):
         comm.close()
         return
-    program, cancel, started = origin(finding, choice.fix), threading.Event(), threading.Lock()
+    program, cancel, started = origin(finding, fix), threading.Event(), threading.Lock()
 
     def send(kind: str, **content: object) -> None:
         if not cancel.is_set():
@@ -66,8 +43,9 @@ def _opened(comm: Any, message: dict[str, Any]) -> None:
 
     def run(request: object) -> None:
         try:
-            timeout = msgspec.convert(request, dict[str, float])["timeout"]
-            result = verify(program, finding, choice.fix, timeout=timeout, on_progress=report, cancel=cancel)
+            order = msgspec.convert(request, _Order)
+            chosen = without(program, fix, order.skip)
+            result = verify(chosen, finding, fix, timeout=order.timeout, on_progress=report, cancel=cancel)
         except Exception as fault:
             result = Verification(outcome="could not run", reason=f"{type(fault).__name__}: {fault}")
         losses = {"before": _losses(result.before), "after": _losses(result.after)}
@@ -81,8 +59,11 @@ def _opened(comm: Any, message: dict[str, Any]) -> None:
 
     comm.on_msg(start)
     comm.on_close(lambda _: cancel.set())
-    cells = [{"count": cell.count, "text": cell.text} for cell in program.cells]
-    send("plan", warning=warning(program), cells=cells, steps=step_limit(finding), timeout=TIMEOUT)
+    cells = [
+        {"count": cell.count, "text": cell.text, "required": is_required(cell, program, fix)}
+        for cell in program.cells
+    ]
+    send("plan", warning=UNCAUGHT, cells=cells, steps=step_limit(finding), timeout=TIMEOUT)
 
 
 def _losses(run: Replay | None) -> list[tuple[int, float]]:

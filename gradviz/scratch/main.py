@@ -20,10 +20,12 @@ from gradviz.cli.run import python
 from gradviz.model.storage import encode
 from gradviz.scratch.observer import Observer
 from gradviz.scratch.overlay import Overlay
+from gradviz.scratch.redirect import redirect_to
 from gradviz.verify.program import name_of
 from gradviz.verify.protocol import Failed, Message, Progress, Request
 
 _SECONDS_BETWEEN_REPORTS = 0.2
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def main() -> None:
@@ -51,6 +53,7 @@ class _Run:
         self._part = self._blocks = self._first_step = 0
         self._report_due = 0.0
         self._trace = api.trace
+        self._mirror = redirect_to(Path(request.folder).resolve(), _caches())
 
     def run(self) -> NoReturn:
         program = self._program
@@ -135,7 +138,11 @@ class _Run:
             self._end(Failed(f"gradviz's rule for {rule.kind} failed: {rule.fault}"))
         if self._overlay.unused and error is None:
             self._end(Failed(f"{min(self._overlay.unused)} was not imported, so its edit had no effect"))
-        replay = replace(observer.replay(), unseen_backward_calls=trace.unseen_backward_calls)
+        files = [path for path in [*self._mirror.changed] if not path.is_dir()]
+        written = tuple(str(path) for path in files if "profile_default" not in path.parts)  # IPython's own
+        replay = replace(
+            observer.replay(), unseen_backward_calls=trace.unseen_backward_calls, written=written
+        )
         self._end(replace(replay, cut_short="steps" if enough else "time") if cut_short else replay)
 
     def _report(self, step: int | None = None) -> None:
@@ -150,6 +157,15 @@ class _Run:
         """No exception is raised: a handler for it might save a half-trained model over a good one."""
         self._send(message)
         os._exit(0)
+
+
+def _caches() -> list[Path]:
+    """Downloads and compiled kernels are shared with other processes, and slow to make again."""
+    named = filter(None, map(os.environ.get, _CACHE_VARIABLES))
+    folders = [
+        path.resolve() for path in (*map(Path, named), Path.home() / ".cache", Path.home() / ".triton")
+    ]
+    return [Path("/proc"), *(each for each in folders if not Path.cwd().is_relative_to(each))]
 
 
 def _last_line(error: BaseException) -> str:

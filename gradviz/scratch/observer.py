@@ -37,8 +37,6 @@ class Observer(Session):
     def replay(self) -> Replay:
         """Call it after `finish`."""
         trace = self.snapshot()
-        shown = {finding.id for finding in trace.findings}
-        hidden = [each for each in self._diagnosis.report.findings() if each.id not in shown]
         named = self._parameters()
         courses = {name: self._courses[leaf] for name, leaf in named.items() if leaf in self._courses}
         return Replay(
@@ -46,9 +44,10 @@ class Observer(Session):
             operations=trace.operations,
             backward_calls=trace.backward_calls,
             updates=self._updates,
+            optimizers=len({leaf.optimizer for leaf in self._courses if leaf.optimizer}),
             error=trace.error and trace.error.partition("\n")[0][:300],
             findings=tuple(map(without_evidence, trace.findings)),
-            hidden=tuple(map(without_evidence, hidden)),
+            hidden=tuple(map(without_evidence, self.ignored)),
             loss_steps=trace.history.steps,
             losses=trace.history.loss,
             parameters=tuple(name for name, leaf in named.items() if name in courses or leaf.first_use),

@@ -1,24 +1,24 @@
 """Verification as `Trace.verify` does it: the warning and the progress go to standard error."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.render.characters import visible, wrap
 from gradviz.render.text import WIDTH
 from gradviz.verify.origin import Origin
-from gradviz.verify.program import warning
+from gradviz.verify.program import warning, without
 from gradviz.verify.protocol import Progress
 from gradviz.verify.results import Verification
 from gradviz.verify.trial import verify
 
 
 def verify_aloud(
-    findings: Sequence[Finding], origin: Origin, fix: Fix | None, timeout: float
+    findings: Sequence[Finding], origin: Origin, fix: Fix | None, timeout: float, skip: Collection[int]
 ) -> Verification:
     finding, fix = _choose(findings, fix)
-    program = origin(finding, fix)
+    program = without(origin(finding, fix), fix, skip)
     notice = f"gradviz: verifying the fix “{fix.title}”. {warning(program)} Interrupt to cancel."
     print("\n".join(wrap(notice, WIDTH)), file=sys.stderr, flush=True)
     line = _ProgressLine()

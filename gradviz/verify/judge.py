@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from statistics import fmean
+from pathlib import Path
 
-from gradviz.analysis.words import counted, listed_code
+from gradviz.analysis.trends import Course, course_of
+from gradviz.analysis.words import counted, listed_code, number
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.source import places
@@ -13,6 +14,7 @@ from gradviz.verify.program import Program
 from gradviz.verify.results import Outcome, Replay, Verification
 
 _FINDINGS_SHOWN = 3
+BLOWN_UP = 10
 
 
 def not_reproduced(finding: Finding, before: Replay, program: Program) -> Verification:
@@ -61,6 +63,8 @@ def _decide(finding: Finding, fix: Fix, before: Replay, after: Replay) -> tuple[
         return "could not run", f"With the fix, the time limit ran out after {steps}: too few to tell."
     if harm := _harm(finding, before, after):
         return "another finding", f"This finding is gone, but {harm}."
+    if decline := _decline(finding, before, after):
+        return "trains worse", f"This finding is gone, but with the fix {decline}."
     ran = f"{counted(after.steps, 'step')} ran" if after.steps else "the code ran"
     return "resolved", f"The finding appeared without the fix. With it, {ran} and the finding did not appear."
 
@@ -87,6 +91,40 @@ def _harm(finding: Finding, before: Replay, after: Replay) -> str | None:
     return None
 
 
+def _decline(finding: Finding, before: Replay, after: Replay) -> str | None:
+    """Losses that start alike are compared with each other, and others only with their own start."""
+    was, now = _course(before), _course(after)
+    if now is None:
+        return None
+    if after.losses[-1] == "nonfinite":
+        return "the loss ends as NaN or Inf"
+    goes = f"the loss goes from {number(now.first)} to {number(now.last)}"
+    if now.trend == "rising" and now.first > 0 and now.last > BLOWN_UP * now.first:
+        return goes
+    if after.optimizers > 1:  # one's loss may rise as another learns
+        return None
+    if was is None or was.trend == "unknown" or not _start_alike(before, after):
+        return goes if now.trend == "rising" else None
+    has_stalled = was.trend == "falling" and now.trend == "flat" and finding.severity != "error"
+    if (now.trend == "rising" or has_stalled) and now.last > was.last + math.hypot(was.error, now.error):
+        return f"{goes}, and without it to {number(was.last)}"
+    return None
+
+
+def _numbers(run: Replay) -> list[float]:
+    return [loss for loss in run.losses if isinstance(loss, float | int)]
+
+
+def _course(run: Replay) -> Course | None:
+    return course_of(losses) if (losses := _numbers(run)) else None
+
+
+def _start_alike(before: Replay, after: Replay) -> bool:
+    return all(
+        math.isclose(a, b, rel_tol=0.05) for a, b in zip(_numbers(before)[:1], _numbers(after), strict=False)
+    )
+
+
 def _learning(run: Replay) -> list[str]:
     with_gradients = set(run.with_gradients)
     return [name for name in run.moved if name in with_gradients]
@@ -109,6 +147,8 @@ def _notes(finding: Finding, fix: Fix, before: Replay, after: Replay) -> Iterato
     yield from _loss_notes(before, after)
     for old in matching.remaining(fix, before, after)[1]:
         yield f"Found both before and after: {_headline(old)}"
+    if after.written:
+        yield f"Written only to a scratch folder: {listed_code(Path(each).name for each in after.written)}."
     if after.unseen_backward_calls:
         yield f"Not checked: {counted(after.unseen_backward_calls, 'backward call')} that ran out of sight."
     if after.error:
@@ -119,12 +159,15 @@ def _notes(finding: Finding, fix: Fix, before: Replay, after: Replay) -> Iterato
 
 
 def _loss_notes(before: Replay, after: Replay) -> Iterator[str]:
-    was, now = ([loss for loss in run.losses if isinstance(loss, float | int)] for run in (before, after))
-    if was and now and not math.isclose(was[0], now[0], rel_tol=0.05):
+    was, now = _course(before), _course(after)
+    if not _start_alike(before, after):
         yield "The two losses differ from the start, so compare their trends and not their levels."
-    fifth = len(now) // 5
-    if fifth >= 4 and fmean(now[-fifth:]) >= fmean(now[:fifth]):
+    elif was and now and now.trend == was.trend == "falling" and now.last > was.last + was.error + now.error:
+        yield f"The loss falls with the fix too, but only to {number(now.last)}, against {number(was.last)}."
+    if now and now.trend in ("flat", "rising"):
         yield f"With the fix, the loss did not fall in these {counted(after.steps, 'step')}."
+    elif now and now.trend == "unknown":
+        yield "The run is too short or too noisy to tell whether the loss falls."
 
 
 def _headline(finding: Finding) -> str:

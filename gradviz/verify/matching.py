@@ -5,7 +5,7 @@ import tokenize
 from contextlib import suppress
 
 from gradviz.model.findings import Finding
-from gradviz.model.places import Fix
+from gradviz.model.places import Fix, Place
 from gradviz.source import comments
 from gradviz.verify.results import Replay
 
@@ -22,10 +22,12 @@ def reproduction(finding: Finding, run: Replay) -> Finding | None:
 def survivor(finding: Finding, fix: Fix, before: Replay, after: Replay) -> Finding | None:
     """The finding as it appears after the fix, ignored or not."""
     others = [each for each in (*before.findings, *before.hidden) if each is not finding]
+    repeats = [place for place in finding.related if place.role in ("repeated", "carried")]
     for each in (*after.findings, *after.hidden):
         if each.kind != finding.kind or (each.severity == "note" and finding.severity != "note"):
             continue
-        if _same_line(each, finding):
+        # A fix that mends one instance of a cause leaves the next as the culprit.
+        if _line_of(each.culprit) in map(_line_of, (finding.culprit, *repeats)):
             return each
         rewritten = _is_replaced(finding, fix) and _is_written(each, fix)
         if (rewritten or _share_evidence(each, finding)) and not any(_same_line(each, o) for o in others):
@@ -42,11 +44,10 @@ def remaining(fix: Fix, before: Replay, after: Replay) -> tuple[list[Finding], l
 
 
 def _same_line(one: Finding, other: Finding) -> bool:
-    return one.kind == other.kind and _line_of(one) == _line_of(other)
+    return one.kind == other.kind and _line_of(one.culprit) == _line_of(other.culprit)
 
 
-def _line_of(finding: Finding) -> tuple[object, ...]:
-    place = finding.culprit
+def _line_of(place: Place) -> tuple[object, ...]:
     return place.file, place.cell, place.function, _tokens(place.source)
 
 

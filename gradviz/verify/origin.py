@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,15 +20,22 @@ with suppress(OSError):
     _first_directory = str(Path.cwd())
 
 
-def of_cells(history: Sequence[Execution], ignore: tuple[str, ...] = (), block: int | None = None) -> Origin:
-    """The last of `history` is the traced cell."""
+def of_cells(
+    history: Sequence[Execution],
+    variables: Mapping[str, object],
+    ignore: tuple[str, ...] = (),
+    block: int | None = None,
+) -> Origin:
+    """The last of `history` is the traced cell, and `variables` are the kernel's."""
     history = tuple(history)
 
     def origin(finding: Finding, fix: Fix) -> Program:
+        from gradviz.capture.contents import survey
         from gradviz.verify.cells.needed import needed_cells
 
         places: list[Place | Edit] = [finding.culprit, *fix.edits]
-        cells = needed_cells(history, {place.cell for place in places if place.cell is not None})
+        data = [name for name, held in survey(variables, with_values=False).items() if held.is_data]
+        cells = needed_cells(history, {place.cell for place in places if place.cell is not None}, data)
         directory = cells[0].directory if cells[0].directory and Path(cells[0].directory).is_dir() else None
         return Program(cells=cells, directory=directory or str(Path.cwd()), ignore=ignore, block=block)
 

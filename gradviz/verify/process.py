@@ -17,7 +17,6 @@ from typing import IO
 import msgspec
 
 from gradviz.model.storage import encode
-from gradviz.verify.program import Program
 from gradviz.verify.protocol import Failed, Message, Progress, Request
 from gradviz.verify.results import Replay
 
@@ -41,7 +40,7 @@ def replay(
     messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
     with tempfile.TemporaryFile() as output, ThreadPoolExecutor(1) as starter:
         # On another thread, or an interrupt inside Popen would leave a process that nobody knows of.
-        starting = starter.submit(_start, request.program, output)
+        starting = starter.submit(_start, request, output)
         try:
             process = starting.result()
             threading.Thread(target=_talk, args=(process, request, messages.put), daemon=True).start()
@@ -65,7 +64,8 @@ def replay(
             _kill(starting.result())
 
 
-def _start(program: Program, output: IO[bytes]) -> "subprocess.Popen[bytes]":
+def _start(request: Request, output: IO[bytes]) -> "subprocess.Popen[bytes]":
+    program = request.program
     try:
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
@@ -73,7 +73,7 @@ def _start(program: Program, output: IO[bytes]) -> "subprocess.Popen[bytes]":
             stdout=subprocess.PIPE,
             stderr=output,
             cwd=program.directory,
-            env=os.environ | program.environment | _UNATTENDED,
+            env=os.environ | program.environment | _UNATTENDED | {"TMPDIR": request.folder},
             start_new_session=True,
         )
     except OSError as error:

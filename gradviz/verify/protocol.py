@@ -7,12 +7,16 @@ from gradviz.verify.results import Replay
 
 
 class Request(Struct, frozen=True):
-    """The run ends early after `steps` steps of its last part, or with the first step after `deadline`."""
+    """The run ends early after `steps` steps of its last part, or with the first step after `deadline`.
+
+    Its changes to files go under `folder`.
+    """
 
     program: Program
     fixed: bool
     steps: int
     deadline: float
+    folder: str
 
 
 class Progress(Struct, frozen=True, tag=True):

@@ -11,7 +11,9 @@ from gradviz.model.history import Reading
 from gradviz.render.characters import wrap
 from gradviz.render.text import WIDTH
 
-Outcome = Literal["resolved", "still there", "another finding", "could not reproduce", "could not run"]
+Outcome = Literal[
+    "resolved", "still there", "another finding", "trains worse", "could not reproduce", "could not run"
+]
 _TOPICS = ("Steps", "Loss", "Parameters with gradients", "Parameters that moved")
 
 
@@ -21,7 +23,8 @@ class Replay(Struct, frozen=True, kw_only=True, tag=True):
     `with_gradients` names the `parameters` that got a finite gradient other than zero, and `moved`
     those that ended up finite and changed. `hidden` holds findings that the user chose to ignore.
     `unused` parameters exist but took no part. `cut_short` says why the run was ended early.
-    `losses` were read at `loss_steps`.
+    `losses` were read at `loss_steps`, and `optimizers` took steps. The files in `written` were changed only
+    in a scratch folder.
     """
 
     steps: int = 0
@@ -39,6 +42,8 @@ class Replay(Struct, frozen=True, kw_only=True, tag=True):
     unused: tuple[str, ...] = ()
     with_gradients: tuple[str, ...] = ()
     moved: tuple[str, ...] = ()
+    optimizers: int = 0
+    written: tuple[str, ...] = ()
 
 
 class Verification(Struct, frozen=True, kw_only=True):

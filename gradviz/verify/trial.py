@@ -1,6 +1,7 @@
 """Runs a program without a fix and with it, and judges the two runs."""
 
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -47,8 +48,9 @@ def verify(
 
     def run(version: Program, fixed: bool) -> Replay:
         on_progress(Progress(fixed))
-        request = Request(version, fixed, step_limit(finding), time.time() + timeout)
-        return replay(request, timeout, on_progress, cancel or threading.Event())
+        with tempfile.TemporaryDirectory(prefix="gradviz-", ignore_cleanup_errors=True) as folder:
+            request = Request(version, fixed, step_limit(finding), time.time() + timeout, folder)
+            return replay(request, timeout, on_progress, cancel or threading.Event())
 
     before = None
     try:

@@ -1,25 +1,7 @@
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { Kernel, KernelMessage } from '@jupyterlab/services';
 import { useEffect, useState } from 'preact/hooks';
-import { callGradviz } from './traceCell';
-
-// Asking must not import gradviz into a kernel that has no use for it.
-const QUESTION = '__import__("sys").modules["gradviz.notebook"].traces_every_cell()';
-
-async function isOn(kernel: Kernel.IKernelConnection): Promise<boolean> {
-  if ((await kernel.info).language_info.name !== 'python') return false;
-  const request = { code: '', silent: true, stop_on_error: false };
-  const { content } = await kernel.requestExecute({
-    ...request,
-    user_expressions: { on: QUESTION },
-  }).done;
-  // A cell that fails takes the requests behind it along.
-  if (content.status !== 'ok' && content.status !== 'error') return isOn(kernel);
-  const answers = content.status === 'ok' ? content.user_expressions : {};
-  return (
-    (answers.on as { data?: Record<string, string> } | undefined)?.data?.['text/plain'] === 'True'
-  );
-}
+import { callGradviz, tracesEveryCell } from './traceCell';
 
 /** `%gradtrace on` and `off`. The kernel has the truth, since a cell can flip the switch too. */
 export function EveryCellSwitch({ panel }: { panel: NotebookPanel }) {
@@ -29,9 +11,7 @@ export function EveryCellSwitch({ panel }: { panel: NotebookPanel }) {
 
   useEffect(() => {
     const ask = () => {
-      const kernel = sessionContext.session?.kernel;
-      if (kernel) isOn(kernel).then(setOn, () => setOn(false));
-      else setOn(false);
+      tracesEveryCell(panel).then(setOn, () => setOn(false));
     };
     const onMessage = (_: unknown, { header, content }: KernelMessage.IMessage) => {
       const code = header.msg_type === 'execute_input' && 'code' in content ? content.code : '';
@@ -49,7 +29,7 @@ export function EveryCellSwitch({ panel }: { panel: NotebookPanel }) {
       sessionContext.statusChanged.disconnect(onStatus);
       sessionContext.kernelChanged.disconnect(ask);
     };
-  }, [sessionContext]);
+  }, [panel, sessionContext]);
 
   const flip = async () => {
     if (waiting) return;

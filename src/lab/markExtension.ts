@@ -6,6 +6,8 @@ import { withoutBackticks } from '../view/format';
 
 export interface Mark extends Annotation {
   title: string;
+  /** Where the first fix changes this line, or adds one beside it. */
+  fix?: 'changed' | 'above' | 'below';
 }
 
 export const setMarks = StateEffect.define<readonly Mark[]>();
@@ -16,6 +18,8 @@ function decorate(doc: Text, marks: readonly Mark[]): DecorationSet {
     const number = findLine(lines, mark.place);
     if (number === null) return [];
     const line = doc.line(number);
+    if (mark.fix)
+      return Decoration.line({ class: `gv-mark-fix-${mark.fix}`, mark }).range(line.from);
     const span = spanOf(mark.place);
     const [from, to] = [line.from + span.from, Math.min(line.from + span.to, line.to)];
     const className = mark.culprit ? 'gv-mark-culprit' : 'gv-mark-related';
@@ -38,8 +42,9 @@ const field = StateField.define<DecorationSet>({
 
 const hover = hoverTooltip(({ state }, position) => {
   const found: Mark[] = [];
-  state.field(field).between(position, position, (_, __, { spec }) => {
-    found.push((spec as { mark: Mark }).mark);
+  state.field(field).between(state.doc.lineAt(position).from, position, (_, to, { spec }) => {
+    const { mark } = spec as { mark: Mark };
+    if (mark.fix || to >= position) found.push(mark);
   });
   if (found.length === 0) return null;
   const dom = document.createElement('div');

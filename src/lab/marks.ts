@@ -2,7 +2,9 @@
 import { ViewPlugin } from '@codemirror/view';
 import { EditorExtensionRegistry, type IEditorExtensionRegistry } from '@jupyterlab/codemirror';
 import { effect, signal, type Signal } from '@preact/signals';
+import { linesIn, placeOf } from '../model/edits';
 import { annotationsOf } from '../model/places';
+import type { Finding } from '../model/trace';
 import { markExtension, setMarks, type Mark } from './markExtension';
 import type { NotebookTraces } from './NotebookTraces';
 import { cellHolding } from './places';
@@ -33,13 +35,30 @@ export function registerMarks(registry: IEditorExtensionRegistry): void {
   });
 }
 
-/** Every culprit of a trace, and the related places of its chosen finding. */
+/** Every culprit of a trace, and the related places and first fix of its chosen finding. */
 function wantedMarks(open: OpenTrace): Mark[] {
   return (open.feed.trace.value?.findings ?? []).flatMap((finding) => {
     const chosen = finding === open.selection.finding.value;
-    return annotationsOf(finding)
+    const marks = annotationsOf(finding)
       .filter(({ culprit }) => chosen || (culprit && finding.severity !== 'note'))
       .map((annotation) => ({ ...annotation, title: finding.title }));
+    return chosen ? [...marks, ...fixMarks(finding)] : marks;
+  });
+}
+
+function fixMarks({ fixes, title }: Finding): Mark[] {
+  const best = fixes.find(({ edits }) => edits.length > 0);
+  return (best?.edits ?? []).flatMap((edit) => {
+    const [old, wanted] = [linesIn(edit.original), linesIn(edit.text)];
+    const mark = (source: string, at: number, fix: Mark['fix']): Mark => {
+      const place = { ...placeOf(edit), line: edit.start + at, source };
+      return { place, label: `Fix: ${best?.title}`, culprit: false, title, fix };
+    };
+    const changed = old.flatMap((line, at) =>
+      wanted.includes(line) ? [] : mark(line, at, 'changed'),
+    );
+    if (changed.length > 0) return changed;
+    return mark(old[0] ?? '', 0, wanted[0] === old[0] ? 'below' : 'above');
   });
 }
 

@@ -7,7 +7,11 @@ import type { NotebookPanel } from '@jupyterlab/notebook';
 import { findLine, placeName, spanOf } from '../model/places';
 import type { Place } from '../model/trace';
 
-type Editor = FileEditor['editor'];
+interface Opened {
+  revealed: Promise<void>;
+  content: FileEditor;
+  context: { save: () => Promise<void> };
+}
 
 const linesOf = (cell: ICellModel) => cell.sharedModel.getSource().split('\n');
 
@@ -25,7 +29,9 @@ export function cellHolding(panel: NotebookPanel, place: Place): ICellModel | un
 
 export async function goTo(app: JupyterFrontEnd, panel: NotebookPanel | null, place: Place) {
   const editor =
-    place.file === null ? await openCell(app, panel, place) : await openFile(app, place.file);
+    place.file === null
+      ? await openCell(app, panel, place)
+      : (await openDocument(app, place.file, true))?.content.editor;
   if (!editor) {
     const why =
       place.file === null
@@ -62,7 +68,11 @@ async function openCell(app: JupyterFrontEnd, panel: NotebookPanel | null, place
   return cell.editor;
 }
 
-export async function openFile(app: JupyterFrontEnd, file: string): Promise<Editor | null> {
+export async function openDocument(
+  app: JupyterFrontEnd,
+  file: string,
+  activate: boolean,
+): Promise<Opened | null> {
   const path = file.replaceAll('\\', '/');
   // The server shortens its root to ~/…, so the root is sought inside the path.
   const root = `${PageConfig.getOption('serverRoot')
@@ -79,7 +89,8 @@ export async function openFile(app: JupyterFrontEnd, file: string): Promise<Edit
   const opened = (await app.commands.execute('docmanager:open', {
     path: relative,
     factory: 'Editor',
-  })) as { revealed: Promise<void>; content: FileEditor } | undefined;
+    options: { activate },
+  })) as Opened | undefined;
   await opened?.revealed;
-  return opened?.content.editor ?? null;
+  return opened ?? null;
 }

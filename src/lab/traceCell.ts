@@ -35,6 +35,25 @@ export async function callGradviz(
   return reply.status === 'ok';
 }
 
+// Asking must not import gradviz into a kernel that has no use for it.
+const QUESTION = '__import__("sys").modules["gradviz.notebook"].traces_every_cell()';
+
+export async function tracesEveryCell(panel: NotebookPanel): Promise<boolean> {
+  const kernel = panel.sessionContext.session?.kernel;
+  if (!kernel || (await kernel.info).language_info.name !== 'python') return false;
+  const request = { code: '', silent: true, stop_on_error: false };
+  const { content } = await kernel.requestExecute({
+    ...request,
+    user_expressions: { on: QUESTION },
+  }).done;
+  // A cell that fails takes the requests behind it along.
+  if (content.status !== 'ok' && content.status !== 'error') return tracesEveryCell(panel);
+  const answers = content.status === 'ok' ? content.user_expressions : {};
+  return (
+    (answers.on as { data?: Record<string, string> } | undefined)?.data?.['text/plain'] === 'True'
+  );
+}
+
 /** Runs the active cell as if it began with %%gradtrace, and leaves its text alone. */
 export async function traceCell(panel: NotebookPanel): Promise<void> {
   const { sessionContext, content: notebook } = panel;

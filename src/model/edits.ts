@@ -108,24 +108,3 @@ export function differingSpan(before: string, after: string) {
     text: wanted.slice(head, wanted.length - tail).join(''),
   };
 }
-
-const NAME = /[\p{L}_][\p{L}\p{N}_]*/gu;
-const DEFINITION =
-  /^(?:(?:async +)?def|class) +([\p{L}\p{N}_]+)|^(?=\S)([\p{L}\p{N}_, ()]+)(?::[^=\n]+)?=(?!=)/gmu;
-
-/**
- * The indexes of the cells to run again: the edited ones, the traced one, and those in between that
- * use what an edited cell defines. An object keeps its old class until it is made anew.
- */
-export function cellsToRunAgain(sources: string[], edited: number[], traced: number): number[] {
-  const stale = new Set<string>();
-  const last = Math.max(traced, ...edited);
-  return sources.flatMap((source, index) => {
-    const affected = index < last && source.match(NAME)?.some((name) => stale.has(name));
-    if (!affected && !edited.includes(index) && index !== traced) return [];
-    for (const [, defined, assigned] of source.matchAll(DEFINITION)) {
-      for (const name of (defined ?? assigned)?.match(NAME) ?? []) stale.add(name);
-    }
-    return [index];
-  });
-}

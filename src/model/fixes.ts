@@ -2,21 +2,32 @@
 import type { ReadonlySignal } from '@preact/signals';
 import type { Finding, Fix, Place } from './trace';
 
-/** The cells and files whose text the kernel does not have yet, and the cells that give it to it. */
-export interface Rerun {
-  edited: Place[];
-  runAgain: Place[];
-}
-
 export type Applying =
   | { state: 'idle' }
-  | { state: 'refused'; reason: string; rerun?: Rerun }
-  | { state: 'applied'; rerun: Rerun; problem?: string };
+  | { state: 'proposed' }
+  | { state: 'refused'; reason: string }
+  | { state: 'applied'; edited: Place[]; problem?: string };
+
+/** Running the cell at `place`, or else reloading `modules`. An `optional` one starts unticked. */
+export interface Step {
+  name: string;
+  why: string;
+  place?: Place;
+  modules: string[];
+  optional: boolean;
+  traced: boolean;
+}
+
+/** What gives the kernel the edited code. It is `unknown` to a kernel that did not make the trace. */
+export type Rerunning =
+  | { state: 'idle' | 'asking' | 'unknown' | 'done' }
+  | { state: 'planned'; steps: Step[]; restart: string | null }
+  | { state: 'running' | 'stopped'; name: string };
 
 /** What the kernel would run. Nothing has run yet. */
 export interface Plan {
   warning: string;
-  cells: { count: number | null; text: string }[];
+  cells: { count: number | null; text: string; required: boolean }[];
   steps: number;
   timeout: number;
 }
@@ -28,7 +39,12 @@ export interface Progress {
 }
 
 export type Outcome =
-  'resolved' | 'still there' | 'another finding' | 'could not reproduce' | 'could not run';
+  | 'resolved'
+  | 'still there'
+  | 'another finding'
+  | 'trains worse'
+  | 'could not reproduce'
+  | 'could not run';
 
 export type Losses = [step: number, loss: number][];
 
@@ -52,11 +68,15 @@ export type Verifying =
 export interface FixControls {
   applying: ReadonlySignal<Applying>;
   apply: () => void;
+  /** Shows what would run again, and edits nothing until `run`. */
+  propose: () => void;
   undo: () => void;
+  rerunning: ReadonlySignal<Rerunning>;
+  run: (steps: Step[]) => void;
   verifying: ReadonlySignal<Verifying>;
   /** Asks for the plan; `start` carries it out. */
   ask: () => void;
-  start: (timeout: number) => void;
+  start: (timeout: number, skip: number[]) => void;
   cancel: () => void;
 }
 

@@ -7,6 +7,13 @@ export interface Annotation {
   culprit: boolean;
 }
 
+/** Whether the first fix with edits leaves the culprit's own line as it is. */
+export function isMendedElsewhere({ culprit, fixes }: Finding): boolean {
+  const edits = fixes.find((fix) => fix.edits.length > 0)?.edits ?? [];
+  const holds = (text: string) => text.split('\n').includes(culprit.source);
+  return edits.length > 0 && !edits.some(({ original, text }) => holds(original) && !holds(text));
+}
+
 const spanKey = ({ file, cell, line, column }: Place) => [file, cell, line, column].join();
 
 export function annotationsOf({ culprit, label, related }: Finding): Annotation[] {

@@ -217,3 +217,9 @@ def test_a_fault_in_gradviz_is_reported_and_the_cell_runs(kernel, target):
     assert re.search(r"^gradviz: .*planted", run.printed("stderr"), re.M)
     assert not run.contents("error")
     assert kernel.run_ok(NO_TRACER_LEFT).value
+
+
+def test_a_comment_may_stand_above_the_magic_and_code_gets_a_hint(kernel):
+    (finding,) = kernel.run(f"\n# training\n\n%%gradtrace\n{OVERWRITE}").trace["findings"]
+    assert (finding["culprit"]["line"], finding["culprit"]["source"]) == (6, "hidden += 1")
+    assert "must come first in its cell" in kernel.run(f"x = x\n%%gradtrace\n{OVERWRITE}").printed("stderr")

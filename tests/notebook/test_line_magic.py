@@ -101,7 +101,29 @@ def test_watching_finds_the_line_in_a_timed_cell(kernel):
 def test_watching_takes_options_and_can_be_turned_off(kernel):
     kernel.run_ok("%gradtrace on --ignore inplace-modified")
     ignored = kernel.run(OVERWRITE)
-    assert not ignored.contents("display_data", "stream")
+    assert (ignored.contents("display_data"), ignored.printed("stdout")) == (
+        [],
+        "gradviz: 1 finding ignored\n",
+    )
+    assert not kernel.run_ok("train_step()").contents("display_data", "stream")
     assert kinds(kernel.run(f"%%gradtrace\n{OVERWRITE}")) == ["inplace-modified"]
     kernel.run_ok("%gradtrace off")
     assert HINT in kernel.run(OVERWRITE).printed("stderr")
+
+
+def test_errors_with_no_torch_in_them_do_not_hide_an_autograd_error(kernel):
+    kernel.run(OVERWRITE, cell_id="failed")
+    for slip in ("pritn(hidden)", "print(hidden", "%gradtrce"):
+        kernel.run(slip)
+    assert kernel.run_ok("%gradtrace").trace["findings"][0]["culprit"]["source"] == "hidden += 1"
+    kernel.run("net(torch.ones(7))")
+    assert kinds(kernel.run_ok("%gradtrace")) == []
+
+
+def test_a_model_that_is_made_anew_is_judged_anew(kernel):
+    make = "net = torch.nn.Linear(3, 3)\noptimizer = torch.optim.SGD({}, lr=0.1)"
+    kernel.run_ok("%gradtrace on")
+    for trained, found in (("[net.bias]", True), ("[net.bias]", True), ("net.parameters()", False)):
+        kernel.run_ok(make.format(trained))
+        run = kernel.run_ok("for _ in range(10):\n    train_step()")
+        assert bool(run.contents("display_data")) == found

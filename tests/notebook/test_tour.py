@@ -4,7 +4,9 @@ import nbclient
 import nbformat
 import pytest
 
+from gradviz.model.places import Edit
 from gradviz.notebook.saved_output import TRACE_TYPE
+from gradviz.verify.edits import apply_edits
 
 TOUR = Path(__file__).parents[2] / "binder" / "demos" / "tour.ipynb"
 
@@ -24,6 +26,10 @@ def test_the_tour_shows_what_it_says(kernel_environment):
         "nan": ["nonfinite"],
     }
     assert "state" in traces["failure"]["findings"][0]["names"]
+    sources = {cell.id: cell.source for cell in notebook.cells}
+    edits = [Edit(**edit) for edit in traces["failure"]["findings"][0]["fixes"][0]["edits"]]
+    assert sources["cure"].startswith(apply_edits(sources["failure"], edits))
+    assert traces["failure"]["findings"][0]["culprit"]["line"] == edits[0].start
     loss = traces["cure"]["history"]["loss"]
     assert loss[-1] < loss[0] / 10
 

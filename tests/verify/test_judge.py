@@ -55,9 +55,37 @@ def test_wrong_fixes_are_not_resolved(tried, replacements, outcome, reason):
     assert (result.outcome, reason in result.reason) == (outcome, True), result.reason
 
 
-def test_a_loss_that_rises_is_pointed_out(tried):
+def test_a_loss_that_rises_is_not_resolved(tried):
     ascent = ("lr=0.1", "lr=0.001, maximize=True"), ("range(12)", "range(30)")
-    assert "With the fix, the loss did not fall in these 30 steps." in tried(BROKEN, DETACH, *ascent).notes
+    result = tried(BROKEN, DETACH, *ascent)
+    assert result.outcome in ("trains worse", "another finding") and "loss" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("without", "with_it", "outcome"),
+    [
+        ([2.3, 9e4, *[14.5] * 38], [2.3, 9e4, *[3e6, 5e6] * 19], "trains worse"),
+        ([2.3, 9e4, *[14.5] * 38], [2.3, 2.3, *[1.1] * 38], "resolved"),
+        ([2.3 * 0.9**step for step in range(40)], [2.3] * 40, "trains worse"),
+        ([2.3 * 0.9**step for step in range(40)], [2.3 * 0.97**step for step in range(40)], "resolved"),
+        ([-0.1 * step for step in range(40)], [2.3 * 0.97**step for step in range(40)], "resolved"),
+        ([2.3] * 40, [2.3, 2.0, "nonfinite"], "trains worse"),
+    ],
+)
+def test_training_must_be_no_worse(without, with_it, outcome):
+    found = finding(severity="warning")
+    before, after = Replay(findings=(found,), losses=tuple(without)), Replay(losses=tuple(with_it))
+    assert judge.compare(found, fix_of(BROKEN, DETACH), before, after).outcome == outcome
+
+
+def test_a_fix_that_leaves_one_of_two_broadcasts_is_not_resolved(tried):
+    code = MODEL + (
+        "for step in range(12):\n    value, gain = head(rnn(x)), x[:, 0]\n"
+        "    advantage = gain - value.detach()\n"
+        "    loss = (advantage * rnn(x)[:, 0]).mean() + (value - gain).square().mean()\n"
+        "    optimizer.zero_grad()\n    loss.backward()\n    optimizer.step()\n"
+    )
+    assert tried(code, ("value.detach()", "value.detach().squeeze(1)")).outcome == "still there"
 
 
 def test_gradients_that_are_assigned_by_hand_count(tried):

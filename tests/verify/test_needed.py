@@ -5,14 +5,14 @@ from gradviz.verify.program import Execution
 from tests.verify.programs import LOOP, MODEL
 
 
-def needed(*cells, involved=()):
+def needed(*cells, involved=(), data=()):
     """A cell is its text, or its text and other fields."""
     fields = [(cell, {}) if isinstance(cell, str) else cell for cell in cells]
     history = [
         Execution(**{"text": text, "count": count, "failed": False} | rest)
         for count, (text, rest) in enumerate(fields, 1)
     ]
-    return [cell.count for cell in needed_cells(history, involved)]
+    return [cell.count for cell in needed_cells(history, involved, data)]
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def needed(*cells, involved=()):
         "head",
         "head.weight.norm(), x.mean()",
         "for epoch in range(100):\n    train_another_model()",
-        "ax.set_title('loss')",
+        "ax = plt.gca()\nax.set_title('loss')",
         "torch.save(head.state_dict(), 'best.pt')",
         "plt.plot(head(x).detach())",
         "other = torch.nn.Linear(2, 2)\nother.train()",
@@ -92,6 +92,26 @@ def test_a_failed_cell_counts_only_for_the_names_that_it_bound():
 def test_sharing_a_setting_does_not_make_another_experiment_needed():
     settings = "from parts import Net, Other, train\nWIDTH, device = 4, torch.device(0)"
     assert needed(settings, "train(Other(WIDTH).to(device))", "train(Net(WIDTH).to(device))") == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (
+            "other = Net()\nfor batch in loader:\n    other(batch).backward()\ntorch.save(other, 'best.pt')",
+            [1, 3],
+        ),
+        ("torch.manual_seed(1)\nbar = tqdm(loader)\nfor batch in bar:\n    bar.set_description('a')", [1, 3]),
+        ("fit(Net(), loader, x)", [1, 3]),
+        ("x.mul_(2)", [1, 2, 3]),
+        ("np.random.shuffle(x)", [1, 2, 3]),
+        ("loader.dataset.transform = None", [1, 2, 3]),
+        ("def scale(values):\n    values *= 2\nscale(x)", [1, 2, 3]),
+    ],
+)
+def test_sharing_data_makes_a_cell_needed_only_if_it_changes_the_data(other, expected):
+    start = "from parts import Net, fit, load, np, torch, tqdm\nloader, x = load()"
+    assert needed(start, other, "fit(Net(), loader, x)  # traced", data=["loader", "x"]) == expected
 
 
 def test_variables_of_unknown_origin_can_be_changed_too():

@@ -55,6 +55,21 @@ def test_verify_replays_only_the_needed_cells_and_leaves_the_kernel_alone(kernel
     assert not (folder / "shell").exists()
 
 
+def test_verify_costs_no_file_and_leaves_out_the_cells_that_it_is_told_to(kernel, folder):
+    kernel.run_ok("loader = torch.utils.data.DataLoader(x)")
+    other = kernel.run_ok("for row in loader:\n    torch.save(row, 'other.pt')").reply["execution_count"]
+    mode = kernel.run_ok("head.eval()").reply["execution_count"]
+    cell = f"%%gradtrace\nlist(loader)\ntorch.save(x, 'best.pt')\n{LOOP}"
+    count = kernel.run(cell, cell_id="loop").reply["execution_count"]
+    (folder / "best.pt").write_text("a week of training")
+    fix = f"fix_of({cell!r}, DETACH, cell={count})"
+    run = kernel.run(f"str(gradviz.last().verify({fix}, skip=[{mode}]))")
+    assert run.value.startswith("resolved: ") and "scratch folder: `best.pt`" in run.value
+    assert f"runs cells 1, 2, {other - 1} and {count} again" in " ".join(run.printed("stderr").split())
+    assert (folder / "best.pt").read_text() == "a week of training"
+    assert "cannot be skipped" in kernel.run(f"gradviz.last().verify({fix}, skip=[{count}])").traceback
+
+
 def test_the_button_gets_a_plan_only_for_a_fix_that_this_kernel_made(kernel):
     kernel.run(LOOP, cell_id="loop")
     trace = kernel.run(f"%%gradtrace\n{LOOP}", cell_id="loop").trace

@@ -36,8 +36,8 @@ print(result)
 """
 SPAWNS_AND_HANGS = """\
 import subprocess, sys, time
-child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-open("pids", "w").write(f"{child.pid}\\n")
+child = "import os, time; print(os.getpid(), file=open('pids', 'w'), flush=True); time.sleep(600)"
+subprocess.Popen([sys.executable, "-c", child])
 time.sleep(600)
 """
 
@@ -65,7 +65,7 @@ def test_a_script_verifies_its_own_endless_trace_with_a_fix_to_a_module(tmp_path
     assert done.stdout.startswith("resolved: "), done.stdout + done.stderr
     assert "ended after 208 steps" in done.stdout  # the first sampled step from the limit of 202 on
     assert "runs `main.py 1000000000` again" in " ".join(done.stderr.split())
-    assert "Side effects happen again" in " ".join(done.stderr.split())
+    assert "That cannot catch" in " ".join(done.stderr.split())
     assert (tmp_path / "loop.py").read_text() == module
     assert (tmp_path / "work/checkpoint").read_text() == "x"
 
@@ -112,7 +112,7 @@ def test_a_process_that_dies_is_reported_with_its_last_words(tmp_path, finding):
 
 def test_changed_source_runs_nothing(tmp_path, finding):
     script = tmp_path / "script.py"
-    script.write_text("open('ran', 'w')\n")
+    script.write_text("import os\nos.system('touch ran')\n")
     program = Program(script=str(script), directory=str(tmp_path))
     result = verify(program, finding, fix_of(MODEL + LOOP, DETACH, file=script))
     assert (result.outcome, "has changed since the trace" in result.reason) == ("could not run", True)

@@ -25,7 +25,12 @@ test('a failing cell goes through Verify, Apply and a clean run to Undo', async 
 
   await test.step('Verify warns first, can be cancelled, and changes nothing', async () => {
     await button('Verify…').click();
-    await expect(verification).toContainText(/runs cells 2 and 3 again.*Side effects/);
+    await expect(verification).toContainText(/Cell 2.*Cell 3.*cannot catch/s);
+    await expect(verification.getByRole('checkbox', { name: 'Cell 3' })).toBeDisabled();
+    await verification.getByRole('checkbox', { name: 'Cell 2' }).uncheck();
+    await button('Run and verify').click();
+    await expect(verification).toContainText('NameError', { timeout: 120_000 });
+    await button('Verify…').click();
     await button('Run and verify').click();
     await expect(verification).toContainText('without the fix');
     await button('Cancel').click();
@@ -49,7 +54,7 @@ test('a failing cell goes through Verify, Apply and a clean run to Undo', async 
 
   await test.step('Apply edits the cell, and its own Undo takes that back', async () => {
     await button('Apply').click();
-    await expect(application).toContainText('Run Cell 3 again');
+    await expect(application).toContainText('Cell 3 has the fix');
     await button('Undo').click();
     expect(await sourcesOf(lab)).toEqual(cells);
     await button('Apply').click();

@@ -1,11 +1,5 @@
 import { expect, test } from '@playwright/test';
-import {
-  applyEdits,
-  cellsToRunAgain,
-  differingSpan,
-  holdsEdits,
-  placeOf,
-} from '../../src/model/edits';
+import { applyEdits, differingSpan, holdsEdits, placeOf } from '../../src/model/edits';
 import type { Edit } from '../../src/model/trace';
 
 const TEXT = 'a = 1\nb = 2\nc = 3';
@@ -46,18 +40,4 @@ test('a fix is recognised once made, whether it replaces, inserts or deletes', (
 test('the replaced span never splits a character', () => {
   expect(differingSpan('x = "😀"', 'x = "😁"')).toEqual({ from: 5, to: 7, text: '😁' });
   expect(differingSpan('aa', 'aaa')).toEqual({ from: 2, to: 2, text: 'a' });
-});
-
-test('an edited class makes the cells that build on it stale', () => {
-  const cells = [
-    'import torch',
-    'class Net(torch.nn.Module):\n    size = 1',
-    'data = load(size)',
-    'net = Net()',
-    'optimizer = Adam(net.parameters())',
-    '%%gradtrace\ntrain(optimizer, data)',
-    'save(net)',
-  ];
-  expect(cellsToRunAgain(cells, [1], 5)).toEqual([1, 3, 4, 5]);
-  expect(cellsToRunAgain(cells, [5], 5)).toEqual([5]);
 });

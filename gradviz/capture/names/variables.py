@@ -66,7 +66,7 @@ def search(scopes: Iterable[Variables]) -> Iterator[Found]:
     seen: set[int] = set()
     for scope in scopes:
         for name, item in list(scope.items()):
-            if isinstance(name, str) and name.isidentifier() and not _is_shell_name(name):
+            if is_users_name(name):
                 yield from islice(_within(Found(name, item, name), seen), MAX_VISITS)
 
 
@@ -97,10 +97,10 @@ def is_tensor(item: object) -> bool:
     return issubclass(type(item), Tensor)  # `isinstance` would ask a proxy for its `__class__`
 
 
-def _is_shell_name(name: str) -> bool:
-    return (
-        name in _SHELL_NAMES or name.startswith("__") or (name[0] == "_" and name[1:].lstrip("i").isdigit())
-    )
+def is_users_name(name: object) -> bool:
+    if not isinstance(name, str) or not name.isidentifier() or name in _SHELL_NAMES:
+        return False
+    return not name.startswith("__") and not (name[0] == "_" and name[1:].lstrip("i").isdigit())
 
 
 def _within(start: Found, seen: set[int]) -> Iterator[Found]:

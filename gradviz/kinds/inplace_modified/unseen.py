@@ -52,7 +52,7 @@ def likely_writes(backward: BackwardPass, node: BackwardNode, saved: Saved) -> l
             if fits:
                 found.append(write)
     named = [each for each in found if (held := target_of(each)) and held.text in saved.names]
-    return named or found
+    return [each for each in named if each.document is named[0].document] or found
 
 
 def _latest(nearby: list[Document]) -> list[Document]:

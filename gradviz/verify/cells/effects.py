@@ -14,10 +14,13 @@ _LOOKS = re.compile(
     r"(print|pprint|display|len|repr|str|type|dir|help|(plt|sns|gradviz)\..*|(torch|np|numpy)\.save\w*"
     r"|.*\.(verify|head|describe|plot|hist|to_csv|savefig))"
 )
-# Calls that change the process, though they bind no name. Plots have many `set_` methods.
+# Calls that change the process, though they bind no name.
 _SETTING = re.compile(
-    r"(?!ax|fig|plt)(.*\.)?(?!\w*seed)(set_\w+|use_\w+|enable_\w+|chdir|putenv|load_dotenv|register\w*)"
+    r"(?!plt)(.*\.)?(?!\w*seed)(set_\w+|use_\w+|enable_\w+|chdir|putenv|load_dotenv|register\w*)"
     r"|sys\.path\.\w+|os\.environ\.\w+|exec|globals"
+)
+_IN_PLACE = re.compile(
+    r"\w*[^_]_|append|extend|insert|update|add|pop|remove|clear|sort|reverse|shuffle|fill|set_\w+"
 )
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -26,14 +29,19 @@ _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 @dataclass
 class Effects:
     """`reads` are used before the cell binds them, and `overwrites` are bound whichever way it goes.
+    `uses` are those that it looks up as it runs, which leaves out the bodies of its functions.
 
     `later` gives, for each function or class, the names that its body reads when it is called.
-    `calls` are called or passed to a call, and `stores` get an attribute or item assigned.
+    `calls` are called or passed to a call, and `stores` get an attribute or item assigned, or are given
+    to a call that works in place. `writers` are the functions that do that to their arguments.
     `constants` are bound to what no call changes: modules, functions, classes, numbers and strings.
     `functions` are those that it calls, as written, and `seeds` those that seed a random generator.
+    `settings` are the variables through which it calls something like `set_default_dtype`.
+    It `trains` if it calls `backward`, and `trainers` are the functions that do.
     """
 
     reads: set[str] = field(default_factory=set)
+    uses: set[str] = field(default_factory=set)
     binds: set[str] = field(default_factory=set)
     overwrites: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
@@ -41,7 +49,12 @@ class Effects:
     calls: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
     functions: set[str] = field(default_factory=set)
+    writers: set[str] = field(default_factory=set)
+    trainers: set[str] = field(default_factory=set)
+    settings: set[str] = field(default_factory=set)
     affects_all: bool = False
+    loops: bool = False
+    trains: bool = False
 
     @property
     def seeds(self) -> set[str]:
@@ -51,7 +64,7 @@ class Effects:
 def effects_of(text: str) -> Effects:
     """A cell that does not parse never ran, so it has none."""
     reader = _Reader()
-    for statement in _parse(text):
+    for statement in statements_of(text):
         reader.certain = isinstance(
             statement, ast.Assign | ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
         )
@@ -59,7 +72,7 @@ def effects_of(text: str) -> Effects:
     return reader.effects
 
 
-def _parse(text: str) -> list[ast.stmt]:
+def statements_of(text: str) -> list[ast.stmt]:
     with suppress(SyntaxError, ValueError, RecursionError):
         return ast.parse(TransformerManager().transform_cell(without_wrappers(text))).body
     return []
@@ -81,6 +94,7 @@ class _Reader(ast.NodeVisitor):
             self._bind(node.id)
         elif node.id not in self.effects.binds:
             self.effects.reads.add(node.id)
+            self.effects.uses.add(node.id)
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr) -> None:
         if node.value is not None:
@@ -101,12 +115,14 @@ class _Reader(ast.NodeVisitor):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         self.effects.reads |= _names(node.target) - self.effects.binds
+        self.effects.uses |= _names(node.target) - self.effects.binds
         self.visit(node.value)
         self.visit(node.target)
 
     def visit_For(self, node: ast.For | ast.AsyncFor) -> None:
         # The loop's variable is a way to change what the loop goes over.
         self.effects.calls |= _names(node.iter)
+        self.effects.loops = True
         for child in (node.iter, node.target, *node.body, *node.orelse):
             self.visit(child)
 
@@ -142,8 +158,15 @@ class _Reader(ast.NodeVisitor):
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
         self.effects.later[node.name] = _free_names(node)
+        for eager in (*node.decorator_list, *getattr(node, "bases", ())):
+            self.effects.uses |= _names(eager) - self.effects.binds
         self.effects.reads |= _free_names(node) - self.effects.binds
         self.effects.constants.add(node.name)
+        arguments = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)} - {"self"}
+        if any(not arguments.isdisjoint(_written_by(each)) for each in ast.walk(node)):
+            self.effects.writers.add(node.name)
+        if isinstance(node, _Function) and any(map(_trains, ast.walk(node))):
+            self.effects.trainers.add(node.name)
         self._bind(node.name)
 
     visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
@@ -156,8 +179,11 @@ class _Reader(ast.NodeVisitor):
         if function.startswith("get_ipython()."):
             self._visit_magic(function.removeprefix("get_ipython()."), node)
             return
-        self.effects.affects_all |= bool(_SETTING.fullmatch(function))
+        if _SETTING.fullmatch(function):
+            self.effects.settings.add(function.partition(".")[0])
+        self.effects.stores |= _written_by(node) - self._hidden
         self.effects.functions.add(function)
+        self.effects.trains |= _trains(node)
         self._looking |= bool(_LOOKS.fullmatch(function))
         if not self._looking:
             self.effects.calls |= _names(node)
@@ -169,7 +195,7 @@ class _Reader(ast.NodeVisitor):
         if method == "system" or (method.endswith("_magic") and is_skipped(name, line)):
             return
         if method == "run_line_magic" and name == "time":
-            for statement in _parse(line):
+            for statement in statements_of(line):
                 self.visit(statement)
             return
         # Such as `%run` or `%cd`: what it does is unknown, and any word in it may be a variable.
@@ -184,6 +210,30 @@ class _Reader(ast.NodeVisitor):
 
 def _names(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _written_by(node: ast.AST) -> set[str]:
+    """The variables whose contents a call or an assignment changes."""
+    match node:
+        case ast.Call(ast.Attribute(owner, name), arguments, keywords):
+            if _IN_PLACE.fullmatch(name) or any(each.arg == "inplace" for each in keywords):
+                is_function = ast.unparse(owner).endswith(("init", "random", "utils", "torch"))
+                return set().union(*map(_names, arguments[:1])) if is_function else _root(owner)
+        case ast.AugAssign(target):
+            return _root(target)
+        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+            return _root(node)
+    return set()
+
+
+def _trains(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "backward"
+
+
+def _root(node: ast.AST) -> set[str]:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id} if isinstance(node, ast.Name) else set()
 
 
 def _is_constant(node: ast.expr) -> bool:

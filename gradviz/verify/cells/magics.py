@@ -9,7 +9,7 @@ _SKIPPED = frozenset(
     "sh svg tensorboard timeit uv who whos writefile".split()
 )
 _SKIPPED_EXTENSIONS = frozenset({"autoreload", "gradviz", "tensorboard"})
-_WRAPPERS = re.compile(r"(?:\s*%%(?:gradtrace|time|capture|prun)\b.*\n)+")
+_WRAPPERS = re.compile(r"(?:(?:[ \t]*(?:#.*)?\n)*[ \t]*%%(?:gradtrace|time|capture|prun)\b.*\n)+")
 
 
 def is_skipped(name: str, line: str) -> bool:

@@ -2,7 +2,7 @@ import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { isCodeCellModel, type ICellModel } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import { signal } from '@preact/signals';
-import type { Applying } from '../../model/fixes';
+import type { Applying, Step } from '../../model/fixes';
 import {
   applyEdits,
   differingSpan,
@@ -12,9 +12,9 @@ import {
   MALFORMED,
   placeOf,
 } from '../../model/edits';
-import type { Edit, Finding, Fix, Place } from '../../model/trace';
-import { cellHolding, openFile } from '../places';
-import { toRunAgain } from './rerun';
+import type { Edit, Place } from '../../model/trace';
+import { cellHolding, openDocument } from '../places';
+import { Rerunner, type Question } from './Rerunner';
 
 type SharedText = Pick<ICellModel['sharedModel'], 'getSource' | 'updateSource'> & {
   changed: { connect: (slot: () => void) => void; disconnect: (slot: () => void) => void };
@@ -27,34 +27,83 @@ interface Change {
   shared: SharedText;
   before: string;
   after: string;
+  save?: () => Promise<void>;
 }
 
-/** A cell or file whose text is no longer what the trace ran. */
+type Subject = Omit<Question, 'edited'>;
+
+/** A cell or file whose text is no longer what the trace ran. It may have the fix `already`. */
 interface Outdated {
-  place: Place;
   cell?: ICellModel;
   reason: string;
+  already: boolean;
 }
 
 /** Makes one fix's edits, all or none, as one undoable edit in each cell or file. */
 export class FixApplier {
   readonly status = signal<Applying>({ state: 'idle' });
+  readonly rerunner = new Rerunner();
   private made: Change[] = [];
 
   constructor(private readonly app: JupyterFrontEnd) {}
 
-  async apply(panel: NotebookPanel | null, tracedId: string | null, finding: Finding, fix: Fix) {
+  async apply(subject: Subject): Promise<void> {
+    if (await this.make(subject)) this.ask(subject, this.made);
+  }
+
+  async propose(subject: Subject): Promise<void> {
+    const changes = await this.changesFor(subject);
+    if (!changes) return;
+    this.status.value = { state: 'proposed' };
+    this.ask(subject, changes);
+  }
+
+  run(subject: Subject, steps: Step[]): Promise<void> {
+    const isProposed = this.status.peek().state === 'proposed';
+    return this.rerunner.run(steps, async () => !isProposed || this.make(subject));
+  }
+
+  undo(): void {
+    const status = this.status.peek();
+    if (status.state !== 'applied') return this.reset();
+    const touched = this.made.find(
+      ({ shared, before, after }) => ![before, after].includes(shared.getSource()),
+    );
+    if (touched) {
+      const problem = `${holderName(touched.place)} was edited after the fix. Use Undo in its editor.`;
+      this.status.value = { ...status, problem };
+      return;
+    }
+    for (const { shared, before, save } of [...this.made]) {
+      rewrite(shared, before);
+      void save?.();
+    }
+  }
+
+  private async make(subject: Subject): Promise<boolean> {
+    const changes = await this.changesFor(subject);
+    if (!changes) return false;
+    for (const { shared, after } of changes) rewrite(shared, after);
+    this.made = changes;
+    for (const { shared } of changes) shared.changed.connect(this.noticeUndo);
+    const applied = { state: 'applied', edited: changes.map(({ place }) => place) } as const;
+    try {
+      for (const { save } of changes) await save?.();
+    } catch {
+      this.rerunner.forget();
+      this.status.value = {
+        ...applied,
+        problem: 'Saving failed. Save the file, and restart the kernel.',
+      };
+      return false;
+    }
+    this.status.value = applied;
+    return true;
+  }
+
+  private async changesFor(subject: Subject): Promise<Change[] | void> {
+    const { panel, finding, fix } = subject;
     const changes: Change[] = [];
-    const rerunFor = (holders: (Change | Outdated)[]) => ({
-      edited: holders.map(({ place }) => place),
-      runAgain: panel
-        ? toRunAgain(
-            panel,
-            holders.map(({ cell }) => cell),
-            tracedId,
-          )
-        : [],
-    });
     for (const key of new Set(fix.edits.map(holderKey))) {
       const edits = fix.edits.filter((edit) => holderKey(edit) === key);
       const witnesses = [finding.culprit, ...finding.related].filter(
@@ -63,7 +112,9 @@ export class FixApplier {
       const change = await this.prepare(panel, edits, witnesses);
       if (typeof change === 'string') return this.refuse(change);
       if ('reason' in change) {
-        this.status.value = { state: 'refused', reason: change.reason, rerun: rerunFor([change]) };
+        this.refuse(change.reason);
+        const { cell, already } = change;
+        if (already) this.ask(subject, [{ cell, after: cell?.sharedModel.getSource() ?? '' }]);
         return;
       }
       changes.push(change);
@@ -78,33 +129,27 @@ export class FixApplier {
         'The fix edits two different runs of one cell. Run the cells in order and trace again.',
       );
     }
-    for (const { shared, after } of changes) rewrite(shared, after);
-    this.made = changes;
-    for (const { shared } of changes) shared.changed.connect(this.noticeUndo);
-    this.status.value = { state: 'applied', rerun: rerunFor(changes) };
+    return changes;
   }
 
-  undo(): void {
-    const status = this.status.peek();
-    if (status.state !== 'applied') return;
-    const touched = this.made.find(
-      ({ shared, before, after }) => ![before, after].includes(shared.getSource()),
-    );
-    if (touched) {
-      const problem = `${holderName(touched.place)} was edited after the fix. Use Undo in its editor.`;
-      this.status.value = { ...status, problem };
-      return;
-    }
-    for (const { shared, before } of [...this.made]) rewrite(shared, before);
+  private ask(subject: Subject, changes: Pick<Change, 'cell' | 'after'>[]): void {
+    const edited = changes.flatMap(({ cell, after }) => (cell ? [[cell, after] as const] : []));
+    this.rerunner.ask({ ...subject, edited: new Map(edited) });
   }
 
   private readonly noticeUndo = (): void => {
     if (this.made.some(({ shared, before }) => shared.getSource() !== before)) return;
     for (const { shared } of this.made.splice(0)) shared.changed.disconnect(this.noticeUndo);
-    this.status.value = { state: 'idle' };
+    this.reset();
   };
 
+  private reset(): void {
+    this.rerunner.forget();
+    this.status.value = { state: 'idle' };
+  }
+
   private refuse(reason: string): void {
+    this.rerunner.forget();
     this.status.value = { state: 'refused', reason };
   }
 
@@ -115,7 +160,9 @@ export class FixApplier {
   ): Promise<Change | Outdated | string> {
     const place = placeOf(edits[0] as Edit);
     const cell = panel && !panel.isDisposed ? cellHolding(panel, place) : undefined;
-    const model = place.file === null ? cell : (await openFile(this.app, place.file))?.model;
+    // In the background, or it would cover the list of what to run next.
+    const file = place.file === null ? null : await openDocument(this.app, place.file, false);
+    const model = file?.content.model ?? cell;
     if (!model) {
       return place.file === null
         ? `${holderName(place)} has changed since the trace, or is no longer in the notebook. If you edited it, run it and the cells that use it again: objects keep the code that they were made with.`
@@ -127,15 +174,23 @@ export class FixApplier {
     const { text, refusal } = applyEdits(before, edits, witnesses);
     if (refusal === MALFORMED) return refusal;
     if (refusal === undefined && !(await differs(before, edits[0]?.digest))) {
-      return { place, cell, shared, before, after: text };
+      return {
+        place,
+        cell,
+        shared,
+        before,
+        after: text,
+        save: file ? () => file.context.save() : undefined,
+      };
     }
     // A cell that has run since the trace goes by a new number.
     const count = cell && isCodeCellModel(cell) ? cell.executionCount : null;
-    const reason = holdsEdits(before, edits)
+    const already = holdsEdits(before, edits);
+    const reason = already
       ? `${holderName({ ...place, cell: count ?? place.cell })} already has this change, but the trace ran its old code.`
       : (refusal ??
         `${holderName(place)} has changed since the trace, outside the lines to be edited.`);
-    return { place, cell, reason };
+    return { cell, reason, already };
   }
 }
 

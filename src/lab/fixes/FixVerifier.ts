@@ -44,10 +44,10 @@ export class FixVerifier {
     comm.open({ trace, finding: finding.id, fix: fix as never });
   }
 
-  start(timeout: number): void {
+  start(timeout: number, skip: number[]): void {
     if (this.status.peek().state !== 'planned') return;
     this.status.value = { state: 'running', progress: { fixed: false, part: null, step: null } };
-    this.comm?.send({ timeout });
+    this.comm?.send({ timeout, skip });
   }
 
   cancel(): void {

@@ -1,8 +1,6 @@
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { ControlsFor } from '../../model/fixes';
-import type { TraceData } from '../../model/trace';
-import { wasTraced } from '../../model/verdict';
 import type { OpenTrace } from '../traces';
 import { FixApplier } from './FixApplier';
 import { FixVerifier } from './FixVerifier';
@@ -12,9 +10,6 @@ export type ControlsInTrace = (
   notebook: () => NotebookPanel | null,
 ) => ControlsFor;
 
-/** A bare %gradtrace traces nothing: it explains another cell, the one that failed. */
-const tracedCell = (trace: TraceData | null) => (trace && wasTraced(trace) ? trace.cell_id : null);
-
 /** A cell's output and the sidebar show the same state of each fix. */
 export function createFixControls(app: JupyterFrontEnd): ControlsInTrace {
   const byTrace = new WeakMap<OpenTrace, Map<string, [FixApplier, FixVerifier]>>();
@@ -23,14 +18,18 @@ export function createFixControls(app: JupyterFrontEnd): ControlsInTrace {
     const key = JSON.stringify([finding.id, fix.edits]);
     const [applier, verifier] = known.get(key) ?? [new FixApplier(app), new FixVerifier()];
     byTrace.set(trace, known.set(key, [applier, verifier]));
-    const data = () => trace.feed.trace.peek();
+    const id = () => trace.feed.trace.peek()?.id ?? '';
+    const subject = () => ({ panel: notebook(), trace: id(), finding, fix });
     return {
       applying: applier.status,
-      apply: () => void applier.apply(notebook(), tracedCell(data()), finding, fix),
+      apply: () => void applier.apply(subject()),
+      propose: () => void applier.propose(subject()),
       undo: () => applier.undo(),
+      rerunning: applier.rerunner.status,
+      run: (steps) => void applier.run(subject(), steps),
       verifying: verifier.status,
-      ask: () => verifier.ask(notebook(), data()?.id ?? '', finding, fix),
-      start: (timeout) => verifier.start(timeout),
+      ask: () => verifier.ask(notebook(), id(), finding, fix),
+      start: (timeout, skip) => verifier.start(timeout, skip),
       cancel: () => verifier.cancel(),
     };
   };

@@ -1,5 +1,5 @@
 import { layerNamedBy } from '../../model/layers';
-import { annotationsOf, type Annotation } from '../../model/places';
+import { annotationsOf, isMendedElsewhere, type Annotation } from '../../model/places';
 import type { View } from '../../model/selection';
 import type { Finding } from '../../model/trace';
 import { wasTraced } from '../../model/verdict';
@@ -43,7 +43,7 @@ function FindingBody({ finding }: { finding: Finding }) {
     <div class="gv-finding-body">
       <ol class="gv-excerpts" aria-label="Source">
         {byLine(annotationsOf(finding)).map((line) => (
-          <Excerpt line={line} />
+          <Excerpt line={line} tag={isMendedElsewhere(finding) ? 'starts here' : 'cause'} />
         ))}
       </ol>
       <EvidenceLinks finding={finding} />
@@ -70,14 +70,14 @@ function byLine(annotations: Annotation[]): Line[] {
   return [...lines.values()];
 }
 
-function Excerpt({ line }: { line: Line }) {
+function Excerpt({ line, tag }: { line: Line; tag: string }) {
   const [{ place, culprit }, ...others] = line;
   const inner = line.find((each) => each.place.inside);
   return (
     <li class={culprit ? 'gv-excerpt gv-culprit' : 'gv-excerpt'}>
       <div class="gv-excerpt-head">
         <PlaceLink place={place} />
-        {culprit && <span class="gv-tag gv-tag-culprit">cause</span>}
+        {culprit && <span class="gv-tag gv-tag-culprit">{tag}</span>}
       </div>
       <div>
         <SourceLine place={place} culprit={culprit} also={others.map((other) => other.place)} />

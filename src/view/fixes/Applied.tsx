@@ -1,77 +1,127 @@
-import type { Applying, Rerun } from '../../model/fixes';
+import { useState } from 'preact/hooks';
 import { holderName } from '../../model/edits';
-import type { Finding, Place } from '../../model/trace';
+import type { FixControls, Step } from '../../model/fixes';
 import { useHost } from '../host';
 import { Prose } from '../parts/Prose';
 import { Callout } from './Callout';
 
 const LIST = new Intl.ListFormat('en-GB');
 
-export function Applied({ status, finding }: { status: Applying; finding: Finding }) {
-  if (status.state === 'idle') return null;
-  if (status.state === 'refused') {
-    return (
-      <Callout icon="warning" label="Apply" title="Not applied">
-        <p>
-          <Prose text={status.reason} />
-        </p>
-        {status.rerun && <WhatToRun rerun={status.rerun} finding={finding} />}
-      </Callout>
-    );
+export function Applied({ controls }: { controls: FixControls }) {
+  const status = controls.applying.value;
+  switch (status.state) {
+    case 'idle':
+      return null;
+    case 'refused':
+      return (
+        <Callout icon="warning" label="Apply" title="Not applied">
+          <p>
+            <Prose text={status.reason} />
+          </p>
+          <WhatToRun controls={controls} />
+        </Callout>
+      );
+    case 'proposed':
+      return (
+        <Callout icon="note" label="Apply" title="Apply the fix, and run this again?">
+          <WhatToRun controls={controls} />
+        </Callout>
+      );
+    case 'applied': {
+      const title = `Applied to ${LIST.format(status.edited.map(holderName))}`;
+      return (
+        <Callout icon="ok" label="Apply" title={title}>
+          <WhatToRun controls={controls} />
+          {status.problem && (
+            <p class="gv-bad" role="alert">
+              {status.problem}
+            </p>
+          )}
+        </Callout>
+      );
+    }
   }
-  const { rerun, problem } = status;
-  return (
-    <Callout
-      icon="ok"
-      label="Apply"
-      title={`Applied to ${LIST.format(rerun.edited.map(holderName))}`}
-    >
-      <WhatToRun rerun={rerun} finding={finding} />
-      {problem && (
-        <p class="gv-bad" role="alert">
-          {problem}
-        </p>
-      )}
-    </Callout>
-  );
 }
 
-function WhatToRun({ rerun: { edited, runAgain }, finding }: { rerun: Rerun; finding: Finding }) {
-  const files = edited.filter(({ file }) => file !== null).map(holderName);
-  if (files.length > 0) {
-    return (
-      <p>
-        Save {LIST.format(files)}, then restart the kernel and run the cells again: Python keeps the
-        code that it has imported.
-      </p>
-    );
+function WhatToRun({ controls }: { controls: FixControls }) {
+  const status = controls.rerunning.value;
+  switch (status.state) {
+    case 'idle':
+      return null;
+    case 'asking':
+      return <p class="gv-muted">Asking the kernel what has to run again…</p>;
+    case 'unknown':
+      return <p>This kernel did not make the trace. Restart it, and run the cells from the top.</p>;
+    case 'planned':
+      return <Steps steps={status.steps} restart={status.restart} controls={controls} />;
+    case 'running':
+      return <p class="gv-muted">Running: {status.name}</p>;
+    case 'stopped':
+      return <p class="gv-bad">{status.name} failed, so nothing after it was run.</p>;
+    case 'done':
+      return <p>The kernel has the fix now.</p>;
   }
-  return (
-    <p>
-      Run <CellLinks cells={runAgain} /> again
-      {runAgain.length > 1
-        ? ', in that order: objects keep the code that they were made with.'
-        : '.'}
-      {finding.phase !== null &&
-        ' If bad values reached the weights, first run the cell that creates the model.'}
-    </p>
-  );
 }
 
-function CellLinks({ cells }: { cells: Place[] }) {
+interface Props {
+  steps: Step[];
+  restart: string | null;
+  controls: FixControls;
+}
+
+function Steps({ steps, restart, controls }: Props) {
   const { goTo } = useHost();
-  const parts = LIST.formatToParts(cells.map((_, index) => String(index)));
+  const [chosen, setChosen] = useState(steps.map(({ optional }) => !optional));
+  const isProposed = controls.applying.value.state === 'proposed';
+  const action = [isProposed && 'apply', restart !== null && 'restart', 'run'].filter(Boolean);
+  const label = LIST.format(action as string[]).replace(/^./, (first) => first.toUpperCase());
   return (
     <>
-      {parts.map(({ type, value }) => {
-        const cell = type === 'element' && cells[Number(value)];
-        if (!cell) return value;
-        return (
-          <button type="button" class="gv-link" onClick={() => goTo?.(cell)}>
-            {cell.cell === null ? `“${cell.source.slice(0, 24)}…”` : holderName(cell)}
+      {restart === null ? (
+        !isProposed && <p>For the kernel to have it, run this again:</p>
+      ) : (
+        <p>
+          <Prose text={restart} /> The kernel has to restart first, and will lose its variables.
+        </p>
+      )}
+      <ol class="gv-choices" aria-label="To run again">
+        {steps.map(({ name, why, place }, index) => (
+          <li>
+            <input
+              type="checkbox"
+              aria-label={name}
+              checked={chosen[index]}
+              onChange={() => setChosen(chosen.with(index, !chosen[index]))}
+            />
+            <span>
+              {place ? (
+                <button type="button" class="gv-link" onClick={() => goTo?.(place)}>
+                  {name}
+                </button>
+              ) : (
+                name
+              )}{' '}
+              <span class="gv-muted">
+                <Prose text={why} />
+              </span>
+            </span>
+          </li>
+        ))}
+      </ol>
+      <div class="gv-buttons">
+        <button
+          type="button"
+          class="gv-button gv-primary"
+          onClick={() => controls.run(steps.filter((_, index) => chosen[index]))}
+        >
+          {label}
+        </button>
+        {isProposed && (
+          <button type="button" class="gv-button" onClick={controls.undo}>
+            Cancel
           </button>
-        );
-      })}
+        )}
+      </div>
     </>
   );
 }

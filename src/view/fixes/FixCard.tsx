@@ -13,6 +13,8 @@ const SAFETY: Record<Fix['safety'], [string, string]> = {
   advice: ['advice', 'No edit can be made for you'],
 };
 
+const WAIT = 'Wait for the cell to end, or interrupt it';
+
 /** The best fix starts open. Apply is never in sight without its diff. */
 export function FixCard({ finding, fix }: { finding: Finding; fix: Fix }) {
   const { controlsFor } = useHost();
@@ -39,7 +41,7 @@ export function FixCard({ finding, fix }: { finding: Finding; fix: Fix }) {
         (opened || inUse ? (
           <>
             <Diff edits={fix.edits} />
-            {controls && <Controls controls={controls} finding={finding} />}
+            {controls && <Controls controls={controls} />}
           </>
         ) : (
           <button type="button" class="gv-link gv-fix-more" onClick={() => setOpened(true)}>
@@ -50,13 +52,14 @@ export function FixCard({ finding, fix }: { finding: Finding; fix: Fix }) {
   );
 }
 
-function Controls({ controls, finding }: { controls: FixControls; finding: Finding }) {
+function Controls({ controls }: { controls: FixControls }) {
   const { feed } = useHost();
   const applied = controls.applying.value.state === 'applied';
   const busy = ['asking', 'planned', 'running'].includes(controls.verifying.value.state);
+  const isListed = controls.rerunning.value.state !== 'idle';
   const running = feed.trace.value?.status === 'running' && !feed.stalled.value;
   const root = useRef<HTMLDivElement>(null);
-  const stage = `${controls.applying.value.state} ${controls.verifying.value.state}`;
+  const stage = `${controls.applying.value.state} ${controls.rerunning.value.state} ${controls.verifying.value.state}`;
   // Only where the user is working: the same fix may be on show in the notebook and the sidebar.
   useEffect(() => {
     if (root.current?.matches(':focus-within')) root.current.scrollIntoView({ block: 'nearest' });
@@ -69,24 +72,31 @@ function Controls({ controls, finding }: { controls: FixControls; finding: Findi
   return (
     <div ref={root} class="gv-fix-controls" tabIndex={-1} onClickCapture={keepFocus}>
       <div class="gv-buttons">
-        <button
-          type="button"
-          class={applied || busy ? 'gv-button' : 'gv-button gv-primary'}
-          onClick={applied ? controls.undo : controls.apply}
-        >
+        {!isListed && !applied && (
+          <button
+            type="button"
+            class={busy ? 'gv-button' : 'gv-button gv-primary'}
+            disabled={running}
+            title={running ? WAIT : 'Shows what will run first'}
+            onClick={controls.propose}
+          >
+            Apply and run…
+          </button>
+        )}
+        <button type="button" class="gv-button" onClick={applied ? controls.undo : controls.apply}>
           {applied ? 'Undo' : 'Apply'}
         </button>
         <button
           type="button"
           class="gv-button"
           disabled={busy || running}
-          title={running ? 'Wait for the cell to end, or interrupt it' : 'Try this fix on a copy'}
+          title={running ? WAIT : 'Try this fix on a copy'}
           onClick={controls.ask}
         >
           Verify…
         </button>
       </div>
-      <Applied status={controls.applying.value} finding={finding} />
+      <Applied controls={controls} />
       <Verification controls={controls} />
     </div>
   );

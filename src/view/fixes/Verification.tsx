@@ -13,6 +13,7 @@ const OUTCOMES: Record<Outcome, [string, IconName]> = {
   resolved: ['Resolved', 'ok'],
   'still there': ['Still there', 'error'],
   'another finding': ['Another finding', 'error'],
+  'trains worse': ['Trains worse', 'error'],
   'could not reproduce': ['Could not reproduce', 'warning'],
   'could not run': ['Could not run', 'warning'],
 };
@@ -63,10 +64,35 @@ function positionOf({ part, step }: Progress): string {
   return step ? `In ${part}, step ${step}` : `In ${part}`;
 }
 
+const firstLine = (text: string) => text.split('\n').find((line) => /^\s*[^\s%#]/.test(line));
+
 function Consent({ plan, controls }: { plan: Plan; controls: FixControls }) {
   const [timeout, setLimit] = useState(plan.timeout);
+  const [skip, setSkip] = useState<number[]>([]);
+  const toggle = (count: number) =>
+    setSkip(skip.includes(count) ? skip.filter((each) => each !== count) : [...skip, count]);
   return (
     <Callout icon="warning" label={LABEL} title="Run your code again?">
+      <p>These cells run in a scratch process, first without the fix and then with it.</p>
+      <ol class="gv-choices gv-planned" aria-label="Cells to run">
+        {plan.cells.map(({ count, text, required }) => (
+          <li>
+            <input
+              type="checkbox"
+              aria-label={`Cell ${count}`}
+              checked={count === null || !skip.includes(count)}
+              disabled={required || count === null}
+              onChange={() => count !== null && toggle(count)}
+            />
+            <details>
+              <summary>
+                Cell {count} <code class="gv-muted">{firstLine(text)}</code>
+              </summary>
+              <code class="gv-source">{text}</code>
+            </details>
+          </li>
+        ))}
+      </ol>
       <p>{plan.warning}</p>
       <p class="gv-muted">
         Your kernel and notebook stay as they are. Each run ends after {counted(plan.steps, 'step')}
@@ -81,19 +107,12 @@ function Consent({ plan, controls }: { plan: Plan; controls: FixControls }) {
           ))}
         </select>
       </p>
-      <details class="gv-more">
-        <summary>The code that will run</summary>
-        <div class="gv-planned" tabIndex={0}>
-          {plan.cells.map(({ count, text }) => (
-            <>
-              <span>Cell {count}</span>
-              <code class="gv-source">{text}</code>
-            </>
-          ))}
-        </div>
-      </details>
       <div class="gv-buttons">
-        <button type="button" class="gv-button gv-primary" onClick={() => controls.start(timeout)}>
+        <button
+          type="button"
+          class="gv-button gv-primary"
+          onClick={() => controls.start(timeout, skip)}
+        >
           Run and verify
         </button>
         <button type="button" class="gv-button" onClick={controls.cancel}>

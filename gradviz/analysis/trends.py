@@ -1,0 +1,55 @@
+"""Judges whether a loss falls, against its own noise."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from gradviz.model.health import Trend
+
+MIN_STEPS = 8
+MIN_FLAT_STEPS = 20
+SIGMAS = 3
+LEAST_CHANGE = 0.005
+"""A smaller share of the loss is no change, however little noise there is."""
+VISIBLE_CHANGE = 0.15
+"""A loss is flat only if its noise could not hide a change of this share."""
+_MEDIAN_ERROR = 1.25
+_NOISE_IN_BEND = 0.6745 * math.sqrt(6)
+
+
+class Course(NamedTuple):
+    """`error` is how far `first` or `last` could be off through noise."""
+
+    trend: Trend
+    first: float
+    last: float
+    error: float = 0.0
+
+
+def noise_of(losses: Sequence[float]) -> float:
+    """The standard deviation about a smooth curve, unmoved by a few spikes."""
+    bends = [abs(a - 2 * b + c) for a, b, c in zip(losses, losses[1:], losses[2:], strict=False)]
+    return median(bends) / _NOISE_IN_BEND if bends else 0.0
+
+
+def course_of(losses: Sequence[float]) -> Course:
+    """The losses must be finite, and at least one."""
+    count = len(losses)
+    if count < MIN_STEPS:
+        return Course("unknown", losses[0], losses[-1])
+    quarter, noise = count // 4, noise_of(losses)
+    last, end = median(losses[-quarter:]), median(losses[-max(count // 10, 1) :])
+
+    def error(steps: int) -> float:
+        return SIGMAS * _MEDIAN_ERROR * noise * math.sqrt(1 / steps + 1 / quarter)
+
+    # A loss can do all its falling, or blow up, in the first few steps.
+    for steps in (1, min(3, quarter), quarter):
+        first = median(losses[:steps])
+        if abs(last - first) > max(error(steps) * (2 if steps == 1 else 1), LEAST_CHANGE * abs(first)):
+            return Course("falling" if last < first else "rising", first, end, error(quarter))
+    if losses[0] > 0 and min(losses[-quarter:]) > 10 * losses[0]:  # its noise has grown with it
+        return Course("rising", losses[0], end, error(quarter))
+    is_flat = count >= MIN_FLAT_STEPS and error(quarter) <= VISIBLE_CHANGE * abs(last)
+    return Course("flat" if is_flat else "unknown", first, last, error(quarter))

@@ -1,0 +1,19 @@
+"""What a live variable holds. It keeps none of that alive."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Contents:
+    """It `is_data` if using it leaves it as it is, like a tensor or a loader and unlike a model.
+
+    `definitions` are the files and top-level names of its classes and functions. `parameters` are ids, as
+    are those `stepped` by its optimizers. `graphs` are the paths to its tensors that have one.
+    """
+
+    is_data: bool = False
+    definitions: set[tuple[str, str]] = field(default_factory=set)
+    parameters: set[int] = field(default_factory=set)
+    stepped: set[int] = field(default_factory=set)
+    graphs: list[str] = field(default_factory=list)
+    is_nonfinite: bool = False
