@@ -14,6 +14,7 @@ LEAST_CHANGE = 0.005
 """A smaller share of the loss is no change, however little noise there is."""
 VISIBLE_CHANGE = 0.15
 """A loss is flat only if its noise could not hide a change of this share."""
+GROWN = 3
 _MEDIAN_ERROR = 1.25
 _NOISE_IN_BEND = 0.6745 * math.sqrt(6)
 
@@ -44,12 +45,14 @@ def course_of(losses: Sequence[float]) -> Course:
     def error(steps: int) -> float:
         return SIGMAS * _MEDIAN_ERROR * noise * math.sqrt(1 / steps + 1 / quarter)
 
-    # A loss can do all its falling, or blow up, in the first few steps.
+    # A loss that has blown up has noise to match, and may well be falling from its peak.
+    is_grown = min(losses[-quarter:]) > losses[0] > 0 and last > GROWN * losses[0]
+    if is_grown:
+        return Course("rising", losses[0], end, error(quarter))
+    # It can do all its falling in the first few steps.
     for steps in (1, min(3, quarter), quarter):
         first = median(losses[:steps])
         if abs(last - first) > max(error(steps) * (2 if steps == 1 else 1), LEAST_CHANGE * abs(first)):
             return Course("falling" if last < first else "rising", first, end, error(quarter))
-    if losses[0] > 0 and min(losses[-quarter:]) > 10 * losses[0]:  # its noise has grown with it
-        return Course("rising", losses[0], end, error(quarter))
     is_flat = count >= MIN_FLAT_STEPS and error(quarter) <= VISIBLE_CHANGE * abs(last)
     return Course("flat" if is_flat else "unknown", first, last, error(quarter))

@@ -41,6 +41,7 @@ class GraphGrowth(Rule):
         super().__init__(report)
         self._last: dict[str, Holder] = {}
         self._awaiting: dict[str, Holder] = {}
+        self._collected: set[str] = set()
         self._bounded: set[str] = set()
         self._causes: dict[Site, str] = {}
         self._trained = False
@@ -55,9 +56,12 @@ class GraphGrowth(Rule):
                 self._trained = True
                 spent = set(lineage.walk(fact.roots if self._awaiting else (), lambda v: v.requires_grad))
                 unspent = [each for each in self._awaiting.values() if spent.isdisjoint(each.losses)]
+                self._collected.update(self._awaiting.keys() - {each.name for each in unspent})
                 self._settle(unspent, trained=True)
         elif isinstance(fact, End):
-            self._settle(list(self._awaiting.values()), self._trained)
+            # Losses that were being collected for the next backward are left over, and no leak.
+            left = [each for name, each in self._awaiting.items() if name not in self._collected]
+            self._settle(left, self._trained)
             for holder in self._last.values():
                 steps = holder.steps
                 if len(steps) >= GRAPHS_AT_END and steps[0] <= 1 and steps[-1] >= fact.steps - 2:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Final, NamedTuple, final
+from typing import Any, Final, NamedTuple, final
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -26,7 +26,8 @@ class Document:
     """A file or cell as it read when it ran. A line of `code` plus `line_offset` is a line of `text`.
 
     A file that a `%%writefile` cell made has that cell and its text. One that `is_outdated` has changed
-    since it was loaded, and has no text unless the old one is known.
+    since it was loaded, and has no text unless the old one is known. For code that has only `moved`, as under
+    `%autoreload`, it has each instruction's offset and its position in the text.
     """
 
     file: str | None
@@ -36,6 +37,7 @@ class Document:
     code: str
     line_offset: int = 0
     is_outdated: bool = False
+    moved: dict[int, tuple[CodeType, list[tuple[int, Any]]]] = field(default_factory=dict)
 
     @property
     def has_source(self) -> bool:

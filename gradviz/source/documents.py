@@ -58,13 +58,13 @@ def as_loaded(document: Document, code: CodeType, variables: Mapping[str, object
     # A text with no time of modification was handed to linecache by whoever compiled it.
     if document.file is None or linecache.cache.get(code.co_filename, (None,) * 2)[1:2] in ((), (None,)):
         return document
-    if not running.is_source_of(code, document.code):
+    if not running.is_source_of(code, document):
         earlier = _last_sound.get(document.file)
-        if earlier is not None and running.is_source_of(code, earlier.code):
+        if earlier is not None and running.is_source_of(code, earlier):
             return _outdated(earlier)
         return _outdated(document, has_text=False) if document.code else document
     others = running.functions_of(code.co_filename, variables or {})
-    if not all(running.is_source_of(c, document.code) for c in others if running.defines(document.code, c)):
+    if not all(running.is_source_of(c, document) for c in others if running.defines(document.code, c)):
         return _outdated(document)
     if document.file not in _last_sound and len(_last_sound) >= MAX_REMEMBERED:
         del _last_sound[next(iter(_last_sound))]

@@ -8,16 +8,28 @@ from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FunctionType
 
+from gradviz.model.records import Document
 from gradviz.source.syntax import parse
 
 _PLAIN = (str, bytes, int, float, type(None))
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst})
 
 
-def is_source_of(code: CodeType, text: str) -> bool:
-    """Import hooks add checks to code, as pytest does to asserts, so it may hold more than the text."""
-    candidates = _compiled(text).get(code.co_name, ())
-    return code in candidates or any(_is_instrumented(code, each, text) for each in candidates)
+def is_source_of(code: CodeType, document: Document) -> bool:
+    """If the same code stands elsewhere in the text, the document is told where.
+
+    Import hooks add checks to code, as pytest does to asserts, so it may also hold more than the text.
+    """
+    candidates = _compiled(document.code).get(code.co_name, ())
+    if code in candidates or any(_is_instrumented(code, each, document.code) for each in candidates):
+        return True
+    own = _instructions(code)
+    twins = [each for each in candidates if [*map(_meaning, _instructions(each))] == [*map(_meaning, own)]]
+    twins = [each for each in twins if each.co_qualname == code.co_qualname] or twins
+    if len(twins) == 1:
+        pairs = zip(own, _instructions(twins[0]), strict=True)
+        document.moved[id(code)] = code, [(ours.offset, theirs.positions) for ours, theirs in pairs]
+    return len(twins) == 1
 
 
 def functions_of(filename: str, variables: Mapping[str, object]) -> Iterator[CodeType]:
@@ -46,6 +58,22 @@ def _compiled(text: str) -> dict[str, list[CodeType]]:
         found.setdefault(code.co_name, []).append(code)
         pending += [each for each in code.co_consts if isinstance(each, CodeType)]
     return found
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """Without those that depend on the layout, or on which names the rest of the file imports."""
+    return [
+        each for each in dis.get_instructions(code) if each.opname not in ("NOP", "PUSH_NULL", "EXTENDED_ARG")
+    ]
+
+
+def _meaning(instruction: dis.Instruction) -> tuple[str, str]:
+    value = instruction.argval
+    if isinstance(value, CodeType):
+        value = [*map(_meaning, _instructions(value))]
+    return instruction.opname.replace("METHOD", "ATTR"), "" if instruction.opcode in dis.hasjrel else repr(
+        value
+    )
 
 
 def _is_instrumented(running: CodeType, written: CodeType, text: str) -> bool:

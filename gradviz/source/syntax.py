@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import warnings
+from bisect import bisect
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, islice, takewhile
+from operator import itemgetter
 from types import CodeType
 from typing import final
 
@@ -158,6 +160,9 @@ class Span:
 def position(frame: Frame) -> Position:
     """Python finds a position only by decoding all before it, so long code gets a table."""
     code, index = frame.code, max(frame.offset, 0) // 2
+    if frame.document and (moved := frame.document.moved.get(id(code))):
+        found: Position = moved[1][bisect(moved[1], 2 * index, key=itemgetter(0)) - 1][1]
+        return found
     if index < _NEAR:
         return next(islice(code.co_positions(), index, None), (None,) * 4)
     if (known := _tables.get(id(code))) is None:  # by id, since hashing code reads all of it

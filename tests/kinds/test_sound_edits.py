@@ -55,6 +55,9 @@ CURED = {
     "a state with a counter": training(
         "state = [(net(x) + state[0]).tanh(), state[1] + 1]; loss = state[0].sum()", "state = [0, 0]"
     ),
+    "a state under a loss of many terms": training(
+        "state = (net(x) + state).tanh(); loss = sum(F.mse_loss(state, x * k) for k in range(8))", "state = 0"
+    ),
     "an update by hand from autograd.grad": source(
         "w = torch.ones(3, requires_grad=True)\nfor _ in range(4):\n"
         "    (slope,) = torch.autograd.grad(w.square().sum(), w)\n    w -= 0.1 * slope"
@@ -236,6 +239,12 @@ def test_the_old_text_is_shown_if_an_earlier_trace_read_it_and_a_reload_ends_tha
     assert (finding.culprit.source, finding.culprit.is_outdated, finding.fixes) == ("    h += 1", True, ())
     importlib.reload(module("\n" + FORWARD))
     assert failing(net).fixes[0].edits[0].start == 4
+
+
+def test_code_that_has_only_moved_is_found_where_it_is_now(module):
+    module(FORWARD)
+    finding = failing(module("# one\n# two\n" + FORWARD.replace("h += 1", "h+=1")))
+    assert (finding.culprit.line, finding.fixes[0].edits[0].original) == (5, "    h+=1\n")
 
 
 def test_a_comment_is_no_change_and_nor_is_a_rewritten_assert(module):

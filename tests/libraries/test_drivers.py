@@ -11,6 +11,8 @@ import torch
 import transformers.modeling_utils  # noqa: F401  It is slow, so it is imported once, before forking.
 
 import gradviz
+from gradviz.model.places import Edit
+from gradviz.verify.edits import apply_edits
 
 DRIVERS = Path(__file__).with_name("drivers")
 SECONDS = 120
@@ -38,11 +40,15 @@ def traced(driver, folder):
     return trace.to_dict()
 
 
+def traced_apart(driver, folder):
+    """A process for each, since libraries keep global state."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply_async(traced, (driver, folder)).get(SECONDS)
+
+
 @pytest.mark.parametrize("driver", sorted(DRIVERS.glob("*.py")), ids=lambda path: path.stem)
 def test_driver(driver, tmp_path):
-    # A process for each, since libraries keep global state.
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        data = pool.apply_async(traced, (driver, tmp_path)).get(SECONDS)
+    data = traced_apart(driver, tmp_path)
     assert (data["fault"], data["failed_rules"]) == (None, [])
     alarms = [finding for finding in data["findings"] if finding["severity"] != "note"]
     if not driver.stem.startswith("bug_"):
@@ -53,3 +59,11 @@ def test_driver(driver, tmp_path):
     lines = [place["inside"] for place in (finding["culprit"], *finding["related"]) if "inside" in place]
     assert [line["file"].split("/")[0] for line in lines[:1]] == [package] * bool(package)
     assert all(line["version"] and line["source"] for line in lines)
+    for fix in (each for each in finding["fixes"] if each["edits"]):
+        fixed = tmp_path / "fixed.py"
+        fixed.write_text(apply_edits(driver.read_text(), [Edit(**edit) for edit in fix["edits"]]))
+        after = traced_apart(fixed, tmp_path)
+        assert (after["error"], [each for each in after["findings"] if each["severity"] != "note"]) == (
+            None,
+            [],
+        )

@@ -78,6 +78,17 @@ def test_training_must_be_no_worse(without, with_it, outcome):
     assert judge.compare(found, fix_of(BROKEN, DETACH), before, after).outcome == outcome
 
 
+def test_units_that_are_revived_while_the_loss_explodes_are_no_cure(tried):
+    code = (
+        "import torch\nfrom torch import nn\ntorch.manual_seed(0)\nx = torch.randn(256, 20)\n"
+        "net = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 9))\n"
+        "optimizer = torch.optim.Adam(net.parameters(), lr=30.0)\nfor step in range(120):\n"
+        "    rows = x[torch.randint(256, (32,))]\n    optimizer.zero_grad()\n"
+        "    nn.functional.cross_entropy(net(rows), rows[:, :9].argmax(1)).backward()\n    optimizer.step()\n"
+    )
+    assert tried(code, ("ReLU", "LeakyReLU")).outcome in ("trains worse", "still there")
+
+
 def test_a_fix_that_leaves_one_of_two_broadcasts_is_not_resolved(tried):
     code = MODEL + (
         "for step in range(12):\n    value, gain = head(rnn(x)), x[:, 0]\n"
