@@ -20,6 +20,7 @@ from gradviz.source.syntax import Span
 
 GRAPHS_WHILE_RUNNING = 5
 GRAPHS_AT_END = 4
+MAX_SITES = 4096
 
 
 class GraphGrowth(Rule):
@@ -41,7 +42,7 @@ class GraphGrowth(Rule):
         super().__init__(report)
         self._last: dict[str, Holder] = {}
         self._awaiting: dict[str, Holder] = {}
-        self._collected: set[str] = set()
+        self._trained_on: set[Site] = set()
         self._bounded: set[str] = set()
         self._causes: dict[Site, str] = {}
         self._trained = False
@@ -52,15 +53,16 @@ class GraphGrowth(Rule):
                 self._count(holder)
             self._last = {holder.name: holder for holder in fact.holders}
         elif isinstance(fact, BackwardPass):
+            if fact.accumulates and fact.nodes and len(self._trained_on) < MAX_SITES:
+                self._trained_on.update(n.value.site for n in fact.nodes if n.value and n.value.op.is_loss)
             if fact.accumulates and not fact.nested and (self._awaiting or not self._trained):
                 self._trained = True
                 spent = set(lineage.walk(fact.roots if self._awaiting else (), lambda v: v.requires_grad))
                 unspent = [each for each in self._awaiting.values() if spent.isdisjoint(each.losses)]
-                self._collected.update(self._awaiting.keys() - {each.name for each in unspent})
                 self._settle(unspent, trained=True)
         elif isinstance(fact, End):
             # Losses that were being collected for the next backward are left over, and no leak.
-            left = [each for name, each in self._awaiting.items() if name not in self._collected]
+            left = [each for each in self._awaiting.values() if each.losses[0].site not in self._trained_on]
             self._settle(left, self._trained)
             for holder in self._last.values():
                 steps = holder.steps

@@ -12,7 +12,11 @@ from gradviz.notebook.rerun.shown import Shown
 from gradviz.source import cells as registered
 from gradviz.verify.edits import apply_edits
 
-DATA = "import copy, torch\nfrom torch import nn\ntorch.manual_seed(0)\nx = torch.randn(16, 4)\ny = x[:, :1].tanh()"
+DATA = """import copy, torch
+from torch import nn
+torch.manual_seed(0)
+x = torch.randn(16, 4)
+y = x[:, :1].tanh()"""
 NET = """class Net(nn.Module):
     def __init__(self):
         super().__init__()
