@@ -14,6 +14,8 @@ from torch.optim import optimizer as optimizer_module
 import gradviz
 from gradviz.capture import schedule
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="this torch has no CUDA device")
+
 
 def small_model():
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3))

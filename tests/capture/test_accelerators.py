@@ -13,10 +13,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import gradviz
 from gradviz.capture.measure import numbers
-from tests.capture.programs import blamed, healthy, state_of
+from tests.capture.programs import blamed, healthy, needs_cuda, state_of
 from tests.stacks.harness import Trap, check
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="this torch has no CUDA device")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from gradviz.capture.measure.layout import INEXACT, dense, dtype_name, shape_of
+from gradviz.capture.measure.numbers import if_readable
 from gradviz.model.records import BadElements, Sample, Value
 
 MAX_ROWS = 32
 
 
+@if_readable
 def bad_elements(tensor: Tensor) -> BadElements | None:
-    """Where a tensor is not finite, or None if it is finite throughout."""
+    """Where a tensor is not finite, or None if it is finite throughout or cannot be read."""
     plain = dense(tensor) if tensor.dtype in INEXACT else None
     if plain is None:
         return None
@@ -36,9 +38,15 @@ def bad_elements(tensor: Tensor) -> BadElements | None:
 
 def sample(label: str, source: Value | None, tensor: Tensor, index: tuple[int, ...] | None) -> Sample:
     """An operand's range and, if it broadcasts to the result, its element behind `index`."""
-    plain, shape = dense(tensor), shape_of(tensor)
+    at, low, high = _figures(tensor, index) or (None, None, None)
+    return Sample(label, source, at, low, high, shape_of(tensor))
+
+
+@if_readable
+def _figures(tensor: Tensor, index: tuple[int, ...] | None) -> tuple[float | None, ...] | None:
+    plain = dense(tensor)
     if plain is None or plain.numel() == 0:
-        return Sample(label, source, None, None, None, shape)
+        return None
     at = None
     if index is not None and plain.dim() <= len(index):
         own = [
@@ -49,4 +57,4 @@ def sample(label: str, source: Value | None, tensor: Tensor, index: tuple[int, .
             at = float(plain[tuple(own)])
     finite = plain[plain.isfinite()] if plain.is_floating_point() else plain
     low, high = (float(finite.min()), float(finite.max())) if finite.numel() else (None, None)
-    return Sample(label, source, at, low, high, shape)
+    return at, low, high

@@ -54,6 +54,7 @@ def note(
             use.precision = Precision(layout.dtype_name(tensor.dtype), typical, gap)
 
 
+@numbers.if_readable
 def _sample(tensor: Tensor) -> Tensor | None:
     plain = tensor.detach() if layout.is_simple(tensor) else layout.dense(tensor)
     if plain is None or not plain.is_floating_point():

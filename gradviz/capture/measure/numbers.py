@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import wraps
 from operator import attrgetter
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +18,24 @@ PART_SIZE = 2**20
 UNREADABLE = (RuntimeError, TypeError, NotImplementedError, ValueError, IndexError)
 
 Numbers = list[float | None]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 reads_at_once: Callable[[Tensor], bool] = attrgetter("is_cpu")
 """Reading a number from an accelerator waits for all its work, so those are read in batches."""
+
+
+def if_readable(look: Callable[P, T]) -> Callable[P, T | None]:
+    """Makes a look give None when it fails, as any can on a device that is full or has hit an assert."""
+
+    @wraps(look)
+    def attempt(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return look(*args, **kwargs)
+        except UNREADABLE:
+            return None
+
+    return attempt
 
 
 def lazy_total(tensor: Tensor) -> Tensor | None:
@@ -30,11 +48,9 @@ def lazy_total(tensor: Tensor) -> Tensor | None:
         return None
 
 
+@if_readable
 def lazy_norm(tensor: Tensor) -> Tensor | None:
-    try:
-        return _reduced(tensor, torch.linalg.vector_norm)
-    except UNREADABLE:
-        return None
+    return _reduced(tensor, torch.linalg.vector_norm)
 
 
 def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
@@ -125,7 +141,8 @@ def norms(tensors: Sequence[Tensor]) -> Numbers:
 
 def lazy_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     if tensors and all(map(is_simple, tensors)):
-        return api.norms([each.detach() if each.requires_grad else each for each in tensors])
+        with suppress(*UNREADABLE):
+            return api.norms([each.detach() if each.requires_grad else each for each in tensors])
     return [lazy_norm(tensor) for tensor in tensors]
 
 
@@ -134,10 +151,11 @@ def confirmed_norms(found: Numbers, tensors: Sequence[Tensor]) -> Numbers:
     if 0 in found or math.inf in found:
         doubtful = [index for index, norm in enumerate(found) if norm in (0, math.inf)]
         for index, largest in zip(doubtful, read_all([_largest(tensors[i]) for i in doubtful]), strict=True):
-            found[index] = largest or 0.0
+            found[index] = found[index] if largest is None else largest
     return found
 
 
+@if_readable
 def _largest(tensor: Tensor) -> Tensor | None:
     plain = dense(tensor)
     return torch.stack(plain.aminmax()).abs().max() if plain is not None and plain.numel() else None
@@ -147,6 +165,7 @@ def is_bad(number: float | None) -> bool:
     return number is not None and not math.isfinite(number)
 
 
+@if_readable
 def checksum(tensor: Tensor) -> tuple[float, ...] | None:
     """Changes when the elements do, also when they only swap places."""
     plain = dense(tensor)

@@ -108,10 +108,12 @@ class ForwardCheck:
         masking = value.total == -math.inf and (spelled or (parent is not None and is_mask(parent)))
         bad = None
         if self._schedule.is_close or not masking:
-            if (bad := elements.bad_elements(tensor)) is None:
+            bad = elements.bad_elements(tensor)
+            # There may be no memory to find the elements, but a norm needs none.
+            if bad is None and not numbers.is_bad(numbers.norms([tensor])[0]):
                 value.total = None  # only the sum overflowed
                 return
-            has_nan = bad.nan > 0
+            has_nan = has_nan if bad is None else bad.nan > 0
             # Running statistics have just been updated from the input, so they prove nothing.
             has_statistics = value.op.has(Trait.KEEPS_STATISTICS)
             sources = [s for i, s in enumerate(value.inputs) if not (i and has_statistics) or s.requires_grad]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradviz.capture.measure import layout
+from gradviz.capture.measure import layout, numbers, ranges
 from gradviz.capture.probes.retained_graphs import GraphCount
 from gradviz.capture.record import Call, Values
 from gradviz.capture.schedule import Schedule
@@ -44,6 +44,7 @@ class LossWatch:
             if self._schedule.counts_graphs_at_loss(self._unspent, value):
                 self._graphs.take()
 
+    @numbers.if_readable
     def _measure(self, value: Value, call: Call) -> None:
         if self._measured[value.site] >= CALLS_PER_ROUND or not inspect.isfunction(call.func):
             return
@@ -75,23 +76,15 @@ class LossWatch:
         plain = layout.dense(tensor) if isinstance(tensor, Tensor) else None
         if plain is None or not isinstance(tensor, Tensor) or plain.numel() == 0:
             return None
-        plain = plain if plain.dtype in layout.WIDE else plain.float()
-        low, high = plain.aminmax()
-        found = Distribution(self._values.value_of(tensor, loss.site), float(low), float(high))
+        found = Distribution(self._values.value_of(tensor, loss.site), *ranges.of_elements(plain))
         if with_axes and tensor.is_floating_point() and 0 < plain.dim() <= MAX_AXES:
             axes = range(plain.dim())
             # Logits span both signs, which rules out either normalisation without a pass per axis.
             if found.low >= 0:
-                found.sums = tuple(_range(plain.sum(axis)) for axis in axes)
+                found.sums = tuple(ranges.of_sums(plain, axis) for axis in axes)
             if found.high <= 1e-2 or loss.op.has(Trait.TAKES_LOG_PROBABILITIES):
-                exponentials = plain.exp()
-                found.exp_sums = tuple(_range(exponentials.sum(axis)) for axis in axes)
+                found.exp_sums = tuple(ranges.of_sums(plain, axis, exponentiate=True) for axis in axes)
         return found
-
-
-def _range(tensor: Tensor) -> tuple[float, float]:
-    low, high = tensor.aminmax()
-    return float(low), float(high)
 
 
 @cache
