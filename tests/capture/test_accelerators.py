@@ -237,3 +237,27 @@ def test_a_custom_backward_is_seen_on_the_devices_thread(device):
         torch.optim.SGD([weight], lr=0.1).step()
 
     assert blamed(program, "nonfinite")["phase"] == "backward"
+
+
+@pytest.mark.parametrize("step", [0, 12])
+@pytest.mark.parametrize(
+    ("spoil", "made"),
+    [
+        (lambda signs, gap: signs / gap, "made Inf"),
+        (lambda signs, gap: (signs + 2 * gap).log(), "made NaN"),
+        (lambda signs, gap: signs * gap.sqrt(), "made Inf"),
+        (lambda signs, gap: (signs + 1) * gap.sqrt(), "made NaN"),
+    ],
+    ids=["both infinities", "log", "infinite slope", "zero times that slope"],
+)
+def test_the_headline_tells_nan_from_inf(device, spoil, made, step):
+    signs = torch.tensor([1.0, -1.0], device=device)
+    weight = torch.ones(2, device=device, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.01)
+    with gradviz.trace() as trace:
+        for each in range(step + 1):
+            optimizer.zero_grad()
+            spoil(signs, weight - weight.detach() + float(each < step)).sum().backward()
+            optimizer.step()
+    (finding,) = trace.findings
+    assert made in finding.title

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from operator import attrgetter
 from typing import ParamSpec, TypeVar
 
@@ -16,6 +16,8 @@ from gradviz.capture.measure.layout import WIDE, dense, is_simple
 LARGE = 1e6
 PART_SIZE = 2**20
 UNREADABLE = (RuntimeError, TypeError, NotImplementedError, ValueError, IndexError)
+
+_peak = partial(torch.linalg.vector_norm, ord=math.inf)
 
 Numbers = list[float | None]
 P = ParamSpec("P")
@@ -51,6 +53,12 @@ def lazy_total(tensor: Tensor) -> Tensor | None:
 @if_readable
 def lazy_norm(tensor: Tensor) -> Tensor | None:
     return _reduced(tensor, torch.linalg.vector_norm)
+
+
+@if_readable
+def lazy_peak(tensor: Tensor) -> Tensor | None:
+    """The greatest magnitude. Unlike a sum it cannot overflow, and is NaN only if an element is."""
+    return _reduced(tensor, _peak) if tensor.numel() else lazy_total(tensor)
 
 
 def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
@@ -150,15 +158,13 @@ def confirmed_norms(found: Numbers, tensors: Sequence[Tensor]) -> Numbers:
     """Squares underflow and overflow long before the elements do, so take the largest instead."""
     if 0 in found or math.inf in found:
         doubtful = [index for index, norm in enumerate(found) if norm in (0, math.inf)]
-        for index, largest in zip(doubtful, read_all([_largest(tensors[i]) for i in doubtful]), strict=True):
+        for index, largest in zip(doubtful, read_all([lazy_peak(tensors[i]) for i in doubtful]), strict=True):
             found[index] = found[index] if largest is None else largest
     return found
 
 
-@if_readable
-def _largest(tensor: Tensor) -> Tensor | None:
-    plain = dense(tensor)
-    return torch.stack(plain.aminmax()).abs().max() if plain is not None and plain.numel() else None
+def has_nan(found: Numbers) -> bool:
+    return any(number != number for number in found)
 
 
 def is_bad(number: float | None) -> bool:

@@ -30,7 +30,7 @@ from gradviz.capture.record import Call, Values, Walk, tensor_of
 from gradviz.capture.schedule import Schedule
 from gradviz.model.findings import Phase
 from gradviz.model.operators import Trait
-from gradviz.model.records import NO_NODE, BadElements, Sample, Site, Taint, Value
+from gradviz.model.records import FINITE, NO_NODE, BadElements, Sample, Site, Taint, Value
 
 
 @dataclass(eq=False)
@@ -74,7 +74,9 @@ class ForwardCheck:
 
     def _check_later(self, value: Value, tensor: Tensor, call: Call) -> None:
         link = partial(self._link, value, call.spells_nonfinite(), self._phase(value))
-        self._readings.ask([numbers.lazy_total(tensor)], link)
+        is_single = tensor.numel() == 1
+        total = numbers.lazy_total(tensor) if is_single or self._schedule.is_close else None
+        self._readings.ask([total, None if is_single else numbers.lazy_peak(tensor)], link)
 
     def _check_part(self, value: Value, tensor: Tensor, call: Call) -> None:
         """Reads what was written into a large table, and the table only if that is not finite."""
@@ -169,8 +171,8 @@ class ForwardCheck:
         return None
 
     def _link(self, value: Value, spelled: bool, phase: Phase, read: Numbers) -> None:
-        """Links up what a sum shows that was left on a device."""
-        value.total = total = read[0]
+        """Links up what a sum and a peak show that were left on a device."""
+        value.total = total = _total_from(*read)
         taints, parent = self._taints, worst(map(inherited_taint, value.inputs))
         if numbers.is_bad(total):
             if parent is not None and (parent.reported or parent.depth >= MAX_TRAIL):
@@ -190,6 +192,15 @@ class ForwardCheck:
         if value.requires_grad:
             return "forward"
         return "backward" if self._clock.backward_depth else "update" if self._clock.updating else "forward"
+
+
+def _total_from(total: float | None, peak: float | None) -> float | None:
+    """The peak has the last word, since a sum can overflow, and turns Inf of both signs into NaN."""
+    if peak is None:
+        return total
+    if numbers.is_bad(peak):
+        return peak
+    return FINITE if total is None or numbers.is_bad(total) else total
 
 
 def _new_taint(value: Value, parent: Taint | None, has_nan: bool, spelled: bool, phase: Phase) -> Taint:

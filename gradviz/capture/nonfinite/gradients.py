@@ -89,11 +89,10 @@ class GradientWatch:
         row = self.sent[node] = [_tiny_norm(each) if self._may_peek else None for each in sent]
         for position, gradient in enumerate(sent):
             if gradient is not None and row[position] is None:
-                scalar = numbers.lazy_norm(gradient) if self._with_norms else numbers.lazy_total(gradient)
-                if (
-                    not numbers.reads_at_once(gradient)
-                    and type(node).__name__ not in self._taints.suspects.open
-                ):
+                is_at_once = numbers.reads_at_once(gradient)
+                check = numbers.lazy_total if is_at_once else numbers.lazy_peak
+                scalar = numbers.lazy_norm(gradient) if self._with_norms else check(gradient)
+                if not is_at_once and type(node).__name__ not in self._taints.suspects.open:
                     self._readings.ask([scalar], partial(_fill_in, row, position))
                     if (known := self._values.known(gradient)) is not None:
                         self._computed.setdefault(node, []).append(known)
@@ -181,7 +180,8 @@ class GradientWatch:
                 self._taints.suspects.add(type(node).__name__)
         if parent is not None and (parent.reported or parent.depth >= MAX_TRAIL or parent.value is value):
             return parent
-        taint = Taint(value, "backward", self._step, parent, node=type(node).__name__, has_nan=True)
+        taint = Taint(value, "backward", self._step, parent, node=type(node).__name__)
+        taint.has_nan = node not in self.sent or numbers.has_nan(self.sent[node])
         if evidence is not None:
             taint.bad, taint.samples, taint.has_nan = evidence.bad, evidence.samples, evidence.bad.nan > 0
             taint.exact = parent is not None or not evidence.arrived_bad

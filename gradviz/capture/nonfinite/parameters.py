@@ -129,7 +129,10 @@ class ParameterCheck:
         if bad:
             known = next((taint for _, taint in bad if taint), None)
             taint = known or Taint(
-                self._values.describe_step(bad[0][0], site, step), "update", step, has_nan=True
+                self._values.describe_step(bad[0][0], site, step),
+                "update",
+                step,
+                has_nan=numbers.has_nan(norms),
             )
             for value, _ in bad:
                 self._taints.mark(value, taint)
