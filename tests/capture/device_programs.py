@@ -1,16 +1,20 @@
-"""Prints the findings of programs on the simulated device: each one's kind, and whether it is the culprit."""
+"""Prints the findings of programs on the given device: each one's kind, and whether it is the culprit."""
 
 import json
 import os
+import sys
 from contextlib import suppress
 from itertools import product
 
-import simdevice  # noqa: F401
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradviz
+
+DEVICE = sys.argv[1]
+if DEVICE == "sim":
+    import simdevice  # noqa: F401
 
 
 def slope_of(output, inputs):
@@ -60,25 +64,42 @@ def nan_in_penalty(model, inputs, _):
     return slope.square().sum(1).sqrt().mean()  # culprit
 
 
+def nan_before_an_assert(model, inputs, _):
+    logs = inputs.log()  # culprit
+    chances = model(logs).sigmoid()
+    return nn.functional.binary_cross_entropy(chances, torch.ones_like(chances))
+
+
+def steps_in_backward(model, inputs, optimizer):
+    def update(_):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with model[0].weight.register_post_accumulate_grad_hook(update):
+        model(inputs).square().mean().backward()
+
+
 def findings(objective, earlier_nodes):
     torch.manual_seed(0)
     for _ in range(earlier_nodes):
         torch.ones(1, requires_grad=True).neg()
-    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to("sim")
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters())
     with suppress(RuntimeError), gradviz.trace() as trace:
         for _ in range(12):
             optimizer.zero_grad()
-            objective(model, torch.randn(12, 4).to("sim").requires_grad_(), optimizer).backward()
-            optimizer.step()
+            loss = objective(model, torch.randn(12, 4).to(DEVICE).requires_grad_(), optimizer)
+            if loss is not None:
+                loss.backward()
+                optimizer.step()
     data = trace.to_dict()
     assert data["fault"] is None
     assert data["steps"] == 12 or trace.findings, data["error"]
     return [(each.kind, each.culprit.source.endswith("# culprit")) for each in trace.findings]
 
 
-HEALTHY = [gradient_penalty, second_derivative, inner_loop, reentrant]
-FAULTY = [step_before_penalty, data_write_before_penalty, nan_in_penalty]
+HEALTHY = [gradient_penalty, second_derivative, inner_loop, reentrant, steps_in_backward]
+FAULTY = [step_before_penalty, data_write_before_penalty, nan_in_penalty, nan_before_an_assert]
 
 torch.optim.SGD([torch.ones(1)])  # its lazy imports are paid for once, before the forks
 for objective, earlier_nodes in product(HEALTHY + FAULTY, (0, 500)):

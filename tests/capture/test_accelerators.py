@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import gradviz
@@ -261,3 +262,20 @@ def test_the_headline_tells_nan_from_inf(device, spoil, made, step):
             optimizer.step()
     (finding,) = trace.findings
     assert made in finding.title
+
+
+@pytest.mark.parametrize(
+    "asserting", [lambda p: F.binary_cross_entropy(p, torch.ones_like(p)), lambda p: p.multinomial(1)]
+)
+@pytest.mark.parametrize("source", ["forward", "input"])
+def test_a_nan_is_read_before_a_kernel_asserts_on_it(asserting, source, monkeypatch):
+    """A real assert would end this process's use of CUDA, so that is in `device_programs.py`."""
+    monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
+    data = torch.tensor([1.0, math.nan if source == "input" else -1.0])
+    with pytest.raises(RuntimeError), gradviz.trace() as trace:
+        chances = (data if source == "input" else data.log()).sigmoid()
+        try:
+            asserting(chances)
+        finally:
+            monkeypatch.setattr(numbers, "read_all", lambda scalars: [None] * len(scalars))
+    assert [(each.kind, each.phase) for each in trace.findings] == [("nonfinite", source)]

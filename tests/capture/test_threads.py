@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils import backend_registration
 from torch.utils.checkpoint import checkpoint
 
-from tests.capture.programs import healthy, run_both
+from tests.capture.programs import healthy, needs_cuda, run_both
 
 ROOT = Path(__file__).parents[2]
 SIMDEVICE = ROOT / "tests" / "simdevice"
@@ -71,27 +71,36 @@ def test_a_backward_out_of_sight_is_counted(program, seen, unseen):
     assert (data["backward_calls"], data["unseen_backward_calls"]) == (seen, unseen)
 
 
-@pytest.fixture(scope="module")
-def on_the_device(tmp_path_factory):
-    """The findings of each program in `device_programs.py`, with backward on the device's own thread."""
+def build_simulated_device(folder):
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("the simulated device needs Linux and g++")
     if not hasattr(backend_registration, "_DummyBackendModule"):
         pytest.skip("the simulated device needs a newer torch")
-    folder, library = tmp_path_factory.mktemp("simdevice"), Path(torch.__file__).parent
+    library = Path(torch.__file__).parent
     shutil.copy(SIMDEVICE / "simdevice.py", folder)
     compiler = ["g++", "-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-I{library}/include"]
     linked = [f"-L{library}/lib", "-lc10", "-ltorch_cpu", "-o", folder / "libsim.so"]
     subprocess.run([*compiler, SIMDEVICE / "sim.cpp", *linked], check=True)
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
-    command = [sys.executable, Path(__file__).with_name("device_programs.py")]
+
+
+@pytest.fixture(scope="module", params=["sim", pytest.param("cuda", marks=needs_cuda)])
+def on_the_device(request, tmp_path_factory):
+    """The findings of each program in `device_programs.py`, with backward on the device's own thread."""
+    folder = tmp_path_factory.mktemp("simdevice")
+    if request.param == "sim":
+        build_simulated_device(folder)
+    paths = [str(folder), str(ROOT), os.environ.get("PYTHONPATH")]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    command = [sys.executable, Path(__file__).with_name("device_programs.py"), request.param]
     done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr
     return dict(map(json.loads, done.stdout.splitlines()))
 
 
 @pytest.mark.parametrize("earlier_nodes", [0, 500])
-@pytest.mark.parametrize("name", ["gradient_penalty", "second_derivative", "inner_loop", "reentrant"])
+@pytest.mark.parametrize(
+    "name", ["gradient_penalty", "second_derivative", "inner_loop", "reentrant", "steps_in_backward"]
+)
 def test_healthy_on_a_device(name, earlier_nodes, on_the_device):
     assert on_the_device[f"{name} after {earlier_nodes}"] == []
 
@@ -103,6 +112,7 @@ def test_healthy_on_a_device(name, earlier_nodes, on_the_device):
         ("step_before_penalty", "inplace-modified"),
         ("data_write_before_penalty", "silent-mutation"),
         ("nan_in_penalty", "nonfinite"),
+        ("nan_before_an_assert", "nonfinite"),
     ],
 )
 def test_faults_on_a_device(name, kind, earlier_nodes, on_the_device):

@@ -130,6 +130,7 @@ class Closing:
             loss.used_by = fact
             self._outlet.report(loss)
         self._damage.after_backward(fact, losses or self._losses.waiting, spoiled)
+        self._damage.blame_assert(error, fact.site)
         if error is not None and arriving and "nan" in str(error):  # anomaly mode
             self._damage.failed(
                 error, fact.site, running.flow.spoiled_root or next(reversed(arriving.values()))

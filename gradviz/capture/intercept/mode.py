@@ -26,7 +26,7 @@ Handler = Callable[[Operator, Call], Any]
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _ROUTES = routes.known
-_READ_GRADIENT = Route.READ_GRADIENT
+_READ_GRADIENT, _ASSERTING = Route.READ_GRADIENT, Route.ASSERTING
 
 
 @dataclass(eq=False)
@@ -64,6 +64,9 @@ class Mode(OwnMode):
                 return func(*args, **kwargs)
             if in_functorch():
                 return self._transformed(op, Call(func, args, kwargs))
+        if route is _ASSERTING:
+            guard.run(self._calls.before_assert, op, Call(func, args, kwargs))
+            route = None
         if route is not None or (kwargs and asks_to_write(op, kwargs)):
             return self._handlers[route or Route.WRITE](op, Call(func, args, kwargs))
         began = clock.now()

@@ -129,7 +129,7 @@ class StepHooks:
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not is_dynamo_compiling():
             self._end(sys._getframe(1), optimizer)
-            if self._stand_ins and self._frame is None and self._clock.is_home:
+            if self._stand_ins and self._frame is None and self._is_traced_thread():
                 self._restore_hooks()
 
     def _end(self, frame: FrameType, optimizer: Optimizer) -> None:
@@ -189,12 +189,16 @@ class StepHooks:
         self._paused_at = None
 
     def _is_watching(self) -> bool:
-        if self._guard.is_active and not self._clock.is_home:
+        if self._guard.is_active and not self._is_traced_thread():
             self._outlet.cannot_see(
                 "An optimizer stepped on another thread; only the tracing thread is seen."
             )
             return False
         return self._guard.is_active
+
+    def _is_traced_thread(self) -> bool:
+        """A device's backward thread counts while it runs the user's hook for the traced one."""
+        return self._clock.is_home or (self._clock.backward_depth > 0 and self._mode.position() is not None)
 
 
 def _is_called_from(frame: FrameType, caller: int) -> bool:

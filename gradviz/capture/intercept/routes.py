@@ -10,6 +10,7 @@ from gradviz.model.operators import Operator, Trait
 from gradviz.operators import operator
 
 MAX_ROUTES = 10_000
+_ASSERTING = ("binary_cross_entropy", "multinomial")
 
 
 class Route(IntEnum):
@@ -22,6 +23,8 @@ class Route(IntEnum):
     ASSIGN = auto()
     """It sets `.data` or `.requires_grad`."""
     REGISTER_HOOK = auto()
+    ASSERTING = auto()
+    """An ordinary call, except that its kernel asserts on NaN, after which a device cannot be read."""
 
 
 Routing = tuple[Operator | None, Route | None]
@@ -50,6 +53,8 @@ def _choose(func: Any) -> Routing:
         return None, None
     if op.has(Trait.REGISTERS_HOOK):
         return op, Route.REGISTER_HOOK
+    if op.family in _ASSERTING:
+        return op, Route.ASSERTING
     if op.in_place:
         return op, Route.ASSIGN if op.has(Trait.SETS_REQUIRES_GRAD) else Route.WRITE
     return op, Route.EXPORT if op.has(Trait.TO_PYTHON) else None

@@ -114,13 +114,23 @@ class DamageWatch:
 
     def failed(self, error: BaseException | None, site: Site, taint: Taint | None = None) -> None:
         """Blames an exception on the non-finite values that the last calls were looking at."""
+        if self.blame_assert(error, site):
+            return
         last = self._taints.last_use
         if taint is None and last is not None and self._values.made - last[0] <= CALLS_BEFORE_ERROR:
             taint = last[1] if _is_about_values(error) else None
         if taint is not None:
             self.report(taint, "error", site, error=f"{type(error).__name__}: {error}")
 
+    def blame_assert(self, error: BaseException | None, site: Site) -> bool:
+        """A device raises at some call after the one whose assert failed. Returns whether one has."""
+        taint = self._report_asserted() if isinstance(error, RuntimeError) else None
+        if taint is not None:
+            self.report(taint, "error", site, error=f"{type(error).__name__}: {error}")
+        return taint is not None
+
     def finish(self, site: Site) -> None:
+        self._report_asserted()
         self.audit_buffers(site)
         if self._unapplied and self._backward and not self._updates:
             birth = self._unapplied[0].trail()[0].bad
@@ -146,6 +156,14 @@ class DamageWatch:
         )
         taint.reported = True
         self._outlet.report(damage)
+
+    def _report_asserted(self) -> Taint | None:
+        if self._taints.asserted is None:
+            return None
+        call, taint = self._taints.asserted
+        if not taint.reported:
+            self.report(taint, "error", call.site, step=call.step)
+        return taint
 
     def _report_unapplied(self) -> None:
         if self._unapplied and self._backward:

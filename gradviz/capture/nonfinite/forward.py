@@ -62,6 +62,15 @@ class ForwardCheck:
     def after_failure(self, call: Value) -> None:
         self._taints.note_use(call)
 
+    def first_spoiled(self, tensors: list[Tensor]) -> Tensor | None:
+        """It waits for the device, and so also reads all that was left there."""
+        peaks = self._readings.settle(*map(numbers.lazy_peak, tensors))
+        return next((each for each, peak in zip(tensors, peaks, strict=True) if numbers.is_bad(peak)), None)
+
+    def before_failed_assert(self, call: Value) -> None:
+        if (taint := self.taint_of(call.inputs[0], call)) is not None:
+            self._taints.note_asserted(call, taint)
+
     def _check(self, value: Value, tensor: Tensor, call: Call) -> None:
         if not numbers.reads_at_once(tensor) and value.site not in self._taints.suspects.open:
             self._check_later(value, tensor, call)

@@ -38,6 +38,7 @@ class Taints:
 
     `unseen` is the latest taint inside a `torch.func` transform, from which tensors come unrecorded.
     `last_use` is the latest call that was given a taint other than a mask.
+    `asserted` is the first call that was given one on which its kernel asserts.
     """
 
     def __init__(self) -> None:
@@ -46,6 +47,7 @@ class Taints:
         self.exposed: set[int] = set()
         self.unseen: Taint | None = None
         self.last_use: tuple[int, Taint] | None = None
+        self.asserted: tuple[Value, Taint] | None = None
         self._written: dict[int, Taint] = {}
 
     def mark(self, value: Value, taint: Taint | None) -> None:
@@ -72,6 +74,9 @@ class Taints:
                 if not is_mask(taint):
                     self.last_use = value.serial, taint
         self._expose(value)
+
+    def note_asserted(self, call: Value, taint: Taint) -> None:
+        self.asserted = self.asserted or (call, taint)
 
     def note_written(self, storage: int, taint: Taint) -> None:
         self._written[storage] = taint
