@@ -7,9 +7,9 @@ from typing import Any
 from torch.nn import Module
 
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.intercept.calls import Calls
 from gradviz.capture.intercept.guard import Guard
+from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Call
 from gradviz.operators import operator
@@ -18,7 +18,7 @@ from gradviz.operators import operator
 @dataclass(eq=False)
 class FastLayers:
     _guard: Guard
-    _mode: OwnMode
+    _mode: Mode
     _clock: Clock
     _outlet: Outlet
     _calls: Calls
@@ -34,6 +34,8 @@ class FastLayers:
         except BaseException:
             self._mode.restore(position)
             raise
+        if self._mode.is_making_graph():
+            return result
         self._outlet.cannot_see("Transformer layers in inference mode count as one operation each.")
         call = Call(None, (*args, list(module.parameters())), kwargs)
         self._guard.run(self._calls.record, operator(type(module).__name__), call, result, began)

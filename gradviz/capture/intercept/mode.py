@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api
+from gradviz.capture.compat import api, streams
 from gradviz.capture.compat.api import dispatch_depth, function_depth, in_functorch, in_jit_trace
 from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.intercept import routes
@@ -20,6 +20,7 @@ from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Call, asks_to_write
 from gradviz.capture.schedule import Schedule
 from gradviz.model.operators import Operator
+from gradviz.operators import AUTOGRAD_GRAD
 
 Handler = Callable[[Operator, Call], Any]
 """Makes the call, and returns its result."""
@@ -31,6 +32,8 @@ _READ_GRADIENT, _ASSERTING = Route.READ_GRADIENT, Route.ASSERTING
 
 @dataclass(eq=False)
 class Mode(OwnMode):
+    """`pass_before_capture` is when the last backward had ended, if one has since gone into a CUDA graph."""
+
     _guard: Guard
     _clock: Clock
     _schedule: Schedule
@@ -40,6 +43,7 @@ class Mode(OwnMode):
 
     def __post_init__(self) -> None:
         self._handlers: dict[Route, Handler] = {}
+        self.pass_before_capture: int | None = None
 
     def connect(self, handlers: dict[Route, Handler]) -> None:
         self._handlers = handlers
@@ -58,6 +62,10 @@ class Mode(OwnMode):
             return func(*args, **kwargs)
         if route is _READ_GRADIENT and not self._schedule.is_close and not clock.backward_depth:
             return func(*args)
+        if streams.HAS_CUDA and self.is_making_graph():
+            if route is Route.BACKWARD and op is not AUTOGRAD_GRAD:
+                self.pass_before_capture = clock.last_pass
+            return func(*args, **kwargs)
         has_company = dispatch_depth()
         if has_company or in_functorch() or in_jit_trace():
             if self._must_step_aside():
@@ -84,6 +92,13 @@ class Mode(OwnMode):
                 guard.fail(fault)
         guard.run(self._calls.record, op, Call(func, args, kwargs), result, began)
         return result
+
+    def is_making_graph(self) -> bool:
+        """A CUDA graph would take in gradviz's checks and replay them, and a read would break its capture."""
+        if streams.is_making_graph():
+            self._outlet.cannot_see("What runs in a CUDA graph was not seen.")
+            return True
+        return False
 
     def _must_step_aside(self) -> bool:
         if in_jit_trace() or api.in_graph_capture():

@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api, patches
+from gradviz.capture.compat import api, patches, streams
 from gradviz.capture.compat.hooks import StandIn, is_users_own
-from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.intercept.guard import Guard
+from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Sites
 from gradviz.capture.steps import StepWatch
@@ -35,7 +35,7 @@ class StepHooks:
     """A step is known by the id of the frame that calls its hooks. One inside another is not watched."""
 
     _guard: Guard
-    _mode: OwnMode
+    _mode: Mode
     _clock: Clock
     _outlet: Outlet
     _sites: Sites
@@ -46,6 +46,7 @@ class StepHooks:
         self._stand_ins: list[StandIn] = []
         self._frame: int | None = None
         self._paused_at: int | None = None
+        self._last_passes: dict[int, int] = {}
 
     def install(self) -> None:
         api.never_compile(self._before.__code__)
@@ -66,6 +67,8 @@ class StepHooks:
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or not self._is_watching():
             return None
+        if self._mode.pass_before_capture is not None and self._follows_replay(optimizer):
+            return None
         frame = sys._getframe(1)
         if self._frame is not None:
             if _is_called_from(frame, self._frame):
@@ -74,6 +77,12 @@ class StepHooks:
         if any(api.step_hooks(optimizer)) and self._guard.run(self._stand_in, optimizer, may_stop=False):
             return None
         return self._begin(frame, optimizer, args, kwargs)
+
+    def _follows_replay(self, optimizer: Optimizer) -> bool:
+        """With no backward in sight since its last step, its gradients come from a CUDA graph."""
+        last_used = self._last_passes.get(id(optimizer))
+        self._last_passes[id(optimizer)] = self._clock.last_pass
+        return self._clock.last_pass in (last_used, self._mode.pass_before_capture)
 
     def _stand_in(self, optimizer: Optimizer) -> bool:
         """Has the step end before the user's hooks. Returns whether it is to begin after some."""
@@ -194,7 +203,7 @@ class StepHooks:
                 "An optimizer stepped on another thread; only the tracing thread is seen."
             )
             return False
-        return self._guard.is_active
+        return self._guard.is_active and not (streams.HAS_CUDA and self._mode.is_making_graph())
 
     def _is_traced_thread(self) -> bool:
         """A device's backward thread counts while it runs the user's hook for the traced one."""
