@@ -17,8 +17,6 @@ LARGE = 1e6
 PART_SIZE = 2**20
 UNREADABLE = (RuntimeError, TypeError, NotImplementedError, ValueError, IndexError)
 
-_peak = partial(torch.linalg.vector_norm, ord=math.inf)
-
 Numbers = list[float | None]
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,7 +56,12 @@ def lazy_norm(tensor: Tensor) -> Tensor | None:
 @if_readable
 def lazy_peak(tensor: Tensor) -> Tensor | None:
     """The greatest magnitude. Unlike a sum it cannot overflow, and is NaN only if an element is."""
-    return _reduced(tensor, _peak) if tensor.numel() else lazy_total(tensor)
+    plain = dense(tensor)
+    if plain is None or not plain.numel():
+        return lazy_total(tensor)
+    if reads_at_once(plain):  # the CPU takes ten times as long over this norm
+        return torch.stack(plain.aminmax()).abs().max()
+    return _reduced(plain, partial(torch.linalg.vector_norm, ord=math.inf))
 
 
 def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
