@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import gradviz
 from gradviz.capture.measure import numbers
-from tests.capture.programs import blamed, healthy, state_of
+from tests.capture.programs import blamed, healthy, needs_cuda, state_of
 from tests.stacks.harness import Trap, check
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="this torch has no CUDA device")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -239,3 +238,44 @@ def test_a_custom_backward_is_seen_on_the_devices_thread(device):
         torch.optim.SGD([weight], lr=0.1).step()
 
     assert blamed(program, "nonfinite")["phase"] == "backward"
+
+
+@pytest.mark.parametrize("step", [0, 12])
+@pytest.mark.parametrize(
+    ("spoil", "made"),
+    [
+        (lambda signs, gap: signs / gap, "made Inf"),
+        (lambda signs, gap: (signs + 2 * gap).log(), "made NaN"),
+        (lambda signs, gap: signs * gap.sqrt(), "made Inf"),
+        (lambda signs, gap: (signs + 1) * gap.sqrt(), "made NaN"),
+    ],
+    ids=["both infinities", "log", "infinite slope", "zero times that slope"],
+)
+def test_the_headline_tells_nan_from_inf(device, spoil, made, step):
+    signs = torch.tensor([1.0, -1.0], device=device)
+    weight = torch.ones(2, device=device, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.01)
+    with gradviz.trace() as trace:
+        for each in range(step + 1):
+            optimizer.zero_grad()
+            spoil(signs, weight - weight.detach() + float(each < step)).sum().backward()
+            optimizer.step()
+    (finding,) = trace.findings
+    assert made in finding.title
+
+
+@pytest.mark.parametrize(
+    "asserting", [lambda p: F.binary_cross_entropy(p, torch.ones_like(p)), lambda p: p.multinomial(1)]
+)
+@pytest.mark.parametrize("source", ["forward", "input"])
+def test_a_nan_is_read_before_a_kernel_asserts_on_it(asserting, source, monkeypatch):
+    """A real assert would end this process's use of CUDA, so that is in `device_programs.py`."""
+    monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
+    data = torch.tensor([1.0, math.nan if source == "input" else -1.0])
+    with pytest.raises(RuntimeError), gradviz.trace() as trace:
+        chances = (data if source == "input" else data.log()).sigmoid()
+        try:
+            asserting(chances)
+        finally:
+            monkeypatch.setattr(numbers, "read_all", lambda scalars: [None] * len(scalars))
+    assert [(each.kind, each.phase) for each in trace.findings] == [("nonfinite", source)]

@@ -30,7 +30,7 @@ from gradviz.capture.record import Call, Values, Walk, tensor_of
 from gradviz.capture.schedule import Schedule
 from gradviz.model.findings import Phase
 from gradviz.model.operators import Trait
-from gradviz.model.records import NO_NODE, BadElements, Sample, Site, Taint, Value
+from gradviz.model.records import FINITE, NO_NODE, BadElements, Sample, Site, Taint, Value
 
 
 @dataclass(eq=False)
@@ -62,6 +62,15 @@ class ForwardCheck:
     def after_failure(self, call: Value) -> None:
         self._taints.note_use(call)
 
+    def first_spoiled(self, tensors: list[Tensor]) -> Tensor | None:
+        """It waits for the device, and so also reads all that was left there."""
+        peaks = self._readings.settle(*map(numbers.lazy_peak, tensors))
+        return next((each for each, peak in zip(tensors, peaks, strict=True) if numbers.is_bad(peak)), None)
+
+    def before_failed_assert(self, call: Value) -> None:
+        if (taint := self.taint_of(call.inputs[0], call)) is not None:
+            self._taints.note_asserted(call, taint)
+
     def _check(self, value: Value, tensor: Tensor, call: Call) -> None:
         if not numbers.reads_at_once(tensor) and value.site not in self._taints.suspects.open:
             self._check_later(value, tensor, call)
@@ -74,7 +83,9 @@ class ForwardCheck:
 
     def _check_later(self, value: Value, tensor: Tensor, call: Call) -> None:
         link = partial(self._link, value, call.spells_nonfinite(), self._phase(value))
-        self._readings.ask([numbers.lazy_total(tensor)], link)
+        is_single = tensor.numel() == 1
+        total = numbers.lazy_total(tensor) if is_single or self._schedule.is_close else None
+        self._readings.ask([total, None if is_single else numbers.lazy_peak(tensor)], link)
 
     def _check_part(self, value: Value, tensor: Tensor, call: Call) -> None:
         """Reads what was written into a large table, and the table only if that is not finite."""
@@ -108,10 +119,12 @@ class ForwardCheck:
         masking = value.total == -math.inf and (spelled or (parent is not None and is_mask(parent)))
         bad = None
         if self._schedule.is_close or not masking:
-            if (bad := elements.bad_elements(tensor)) is None:
+            bad = elements.bad_elements(tensor)
+            # There may be no memory to find the elements, but a norm needs none.
+            if bad is None and not numbers.is_bad(numbers.norms([tensor])[0]):
                 value.total = None  # only the sum overflowed
                 return
-            has_nan = bad.nan > 0
+            has_nan = has_nan if bad is None else bad.nan > 0
             # Running statistics have just been updated from the input, so they prove nothing.
             has_statistics = value.op.has(Trait.KEEPS_STATISTICS)
             sources = [s for i, s in enumerate(value.inputs) if not (i and has_statistics) or s.requires_grad]
@@ -167,8 +180,8 @@ class ForwardCheck:
         return None
 
     def _link(self, value: Value, spelled: bool, phase: Phase, read: Numbers) -> None:
-        """Links up what a sum shows that was left on a device."""
-        value.total = total = read[0]
+        """Links up what a sum and a peak show that were left on a device."""
+        value.total = total = _total_from(*read)
         taints, parent = self._taints, worst(map(inherited_taint, value.inputs))
         if numbers.is_bad(total):
             if parent is not None and (parent.reported or parent.depth >= MAX_TRAIL):
@@ -188,6 +201,15 @@ class ForwardCheck:
         if value.requires_grad:
             return "forward"
         return "backward" if self._clock.backward_depth else "update" if self._clock.updating else "forward"
+
+
+def _total_from(total: float | None, peak: float | None) -> float | None:
+    """The peak has the last word, since a sum can overflow, and turns Inf of both signs into NaN."""
+    if peak is None:
+        return total
+    if numbers.is_bad(peak):
+        return peak
+    return FINITE if total is None or numbers.is_bad(total) else total
 
 
 def _new_taint(value: Value, parent: Taint | None, has_nan: bool, spelled: bool, phase: Phase) -> Taint:
