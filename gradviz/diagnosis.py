@@ -4,7 +4,9 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from gradviz.analysis.health import HealthKeeper
 from gradviz.analysis.history import HistoryKeeper
+from gradviz.analysis.objectives import Objectives
 from gradviz.analysis.overview import Overview
 from gradviz.kinds import KINDS
 from gradviz.kinds.base import Rule
@@ -12,12 +14,13 @@ from gradviz.model.errors import Stopped
 from gradviz.model.facts import Fact
 from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
+from gradviz.model.health import Health
 from gradviz.model.history import History
 from gradviz.model.steps import Detail
 from gradviz.model.trace import FailedRule
 from gradviz.report import MAX_PER_KIND, Report
 
-Listener = Rule | HistoryKeeper | Overview
+Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper
 
 
 def describe_fault(fault: Exception) -> str:
@@ -34,6 +37,7 @@ class Diagnosis:
             raise ValueError(f"unknown kind {unknown[0]!r}; the kinds are {', '.join(sorted(KINDS))}")
         self.report = Report(kinds)
         self._history, self._overview = HistoryKeeper(), Overview()
+        self._objectives, self._health = Objectives(self._history.note_loss, self.observe), HealthKeeper()
         self._rules = [rule(self.report) for rule in KINDS.values()]
         self._faults: dict[Listener, str] = {}
         self._needs: Detail | None = None
@@ -81,6 +85,13 @@ class Diagnosis:
             self._switch_off(self._history, fault)
             return History()
 
+    def health(self, history: History) -> Health:
+        try:
+            return self._health.health(self._objectives.all(), history)
+        except Exception as fault:
+            self._switch_off(self._health, fault)
+            return Health()
+
     def failed_rules(self) -> tuple[FailedRule, ...]:
         failed = (rule for rule in self._rules if rule in self._faults)
         return tuple(FailedRule(kind=rule.kind, fault=self._faults[rule]) for rule in failed)
@@ -88,6 +99,7 @@ class Diagnosis:
     def blind_spots(self) -> list[str]:
         parts: dict[Listener, str] = {rule: f"The check for {rule.kind}" for rule in self._rules}
         parts |= {self._history: "The plot of the steps", self._overview: "The graph of an ordinary step"}
+        parts |= {self._objectives: "The watch on the loss", self._health: "The summary of training"}
         failed = [
             f"{part} was switched off after a fault in gradviz: {self._faults[listener]}"
             for listener, part in parts.items()
@@ -97,7 +109,13 @@ class Diagnosis:
         return failed + [f"Only the first {MAX_PER_KIND} findings of kind {k} are kept." for k in crowded]
 
     def _connect(self) -> None:
-        everyone: list[Listener] = [*self._rules, self._history, self._overview]
+        everyone: list[Listener] = [
+            *self._rules,
+            self._history,
+            self._overview,
+            self._health,
+            self._objectives,
+        ]
         working = [each for each in everyone if each not in self._faults]
         kinds = {kind for each in working for kind in each.facts}
         self._listeners = {kind: [each for each in working if kind in each.facts] for kind in kinds}

@@ -1,6 +1,6 @@
 """The findings of one trace: one per root cause, with the symptoms that each accounts for."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -35,9 +35,22 @@ class Symptom(Enum):
     OLD_GRAPH = auto()
     """The tensors made at a site keep an old graph."""
 
+    BAD_STEPS = auto()
+    """These leaves take steps that are too large, or that lead the wrong way."""
+    BLOWN_UP = auto()
+    """The loss that these leaves descend has blown up."""
+    NO_STEPS = auto()
+    """These leaves stay as they are."""
+
     def of(self, records: Iterable[Hashable]) -> Evidence:
         """Sites count as one if the user's part of their stacks is the same."""
         return {(self, location(each, None) if isinstance(each, Site) else each) for each in records}
+
+
+def mistrained(leaves: Collection[Hashable]) -> Evidence:
+    """Any other reason why these leaves learn nothing good."""
+    reasons = (Symptom.WRONG_LOSS, Symptom.NO_GRADIENT, Symptom.BAD_STEPS, Symptom.BLOWN_UP, Symptom.NO_STEPS)
+    return {each for reason in reasons for each in reason.of(leaves)}
 
 
 def raised(site: Site, error: str) -> Evidence:
@@ -49,6 +62,7 @@ class _Entry:
     finding: Finding
     count: int
     evidence: Evidence = field(default_factory=set)
+    unless: Evidence = field(default_factory=set)
 
 
 class Report:
@@ -77,6 +91,11 @@ class Report:
         if (entry := self._entries.get(key)) is not None:
             entry.evidence = entry.evidence | evidence if len(entry.evidence) < MAX_EVIDENCE else evidence
 
+    def yield_to(self, key: Key, evidence: Evidence) -> None:
+        """Hides a finding for as long as another, made before or after it, accounts for any of this."""
+        if (entry := self._entries.get(key)) is not None:
+            entry.unless = evidence
+
     def amend(self, key: Key, change: Callable[[Finding], Finding]) -> None:
         if (entry := self._entries.get(key)) is not None:
             entry.finding = replace(change(entry.finding), id=entry.finding.id)
@@ -99,4 +118,12 @@ class Report:
         for entry in entries:
             if entry.finding.count != entry.count:
                 entry.finding = replace(entry.finding, count=entry.count)
-        return sorted((each.finding for each in entries), key=lambda each: WORST_FIRST.index(each.severity))
+        causes = [
+            each for each in entries if each.finding.severity != "note" and not self.is_ignored(each.finding)
+        ]
+        shown = (
+            each.finding
+            for each in entries
+            if not any(other is not each and not each.unless.isdisjoint(other.evidence) for other in causes)
+        )
+        return sorted(shown, key=lambda each: WORST_FIRST.index(each.severity))

@@ -16,13 +16,6 @@ from gradviz.model.findings import Finding
 from gradviz.model.trace import Status, TraceData
 from gradviz.source import places
 
-SAMPLED_FROM = 4
-_SAMPLING = (
-    "Some checks skip steps to save time, "
-    "so their counts can be low. Errors and NaN are checked in every step."
-)
-
-
 _UNTRACED = (
     "Nothing was traced. Under %%gradtrace you would also see the lines that saved, "
     "wrote or cut each tensor, "
@@ -122,7 +115,6 @@ class Session:
         ):
             self._findings = findings
         (graph, timelines), history = diagnosis.overview(), diagnosis.history()
-        sampled = [_SAMPLING] if counts.backward_calls >= SAMPLED_FROM else []
         return TraceData(
             id=self.id,
             status=self._status,
@@ -139,10 +131,11 @@ class Session:
             fault=self._fault,
             findings=self._findings,
             ignored=len(ignored),
-            blind_spots=(*self._tracer.blind_spots, *diagnosis.blind_spots(), *sampled),
+            blind_spots=(*self._tracer.blind_spots, *diagnosis.blind_spots()),
             graph=graph,
             timelines=timelines,
             history=history,
+            health=diagnosis.health(history),
             failed_rules=diagnosis.failed_rules(),
         )
 

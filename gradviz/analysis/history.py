@@ -61,6 +61,11 @@ class HistoryKeeper:
             if ratios and self._points[-1].step == fact.step:
                 self._points[-1].ratios = self._points[-1].ratios | ratios
 
+    def note_loss(self, step: int, loss: float) -> None:
+        """A step's loss is known only when it ends, as the sum of its passes."""
+        if self._points and self._points[-1].step == step:
+            self._points[-1].loss = loss
+
     def _point(self, step: int) -> _Point:
         points = self._points
         if points and points[-1].step == step:

@@ -137,6 +137,13 @@ def spans_of(site: Site) -> list[Span]:
     return [span for frame in site.frames if (span := span_of(frame))]
 
 
+def model_call(site: Site) -> Span | None:
+    """The user's call of the outermost module on a stack."""
+    spans = spans_of(site)
+    inside = [at for at, span in enumerate(spans[:-1]) if span.function_name == "forward"]
+    return spans[inside[-1] + 1] if inside else next(iter(spans), None)
+
+
 def assigned_at(site: Site) -> set[str]:
     """The variables that the statements on a stack bind."""
     return {target.text for span in spans_of(site) for target in names.targets(span.statement)}

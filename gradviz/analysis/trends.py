@@ -15,6 +15,7 @@ LEAST_CHANGE = 0.005
 VISIBLE_CHANGE = 0.15
 """A loss is flat only if its noise could not hide a change of this share."""
 GROWN = 3
+NEAR_CHANCE = 0.03
 _MEDIAN_ERROR = 1.25
 _NOISE_IN_BEND = 0.6745 * math.sqrt(6)
 
@@ -34,8 +35,19 @@ def noise_of(losses: Sequence[float]) -> float:
     return median(bends) / _NOISE_IN_BEND if bends else 0.0
 
 
-def course_of(losses: Sequence[float]) -> Course:
-    """The losses must be finite, and at least one."""
+def is_at_chance(loss: float, classes: int | None) -> bool:
+    return classes is not None and classes > 1 and math.isclose(loss, math.log(classes), rel_tol=NEAR_CHANCE)
+
+
+def course_of(losses: Sequence[float], classes: int | None = None) -> Course:
+    """The losses must be finite, and at least one. Falling to the level of chance is not learning."""
+    course, later = _course_of(losses), losses[len(losses) // 3 :]
+    if course.trend == "falling" and is_at_chance(course.last, classes) and _course_of(later).trend == "flat":
+        return course._replace(trend="flat")
+    return course
+
+
+def _course_of(losses: Sequence[float]) -> Course:
     count = len(losses)
     if count < MIN_STEPS:
         return Course("unknown", losses[0], losses[-1])
@@ -52,7 +64,12 @@ def course_of(losses: Sequence[float]) -> Course:
     # It can do all its falling in the first few steps.
     for steps in (1, min(3, quarter), quarter):
         first = median(losses[:steps])
-        if abs(last - first) > max(error(steps) * (2 if steps == 1 else 1), LEAST_CHANGE * abs(first)):
-            return Course("falling" if last < first else "rising", first, end, error(quarter))
+        is_leap = first > GROWN * losses[0] > 0
+        if not is_leap and abs(last - first) > max(
+            error(steps) * (2 if steps == 1 else 1), LEAST_CHANGE * abs(first)
+        ):
+            best = min(median(losses[at : at + quarter]) for at in range(0, 3 * quarter, quarter))
+            began = min(first, best) if last > first else first
+            return Course("falling" if last < first else "rising", began, end, error(quarter))
     is_flat = count >= MIN_FLAT_STEPS and error(quarter) <= VISIBLE_CHANGE * abs(last)
-    return Course("flat" if is_flat else "unknown", first, last, error(quarter))
+    return Course("flat" if is_flat else "unknown", losses[0] if is_leap else first, last, error(quarter))

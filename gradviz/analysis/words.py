@@ -25,7 +25,11 @@ def listed_code(names: Iterable[str], most: int = 3) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith('s') else 's'}"
+    return (
+        f"{count:,} {noun}"
+        if count == 1
+        else f"{count:,} {noun}{'es' if noun.endswith(('s', 'ch')) else 's'}"
+    )
 
 
 def agreeing(items: Sequence[object], one: str, several: str) -> str:
@@ -46,6 +50,14 @@ def number(value: float) -> str:
     if math.isinf(value):
         return "Inf" if value > 0 else "-Inf"
     return f"{value + 0.0:.4g}"
+
+
+def rounded(value: float) -> str:
+    """To three digits, which is as much as a noisy reading has."""
+    if not math.isfinite(value) or not value:
+        return number(value)
+    text = f"{value:#.3g}".removesuffix(".") if 1 <= abs(value) < 10 else f"{value:.3g}"
+    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
 def between(low: float, high: float, joint: str = "to") -> str:

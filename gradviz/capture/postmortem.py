@@ -12,7 +12,7 @@ from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.measure import layout, numbers
 from gradviz.capture.names import Found, Namer, variables
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes import Failures
+from gradviz.capture.probes import Failures, refusals
 from gradviz.capture.record import (
     CallLog,
     Codes,
@@ -48,6 +48,8 @@ def examine(error: BaseException | None, namespace: dict[str, Any], report: Call
         codes.add_globals(namespace)
         namer.remember_frames(error.__traceback__ if error else None)
         namer.survey()
+        for fact in refusals.explain(error, site, codes, values, namer) if error else ():
+            report(fact)
         if isinstance(error, RuntimeError):
             message = f"{type(error).__name__}: {error}"
             if roots := _roots(error):

@@ -67,6 +67,7 @@ class Schedule:
         self._measured_nodes = 0
         self.next_count = 4
         self._is_recount = False
+        self._leapt_in = -1
 
     def resume(self) -> None:
         self.is_close = True
@@ -81,6 +82,9 @@ class Schedule:
         self._needed, pair = self._needs(), rounds // 2
         is_planned = rounds < 3 or pair in (4, 16, 64) or pair % 256 == 0
         self.is_close = is_planned or self._needed >= _GRAPH
+
+    def report_this_round(self) -> None:
+        self._needed = max(self._needed, Detail.GRADIENTS)
 
     def is_due(self) -> bool:
         """Whether this round's passes are reported in any case: in the first 32 steps, then in two of 16."""
@@ -135,10 +139,14 @@ class Schedule:
     def measures_loss(self, site: Site) -> bool:
         return _is_new(site, self._loss_sites) or self.is_close
 
+    def measure_next_update(self) -> None:
+        self._leapt_in = self._clock.step
+
     def measures_update(self, optimizer: OptimizerRecord) -> bool:
         """An optimizer's first 3 steps, or up to 16 until all its parameters have moved; then ever fewer."""
         steps = optimizer.steps
-        return steps < (3 if optimizer.all_moved else 16) or steps in (8, 16, 32, 96) or steps % 64 == 0
+        is_planned = steps < (3 if optimizer.all_moved else 16) or steps in (8, 16, 32, 96) or steps % 64 == 0
+        return is_planned or self._leapt_in == self._clock.step
 
     def note_counted(self, found_any: bool) -> None:
         """Counts come at ever longer intervals. One that finds something is repeated, to show the trend."""

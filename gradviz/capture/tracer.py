@@ -18,6 +18,7 @@ from gradviz.capture.intercept import (
     GradientAccess,
     Guard,
     Inside,
+    Methods,
     Mode,
     Route,
     StepHooks,
@@ -37,7 +38,18 @@ from gradviz.capture.nonfinite import (
     TransformWatch,
 )
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes import Failures, GraphCount, LossWatch, MutationWatch, Taps
+from gradviz.capture.probes import (
+    Checkpoints,
+    Failures,
+    GraphCount,
+    LossWatch,
+    MutationWatch,
+    Outliers,
+    Steering,
+    Taps,
+    Units,
+    refusals,
+)
 from gradviz.capture.record import CallLog, Codes, Modules, Optimizers, Sites, Values, WriteLog
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import ByHand, Gradients, Rounds, StepWatch, Summaries
@@ -107,13 +119,38 @@ class Tracer:
             clock, schedule, outlet, values, log, writes, readings, forward, backward, mutations, passes
         )
         closing = Closing(
-            clock, schedule, outlet, values, readings, namer, backward, damage, losses, failures, passes
+            clock,
+            schedule,
+            outlet,
+            values,
+            readings,
+            namer,
+            backward,
+            damage,
+            losses,
+            failures,
+            passes,
+            Outliers(schedule),
         )
         repeats = Repeats(clock, schedule, outlet, values, log, writes, readings, taints, losses, passes)
 
         guard = Guard(clock, on_fault, must_stop)
+        steering = Steering(clock, schedule, outlet, sites, values.leaves, modules, optimizers)
+        units = Units(clock, schedule, outlet, readings)
         calls = Calls(
-            clock, schedule, sites, values, log, namer, forward, losses, mutations, failures, rounds
+            clock,
+            schedule,
+            sites,
+            values,
+            log,
+            namer,
+            forward,
+            losses,
+            mutations,
+            failures,
+            rounds,
+            steering,
+            units,
         )
         mode = Mode(guard, clock, schedule, outlet, calls, transforms)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
@@ -133,13 +170,16 @@ class Tracer:
         )
         self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, steps)
         self._fast_layers = FastLayers(guard, mode, clock, outlet, calls)
+        self._methods = Methods(
+            guard, clock, steering, Checkpoints(clock, schedule, outlet, sites, values, log)
+        )
         self._relay = WarningRelay()
 
         # Only what starting and finishing need.
         self._clock, self._schedule, self._outlet, self._readings = clock, schedule, outlet, readings
         self._sites, self._values, self._namer, self._damage = sites, values, namer, damage
         self._graphs, self._losses, self._failures, self._rounds = graphs, losses, failures, rounds
-        self._passes, self._guard, self._mode, self._engine = passes, guard, mode, engine
+        self._passes, self._guard, self._mode, self._engine, self._codes = passes, guard, mode, engine, codes
 
     @property
     def counts(self) -> Counts:
@@ -162,6 +202,7 @@ class Tracer:
         self._schedule.resume()
         self._sites.begin()
         self._step_hooks.install()
+        self._methods.install()
         layers.install(self._fast_layers.run)
         patches.ENGINE.install(self._engine.note_started)
         patches.WARNING.install(self._relay.relay)
@@ -183,6 +224,7 @@ class Tracer:
         finally:
             self.halt()
             self._step_hooks.remove()
+            self._methods.remove()
             layers.uninstall(self._fast_layers.run)
             patches.ENGINE.uninstall(self._engine.note_started)
             patches.WARNING.uninstall(self._relay.relay)
@@ -203,6 +245,8 @@ class Tracer:
         failed_call = self._failures.take_failed_call(error)
         if isinstance(error, Exception) and not isinstance(error, Stopped):
             self._damage.failed(error, site)
+            for fact in refusals.explain(error, site, self._codes, self._values, self._namer):
+                self._outlet.report(fact)
             if failed_call is not None:
                 self._outlet.report(failed_call)
         self._damage.finish(site)

@@ -1,7 +1,7 @@
 """The interface of a rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -29,11 +29,14 @@ class Rule(ABC):
     order: ClassVar[int]
     """Rules hear a fact from the lowest order up, so that a cause is reported before its symptoms."""
     facts: ClassVar[tuple[type, ...]]
+    spoils_weights: ClassVar[bool] = False
+    """Whether a model has to be made anew after this fault, though its numbers are finite."""
     error_texts: ClassVar[tuple[str, ...]] = ()
     """What PyTorch says for this kind, so that a search for the message finds the page."""
 
     def __init__(self, report: Report) -> None:
         self.report = report
+        self._stated: set[Hashable] = set()
 
     @abstractmethod
     def observe(self, fact: Fact) -> None:
@@ -54,6 +57,19 @@ class Rule(ABC):
         self.report.add((self.kind, cause), build, count)
         if explains:
             self.explain(cause, explains)
+
+    def restate(self, causes: Mapping[Any, Callable[[], Finding]]) -> None:
+        """For a rule that judges the whole run anew each time: these are now all its findings."""
+        for cause in self._stated - causes.keys():
+            self.retract(cause)
+        for cause, build in causes.items():
+            self.amend(cause, lambda _, build=build: build())  # type: ignore[misc]
+            self.add(cause, build, count=1)
+        self._stated = set(causes)
+
+    def yield_to(self, cause: Hashable, evidence: Evidence) -> None:
+        """Marks a finding as a symptom, to be left out if any other accounts for this."""
+        self.report.yield_to((self.kind, cause), evidence)
 
     def explain(self, cause: Hashable, evidence: Evidence) -> None:
         """Notes that a reported cause accounts for these symptoms, so that other rules leave them out."""

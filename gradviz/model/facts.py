@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gradviz.model.records import Document, Leaf, OptimizerRecord, Site, Taint, Value, Write
 from gradviz.model.steps import Detail, StepSummary
+from gradviz.model.training import Outlier, TrainingFact
 
 
 @final
@@ -79,6 +80,7 @@ class BackwardPass(Struct, eq=False, kw_only=True):
 
     Two passes have the same `turn` if no optimizer's update lies between them.
     From `Detail.GRAPH` on, it `may_be_tapped` if hooks or `retain_grad` can pass its gradients out.
+    A loss that has leapt may have an `outlier` among its data.
     """
 
     site: Site
@@ -104,6 +106,7 @@ class BackwardPass(Struct, eq=False, kw_only=True):
     trace_clock: int = 0
     observed: bool = True
     recurring: set[Value] = set()
+    outlier: Outlier | None = None
 
 
 @final
@@ -142,7 +145,8 @@ class Update(Struct, eq=False):
     """An optimizer step, or with no `optimizer` a hand-written update of one leaf.
 
     A step that only applied the gradients of passes too uneventful to report is not reported either.
-    One that found no gradient at all has the `latest` calls before it.
+    One that found no gradient at all has the `latest` calls before it. One that was measured has a
+    `checksum` of the leaves that are replicated on other ranks.
     """
 
     site: Site
@@ -150,6 +154,7 @@ class Update(Struct, eq=False):
     optimizer: OptimizerRecord | None
     leaves: list[LeafUpdate]
     latest: list[Value] = []
+    checksum: float | None = None
 
 
 @final
@@ -324,4 +329,5 @@ Fact = (
     | RetainedGraphs
     | NonfiniteState
     | End
+    | TrainingFact
 )

@@ -107,6 +107,13 @@ class Trait(IntEnum):
     """The whole gradient can go to one of its operands."""
     GIVES_INDICES = auto()
 
+    # What depends on the mode, or on the layout.
+    DROPOUT = auto()
+    COMPARES = auto()
+    """It can set a result against the right answer."""
+    CHANNELS_FIRST = auto()
+    HAS_FLAT_PARTS = auto()
+
     # Probabilities, and what losses take.
     SIGMOID = auto()
     PLAIN_SOFTMAX = auto()
@@ -164,6 +171,7 @@ class Operator:
     fills: bool = False
     view: bool = False
     is_loss: bool = False
+    has_flat_parts: bool = False
 
     def has(self, *traits: Trait) -> bool:
         """Whether it has any of these."""

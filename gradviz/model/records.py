@@ -65,12 +65,14 @@ class Site:
 
     `library` holds the frames beneath the innermost user frame. Inside the forward of a custom
     Function, `function_call` is the site that applied it. `order` counts sites as they first run.
+    `wrappers` are the qualified names of all the library functions on the stack, however far out.
     """
 
     frames: tuple[Frame, ...] = ()
     library: tuple[Frame, ...] = ()
     function_call: Site | None = None
     order: int = 0
+    wrappers: frozenset[str] = frozenset()
 
     def is_like(self, other: Site) -> bool:
         """Whether the user's part of two stacks is the same, as when an optimizer calls a closure twice."""
@@ -99,6 +101,7 @@ class OptimizerRecord:
     It `is_sound` if, when last sampled, it was of a kind that mild gradients cannot make overflow.
     `all_moved` is whether that step changed every parameter that had a gradient.
     `unread_step` is the place and number of its last step, if the parameters were not read after it.
+    It `began_afresh` if its first step found no moments and left some.
     """
 
     kind: str
@@ -109,6 +112,8 @@ class OptimizerRecord:
     is_sound: bool = False
     all_moved: bool = False
     unread_step: tuple[Site, int] | None = None
+    made_at: Site | None = None
+    began_afresh: bool = False
 
 
 @final
@@ -120,7 +125,7 @@ class Leaf:
     `site` is where it was made or first seen. `gradient_read` means by the user's own code.
     `rewritten` is set once something other than its own gradient has written to it;
     `written_in` is the last step in which anything but an update did. `frozen_at` is where it
-    last stopped requiring grad.
+    last stopped requiring grad. It `is_replicated` if DistributedDataParallel wraps it.
     """
 
     is_parameter: bool
@@ -137,6 +142,7 @@ class Leaf:
     gradient_read: bool = False
     is_buffer: bool = False
     frozen_at: Site | None = None
+    is_replicated: bool = False
     alive: Callable[[], object] = lambda: None
 
 

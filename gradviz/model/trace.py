@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
+from gradviz.model.health import Health
 from gradviz.model.history import History
 
 FORMAT = 1
@@ -56,3 +57,4 @@ class TraceData(Struct, frozen=True, kw_only=True):
     missing_ranks: tuple[int, ...] = ()
     unseen_backward_calls: int = 0
     failed_rules: tuple[FailedRule, ...] = ()
+    health: Health = Health()

@@ -43,6 +43,7 @@ def operator(name: str) -> Operator:
         fills=Trait.FILL in traits,
         view=Trait.VIEW in traits,
         is_loss=Trait.LOSS in traits,
+        has_flat_parts=Trait.HAS_FLAT_PARTS in traits,
     )
 
 

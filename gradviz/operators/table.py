@@ -109,6 +109,10 @@ FAMILIES: dict[Trait, str] = {
         matmul bmm einsum where max min maximum minimum setitem index_add index_put scatter scatter_add
         lerp""",
     Trait.GIVES_INDICES: "argmax argmin argsort max min topk sort multinomial",
+    Trait.DROPOUT: "dropout dropout1d dropout2d dropout3d alpha_dropout",
+    Trait.COMPARES: "eq ne pow square abs",
+    Trait.CHANNELS_FIRST: "conv* batch_norm instance_norm group_norm *pool*",
+    Trait.HAS_FLAT_PARTS: "relu tanh sigmoid",
     Trait.SIGMOID: "sigmoid",
     Trait.PLAIN_SOFTMAX: "softmax",
     Trait.LOG_SOFTMAX: "log_softmax",

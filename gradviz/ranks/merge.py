@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gradviz.model.findings import WORST_FIRST, Finding
 from gradviz.model.history import History
 from gradviz.model.trace import Status, TraceData
+from gradviz.ranks import replicas
 from gradviz.ranks.received import MAY_BE_RECEIVED, is_a_lost_peer, lost_a_peer, may_be_received
 
 _NO_BIRTH = "no rank that left a trace saw these values being born, so the rank that made them is unknown"
@@ -70,6 +71,8 @@ class Merge:
         traces = self.ranks.values()
         missing = tuple(rank for rank in range(self._world_size) if rank not in self.ranks)
         causes = sorted(self._root_causes(), key=lambda c: (WORST_FIRST.index(c.finding.severity), c.order))
+        findings = [self._finding(cause, number) for number, cause in enumerate(causes, 1)]
+        checksums = {rank: trace.health.replica for rank, trace in self.ranks.items() if trace.health.replica}
         return replace(
             overview,
             id=f"{overview.id}-merged",
@@ -82,7 +85,7 @@ class Merge:
             unseen_backward_calls=sum(trace.unseen_backward_calls for trace in traces),
             error=self._earliest(lambda trace: trace.error),
             fault=self._earliest(lambda trace: trace.fault),
-            findings=tuple(self._finding(cause, number) for number, cause in enumerate(causes, 1)),
+            findings=tuple(replicas.judge(findings, checksums)),
             ignored=max(trace.ignored for trace in traces),
             blind_spots=self._blind_spots(missing, shown),
             rank=None,

@@ -64,6 +64,9 @@ def remarks(trace: TraceData) -> list[tuple[str, str]]:
         said.append(("interrupted", "the run did not finish"))
     if trace.status == "running" and (trace.findings or unchecked(trace)):
         said.append(("unfinished", "the run had not ended when this was written"))
+    is_explained = any(finding.severity != "note" for finding in trace.findings)
+    health = (*trace.health.summary, *(() if is_explained else trace.health.advice))
+    said += [(remark.topic, remark.text) for remark in health]
     return said + unchecked(trace) + [("not observed", spot) for spot in trace.blind_spots]
 
 
@@ -138,6 +141,10 @@ def _reservation(trace: TraceData) -> str:
         return "the code failed, and gradviz found no autograd cause"
     if not trace.backward_calls:
         return "no verdict on training: no backward pass was traced"
+    if stuck := [loss for loss in trace.health.losses if loss.trend in ("flat", "rising")]:
+        return (
+            f"no cause found, but {'the' if len(trace.health.losses) == 1 else 'a'} loss is {stuck[0].trend}"
+        )
     return ""
 
 

@@ -18,7 +18,7 @@ from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import BackwardCheck, DamageWatch
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes import Failures, LossWatch
+from gradviz.capture.probes import Failures, LossWatch, Outliers
 from gradviz.capture.record import Node, Values
 from gradviz.capture.schedule import Schedule
 from gradviz.model.facts import Mutation, Saved
@@ -41,6 +41,7 @@ class Closing:
     _losses: LossWatch
     _failures: Failures
     _passes: PassLog
+    _outliers: Outliers
 
     def __post_init__(self) -> None:
         self._explained_error: int | None = None
@@ -66,6 +67,8 @@ class Closing:
         if is_reported:
             self._name_new_leaves(running, error)
             self._schedule.note_reported(fact, is_wary)
+            if fact.gradients and not fact.nested:
+                self._outliers.examine(fact, running.is_first)
         if fact.gradients:
             self._passes.note_gradients(
                 fact.site, fact.loss, fact.gradients, not is_wary, is_repeat, fact.loss_scale

@@ -216,6 +216,17 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Tensor], dict[str, T
     return parameters, buffers
 
 
+def modules_in(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The module and all below it, in the order of `modules()`, which may be anyone's code."""
+    found: dict[int, torch.nn.Module] = {}
+    pending = [module]
+    while pending:
+        if id(each := pending.pop()) not in found and issubclass(type(each), torch.nn.Module):
+            found[id(each)] = each
+            pending += reversed(_table(state_of(each), "_modules").values())
+    return list(found.values())
+
+
 def members(module: torch.nn.Module) -> dict[str, Any]:
     """A module's parameters, buffers, children and plain attributes, by attribute name."""
     state = state_of(module)

@@ -1,5 +1,6 @@
 """Stands functions in for torch's and Python's where they offer no hook, while any trace runs."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -22,19 +23,23 @@ class Patch(Generic[Listener]):
     def __init__(self, owner: object, name: str, stand_in: Callable[..., Any]) -> None:
         self._owner, self._name, self._stand_in = owner, name, stand_in
         self.original: Any = getattr(owner, name, None)
+        self._is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         self.listeners: list[Listener] = []
         api.never_compile(stand_in.__code__)
 
     def install(self, listener: Listener) -> None:
         self.listeners.append(listener)
         if self.original is not None and getattr(self._owner, self._name) is self.original:
-            setattr(self._owner, self._name, self._stand_in)
+            self._set(self._stand_in)
 
     def uninstall(self, listener: Listener) -> None:
         if listener in self.listeners:
             self.listeners.remove(listener)
         if not self.listeners and getattr(self._owner, self._name, None) is self._stand_in:
-            setattr(self._owner, self._name, self.original)
+            self._set(self.original)
+
+    def _set(self, function: Callable[..., Any]) -> None:
+        setattr(self._owner, self._name, staticmethod(function) if self._is_static else function)
 
 
 def _zero_grad(self: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from gradviz.capture.intercept.engine import Engine
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.inside import Inside
 from gradviz.capture.intercept.layers import FastLayers
+from gradviz.capture.intercept.methods import Methods
 from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.intercept.optimizers import StepHooks
 from gradviz.capture.intercept.relay import WarningRelay, keep_no_registries

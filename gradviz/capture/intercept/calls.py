@@ -11,11 +11,11 @@ from gradviz.capture.measure import numbers, peek
 from gradviz.capture.measure.peek import is_surely_finite
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import ForwardCheck
-from gradviz.capture.probes import Failures, LossWatch, MutationWatch
+from gradviz.capture.probes import Failures, LossWatch, MutationWatch, Steering, Units
 from gradviz.capture.record import Call, CallLog, Sites, Values, tensor_of, tensors_in
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import Rounds
-from gradviz.model.operators import Operator
+from gradviz.model.operators import Operator, Trait
 from gradviz.model.records import FINITE, NO_NODE, Value
 
 
@@ -32,6 +32,8 @@ class Calls:
     _mutations: MutationWatch
     _failures: Failures
     _rounds: Rounds
+    _steering: Steering
+    _units: Units
 
     def record_usual(
         self, op: Operator, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor, began: int
@@ -45,6 +47,8 @@ class Calls:
             return False
         if schedule.is_close:
             self._look_at_operands(value)
+            if op.has_flat_parts:
+                self._units.note(value, result)
         if op.creates_nonfinite:
             if value.dtype is float32 and schedule.takes.peek and numbers.reads_at_once(result):
                 if value.shape and not schedule.is_close:
@@ -63,6 +67,8 @@ class Calls:
         """Records a call that wrote to none of its arguments."""
         if isinstance(result, Tensor):
             if call.args and result is call.args[0]:  # such as `.to()` with nothing to do
+                if self._schedule.is_close and op.has(Trait.DROPOUT):
+                    self._steering.note_idle_dropout(call)
                 return
             results: Any = (result,)
         elif not (results := tensors_in(result)):
@@ -77,10 +83,14 @@ class Calls:
             self.look_at(value, tensor, call)
             if op.is_loss:
                 self._losses.note(value, call)
+            if value.no_grad and (op.is_loss or op.has(Trait.DROPOUT if value.evaluated else Trait.COMPARES)):
+                self._steering.note_inference(value)
 
     def look_at(self, value: Value, tensor: Tensor, call: Call, is_partial: bool = False) -> None:
         if value.first_node != NO_NODE:
             self._look_at_operands(value)
+            if value.op.has_flat_parts and self._schedule.is_close:
+                self._units.note(value, tensor)
         self._forward.after_call(value, tensor, call, is_partial)
         self.keep_in_bounds()
 

@@ -54,6 +54,13 @@ def note(
             use.precision = Precision(layout.dtype_name(tensor.dtype), typical, gap)
 
 
+def checksum(members: dict[Leaf, Tensor]) -> float | None:
+    """Equal on ranks whose replicas are."""
+    samples = [_sample(tensor) for leaf, tensor in members.items() if leaf.is_replicated]
+    totals = numbers.read_all([each.sum() for each in samples if each is not None])
+    return math.fsum(filter(None, totals)) if totals and not any(map(numbers.is_bad, totals)) else None
+
+
 @numbers.if_readable
 def _sample(tensor: Tensor) -> Tensor | None:
     plain = tensor.detach() if layout.is_simple(tensor) else layout.dense(tensor)

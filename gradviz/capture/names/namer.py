@@ -6,6 +6,7 @@ from types import CodeType, FrameType, TracebackType
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from gradviz.capture.compat import api
@@ -100,6 +101,8 @@ class Namer:
                 record = self._modules.record_of(found.item)
                 record.name = record.name or found.path
                 self._name_members(found.item, record.name, found.hidden_by)
+                if issubclass(type(found.item), DistributedDataParallel):
+                    self._note_replicas(found.item)
             else:
                 self._enrol(found.item, found.path)
         for found in loose:
@@ -109,6 +112,13 @@ class Namer:
         for module, record in sorted(self._modules.alive(), key=lambda pair: not pair[1].training):
             if record.name is None:
                 self._name_members(module, record.kind, None)
+
+    def _note_replicas(self, wrapper: torch.nn.Module) -> None:
+        ignored = vars(wrapper).get("parameters_to_ignore")
+        for module in () if ignored else api.modules_in(wrapper):
+            trained = (each for each in api.own_tensors(module)[0].values() if each.requires_grad)
+            for leaf in self._values.leaves.leaves_of(trained):
+                leaf.is_replicated = True
 
     def _name_members(self, module: torch.nn.Module, path: str, hidden_by: str | None) -> None:
         record, (parameters, buffers) = self._modules.record_of(module), api.own_tensors(module)

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from gradviz.model.records import OptimizerRecord
 
-_SETTINGS = ("lr", "eps", "centered", "fused")
+_SETTINGS = ("lr", "eps", "centered", "fused", "maximize")
 
 
 class Optimizers:
@@ -51,6 +51,17 @@ def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
         return [group for group in optimizer.param_groups if isinstance(group["params"], list | tuple)]
     except Exception:
         return []
+
+
+def has_moments(optimizer: Optimizer) -> bool:
+    """Whether it keeps, for some parameter, more than a count of its steps."""
+    states = vars(optimizer).get("state")
+    return isinstance(states, dict) and any(
+        isinstance(kept, Tensor) and name != "step"
+        for state in states.values()
+        if isinstance(state, dict)
+        for name, kept in state.items()
+    )
 
 
 def parameters_in(groups: list[dict[str, Any]]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from types import CodeType, FrameType
 
@@ -159,5 +160,12 @@ class Sites:
             library=tuple(stack[: own[0]] if own else stack),
             function_call=None if caller is None else self._sites.get(caller) or self._make(caller),
             order=next(self._order),
+            wrappers=_shared(frozenset(frame.code.co_qualname for frame in stack if not frame.document)),
         )
         return site
+
+
+@lru_cache(maxsize=256)
+def _shared(names: frozenset[str]) -> frozenset[str]:
+    """One set for the many sites that have the same."""
+    return names

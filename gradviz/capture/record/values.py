@@ -146,6 +146,7 @@ class Values:
                 return value
         else:
             value.no_grad = not torch.is_grad_enabled()
+            value.evaluated = module is not None and not module.training
             value.unversioned = op.view and (
                 op.has(Trait.UNVERSIONED) or bool(inputs and inputs[0].unversioned)
             )

@@ -15,7 +15,15 @@ from gradviz.capture.measure import movement
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import ParameterCheck
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.record import CallLog, Leaves, Optimizers, WriteLog, groups_of, parameters_in
+from gradviz.capture.record import (
+    CallLog,
+    Leaves,
+    Optimizers,
+    WriteLog,
+    groups_of,
+    has_moments,
+    parameters_in,
+)
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps.gradients import Gradients
 from gradviz.capture.steps.rounds import Rounds
@@ -25,6 +33,7 @@ from gradviz.model.records import Leaf, OptimizerRecord, Site
 from gradviz.model.steps import Stepping
 
 LATEST_CALLS = 256
+MAX_FROZEN_STEPS = 8
 
 
 class _Step(Struct):
@@ -73,6 +82,7 @@ class StepWatch:
         self._step: _Step | None = None
         self._are_ordinary: bool | None = None
         self._is_repeat = False
+        self._frozen_steps = 0
         self._last: _Last | None = None
         self._repeating: tuple[Stepping, list[Tensor]] | None = None
 
@@ -112,10 +122,20 @@ class StepWatch:
         if record.steps == 0 and record.name is None:
             self._namer.survey_if_affordable()
         members = self._leaves.leaves_of(parameters_in(groups))
-        if self._schedule.measures_update(record):
+        if not record.steps:
+            record.began_afresh = not has_moments(optimizer)
+        if self._schedule.measures_update(record) or self._has_frozen_gradients(members):
             self._optimizers.with_settings(optimizer)
             before = movement.positions(members, with_totals=not record.all_moved)
         self._step = _Step(site, record, groups, members, versions([*members.values()]), before)
+
+    def _has_frozen_gradients(self, members: dict[Leaf, Tensor]) -> bool:
+        """An optimizer goes by `.grad` alone, so the first few such steps are worth measuring."""
+        if self._frozen_steps < MAX_FROZEN_STEPS:
+            found = any(not each.requires_grad and each.grad is not None for each in members.values())
+            self._frozen_steps += found
+            return found
+        return False
 
     def use_gradients(self, optimizer: Optimizer, may_stop: bool) -> None:
         """Called when the gradients are final: before the step, or each time that its closure returns."""
@@ -187,12 +207,15 @@ class StepWatch:
                     uses[leaf].rate = rate
             movement.note(step.before, step.members, totals, uses)
             record.all_moved = all(use.changed for use in uses.values() if use.has_gradient)
+        if record.steps == 1:
+            record.began_afresh = record.began_afresh and has_moments(optimizer)
         unversioned = self._note_writes(step)
         applied = {leaf: None for leaf, use in uses.items() if use.has_gradient}.keys()
         self._summaries.add(Stepping(site, record, applied, rates))
         if uses and (is_measured or not self._is_repeat):
             latest = [] if applied else self._log.recent[-LATEST_CALLS:]
-            self._outlet.report(Update(site, self._clock.step, record, [*uses.values()], latest))
+            checksum = movement.checksum(step.members) if is_measured else None
+            self._outlet.report(Update(site, self._clock.step, record, [*uses.values()], latest, checksum))
         self._check.after_update(optimizer, tensors, totals, site)
         parameters = [*map(id, tensors)] if record.unread_step else None
         idle, had_gradients = step.members.keys() - applied, [leaf in applied for leaf in step.members]

@@ -8,17 +8,18 @@ from msgspec.structs import replace
 from gradviz.analysis import naming, words
 from gradviz.analysis.rewrites.offer import offers
 from gradviz.kinds.base import Rule
-from gradviz.kinds.dropped_gradient import fixes
+from gradviz.kinds.dropped_gradient import clipping, fixes
 from gradviz.kinds.dropped_gradient.causes import Accumulation, Drop
 from gradviz.model.facts import BackwardPass, End, Fact
 from gradviz.model.findings import Finding
 from gradviz.model.steps import Clearing, Descent, Stepping, StepSummary
-from gradviz.report import Report
+from gradviz.report import Report, Symptom
 from gradviz.source.syntax import location
 
 MIN_STEPS = 3
 MIN_SHARE = 2 / 3
 CONCLUSIVE_STEPS = 16
+MIN_SCALE = 2
 
 
 @dataclass(slots=True)
@@ -46,7 +47,10 @@ class DroppedGradient(Rule):
     a pass that had another use: one whose gradients the program read or kept, that trains another model or
     an input, that has hooks, or that runs in eval mode.
 
-    The culprit is the line that clears.
+    Under a `GradScaler`, gradients are tens of thousands of times too large until `unscale_`. Clipping them
+    before that, and then unscaling, leaves next to nothing.
+
+    The culprit is the line that clears or clips.
     """
 
     kind = "dropped-gradient"
@@ -60,6 +64,7 @@ class DroppedGradient(Rule):
         self._habits: dict[Hashable, _Habit] = {}
         self._takers: set[Hashable] = set()
         self._openers: set[Hashable] = set()
+        self._scaled: BackwardPass | None = None
         self._line_of = lru_cache(maxsize=256)(location)
 
     def observe(self, fact: Fact) -> None:
@@ -74,6 +79,10 @@ class DroppedGradient(Rule):
                     self._note_opener(event)
         elif isinstance(fact, BackwardPass):
             self._accumulation.note_pass(fact)
+            if self._scaled and (early := clipping.between(self._scaled, fact)):
+                self.add(self._line_of(early.site), partial(self._clipped, early))
+                self.explain(self._line_of(early.site), Symptom.NO_STEPS.of(fact.gradients))
+            self._scaled = fact if fact.loss_scale > MIN_SCALE else None
         else:
             for cause, habit in self._habits.items():
                 if 1 < habit.count == self._steps[habit.taker]:
@@ -105,6 +114,23 @@ class DroppedGradient(Rule):
                 self.retract(cause)
             elif habit.count >= MIN_STEPS:
                 self.add(cause, partial(self._finding, cause, habit), habit.count)
+
+    def _clipped(self, early: clipping.EarlyClip) -> Finding:
+        scale, leaves = early.scaled.loss_scale, naming.leaf_names(early.scaled.gradients)
+        seen, true = words.rounded(early.norm), words.rounded(early.norm / scale)
+        clip = naming.quoted_call(early.site, "this line")
+        return self.finding(
+            "warning",
+            f"{clip} clips gradients that are still scaled by {scale:,.0f}",
+            early.site,
+            label="runs before `unscale_`",
+            step=early.scaled.step,
+            names=naming.one_per_layer(leaves),
+            related=[naming.mention(early.step, "step", "gets what is left, divided by the scale")],
+            notes=[f"it saw a norm of {seen}; the true one is {true}"],
+            help=["call the scaler's `unscale_(optimizer)` first"],
+            fixes=partial(offers, partial(clipping.unscale_first, early)),
+        )
 
     def _finding(self, cause: Hashable, habit: _Habit) -> Finding:
         drop = habit.drop

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gradviz import operators
-from gradviz.analysis import naming, settings, words
+from gradviz.analysis import naming, rates, settings, words
 from gradviz.kinds.base import distinct_names
 from gradviz.kinds.nonfinite import causes, paths
 from gradviz.kinds.nonfinite.births import Birth, Growth, Spoiled
@@ -110,6 +110,7 @@ def notes(birth: Birth, damage: Damage, healer: Value | None, growth: Growth | N
         what = "the loss" if growth.of_loss else "the largest gradient norm"
         shown = " → ".join(map(words.number, growth.series))
         yield f"{what} grew for {len(growth.series)} steps before this: {shown}; training was diverging"
+        yield from filter(None, [rates.in_use(damage.backward.gradients if damage.backward else ())])
     if healer:
         call = naming.quoted_call(healer.site, healer.op.name)
         yield f"{call} keeps the loss finite, but does not help: backward still goes through the bad elements"

@@ -46,8 +46,7 @@ class NotUpdated(Rule):
     that are small beside a weight round away, which is reported for torch's own optimizers.
 
     Training that stops in mid-run is reported when the trace ends, if the training loop's gradients were
-    cleared unused at least 24 times since any parameter was last updated. A layer that is cut off in
-    mid-run while others go on learning is not reported, since a deliberate freeze looks the same.
+    cleared unused at least 24 times since any parameter was last updated.
 
     The culprit is the line that lost the parameter or its gradient, or the optimizer's construction
     where the parameter is missing from it. If several lines could have made the optimizer, they are
@@ -104,7 +103,9 @@ class NotUpdated(Rule):
         self._reported = set(groups)
         for cause, group in groups.items():
             missteps = (usage.misstep.site for usage in group.values() if usage.misstep)
-            evidence = None if self.has(cause) else Symptom.WRONG_STEP.of(missteps)
+            evidence = (
+                None if self.has(cause) else Symptom.WRONG_STEP.of(missteps) | Symptom.NO_STEPS.of(group)
+            )
             self.add(cause, partial(self._finding, cause, group), self._log.count(cause, group), evidence)
         self._review_idle(needed, groups)
 
@@ -118,13 +119,15 @@ class NotUpdated(Rule):
             and (idle.loss or self._log.passes)  # or it is stepped only to plot a schedule
             and explained.isdisjoint([optimizer, None])
             and not any(leaf.rewritten for leaf in idle.leaves)
-            and not self.is_explained(Symptom.NO_GRADIENT.of(idle.leaves))
         }
         for idle in self._reported_idle - found.keys():
             self.retract(idle)
         self._reported_idle = set(found)
         for idle in found:
-            self.add(idle, partial(self._nothing_to_apply, idle), idle.steps)
+            self.add(
+                idle, partial(self._nothing_to_apply, idle), idle.steps, Symptom.NO_STEPS.of(idle.leaves)
+            )
+            self.yield_to(idle, Symptom.NO_GRADIENT.of(idle.leaves))
 
     def _nothing_to_apply(self, idle: Idle) -> Finding:
         """Beside an optimizer that works, one for a frozen or unused part may be waiting its turn."""

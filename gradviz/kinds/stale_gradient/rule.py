@@ -66,7 +66,8 @@ class StaleGradient(Rule):
                 self._counted = fact.optimizer, fact.step
                 self._blamed.setdefault(fact.optimizer, fact.site)
                 if not self._is_symptom(fact.optimizer):
-                    self.add(fact.optimizer, lambda: self._finding(fact, stale))
+                    harm = None if self.has(fact.optimizer) else Symptom.BAD_STEPS.of(u.leaf for u in stale)
+                    self.add(fact.optimizer, lambda: self._finding(fact, stale), explains=harm)
             self._passes.clear()
 
     def _is_symptom(self, cause: Hashable) -> bool:

@@ -2,8 +2,9 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from gradviz.analysis import naming, words
+from gradviz.analysis import naming, rates, words
 from gradviz.analysis.drawing import Drawing
+from gradviz.analysis.health import subject
 from gradviz.kinds.base import Rule
 from gradviz.kinds.zero_gradient import causes
 from gradviz.kinds.zero_gradient.fixes import for_source
@@ -12,12 +13,14 @@ from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
 from gradviz.model.records import Leaf, Site, Value
 from gradviz.model.steps import Detail
+from gradviz.model.training import Objective, Review
 from gradviz.report import Report, Symptom
 
 # Steps in a row, while running and at the end. Zero-initialised layers take a few steps to wake up.
 FROM_THE_START = (6, 3)
 AFTER_LEARNING = (24, 5)
 CONVERGED = 1e-4
+MIN_ZERO_STEPS = 8
 
 
 @dataclass(slots=True)
@@ -41,12 +44,12 @@ class ZeroGradient(Rule):
     axis of size 1, a mask of zeros. Zeros that go away, as with zero-initialised adapters, and terms of
     the loss that are satisfied, are not reported.
 
-    The culprit is that operation.
+    The culprit is that operation. A loss that becomes exactly 0 and stays so gets a note.
     """
 
     kind = "zero-gradient"
     order = 90
-    facts = (BackwardPass, End)
+    facts = (BackwardPass, Review, End)
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
@@ -60,6 +63,10 @@ class ZeroGradient(Rule):
         return Detail.GRAPH if is_due else Detail.SUMMARY
 
     def observe(self, fact: Fact) -> None:
+        if isinstance(fact, Review):
+            spent = (each for each in fact.objectives if _has_ended_at_zero(each) and not self._reported)
+            self.restate({each: partial(self._zero_loss, each) for each in spent})
+            return
         if isinstance(fact, BackwardPass):
             if not fact.gradients or not math.isfinite(sum(fact.gradients.values())):
                 return
@@ -104,8 +111,21 @@ class ZeroGradient(Rule):
             self.retract(site)
         self._reported = set(groups)
         for site, group in groups.items():
-            if not self.is_explained(Symptom.WRONG_LOSS.of(group)):
-                self.add(site, partial(self._finding, group), max(each.steps for each in group.values()))
+            count, harm = max(each.steps for each in group.values()), Symptom.NO_GRADIENT.of(group)
+            self.add(site, partial(self._finding, group), count, harm)
+            learned = [leaf for leaf, streak in group.items() if not streak.from_the_start]
+            ruined = Symptom.BAD_STEPS.of(learned) | Symptom.BLOWN_UP.of(learned)
+            self.yield_to(site, Symptom.WRONG_LOSS.of(group) | ruined)
+
+    def _zero_loss(self, objective: Objective) -> Finding:
+        return self.finding(
+            "note",
+            f"{subject(objective)} has been exactly 0 since step {objective.zero_since}",
+            objective.root or objective.descent,
+            label="leaves nothing to learn from",
+            step=objective.zero_since,
+            help=["unless the task is solved, check that the target is not the prediction, or masked out"],
+        )
 
     def _finding(self, group: dict[Leaf, _Streak]) -> Finding:
         streak = next(iter(group.values()))
@@ -115,6 +135,7 @@ class ZeroGradient(Rule):
         cause, op = causes.flatness(source), words.code(source.op.name)
         why = cause.why.format(op=op, shape=words.shape(source.inputs[0].shape if source.inputs else ()))
         since = "every step" if streak.from_the_start else f"every step since step {streak.first_step}"
+        rate = rates.in_use(group)
         drawing = Drawing(backward, [source])
         leaves = [node for node in backward.nodes if node.leaf in group]
         return self.finding(
@@ -124,8 +145,12 @@ class ZeroGradient(Rule):
             label=f"a gradient arrives at {op}, and none leaves",
             step=streak.first_step,
             names=[*naming.one_per_layer(starved)[:6], naming.name_of(source), *starved],
-            notes=[why, f"the gradient was 0 in {since}"],
+            notes=[why, f"the gradient was 0 in {since}", None if streak.from_the_start else rate],
             help=[cause.advice],
             fixes=partial(for_source, cause, source, starved),
             **drawing.showing([source], [*leaves[:2], *source.inputs[:1], source, *backward.roots]),
         )
+
+
+def _has_ended_at_zero(objective: Objective) -> bool:
+    return objective.zero_since is not None and objective.sampled[-1] - objective.zero_since >= MIN_ZERO_STEPS

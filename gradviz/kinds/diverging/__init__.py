@@ -1,0 +1,1 @@
+"""The loss blows up and stays there."""

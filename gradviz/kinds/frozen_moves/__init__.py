@@ -1,0 +1,1 @@
+"""Something that the program froze still changes."""

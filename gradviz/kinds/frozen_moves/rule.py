@@ -1,0 +1,145 @@
+import ast
+from collections.abc import Hashable
+from functools import partial
+
+from gradviz.analysis import naming, settings, words
+from gradviz.analysis.rewrites.locate import call_at
+from gradviz.analysis.rewrites.offer import changing, need, offers, require
+from gradviz.kinds.base import Rule
+from gradviz.kinds.frozen_moves.statistics import Drift, Statistics
+from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
+from gradviz.model.findings import Finding
+from gradviz.model.places import Fix
+from gradviz.model.records import Leaf
+from gradviz.model.steps import Detail
+from gradviz.model.training import ModeSwitch
+from gradviz.report import Report
+from gradviz.source.edits import Patch
+from gradviz.source.search import called, is_constant, receiver
+from gradviz.source.syntax import location
+
+MAX_PARTS = 3
+
+
+class FrozenMoves(Rule):
+    """A parameter or buffer that the program froze still changes.
+
+    An optimizer goes by `.grad`, not by `requires_grad`. A frozen parameter whose gradient is zeros, and not
+    None, is still moved by momentum and weight decay. The culprit is the step.
+
+    Batch normalisation updates its running statistics whenever it runs in training mode, and `train()` on a
+    model undoes an `eval()` on any part of it. The culprit is that `train()`. Where only the weights were
+    frozen and the layer was never put in eval mode, it is a note, since statistics are often left to adapt.
+
+    What the program writes itself, such as a moving average or a merged adapter, is not reported.
+    """
+
+    kind = "frozen-moves"
+    order = 103
+    facts = (BackwardPass, Update, ModeSwitch)
+    spoils_weights = True
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self._statistics = Statistics()
+        self._passes: list[BackwardPass] = []
+
+    def needs(self) -> Detail:
+        return Detail.GRADIENTS if self._statistics.wants_pass else Detail.SUMMARY
+
+    def observe(self, fact: Fact) -> None:
+        if isinstance(fact, ModeSwitch):
+            self._statistics.note_switch(fact)
+        elif isinstance(fact, BackwardPass):
+            self._passes = [*(each for each in self._passes[-8:] if each.turn == fact.turn), fact]
+            self._note_drifts(list(self._statistics.drifts(fact)))
+        elif isinstance(fact, Update):
+            moved = [use for use in fact.leaves if use.is_frozen and self._is_moved_unasked(use)]
+            if moved:
+                self.add(location(fact.site), partial(self._stepped, fact, moved))
+
+    def _is_moved_unasked(self, use: LeafUpdate) -> bool:
+        """One that was frozen between its backward and the step is meant to move."""
+        is_users = use.by_hand or any(use.leaf in each.gradients for each in self._passes)
+        return bool(
+            use.changed and use.has_gradient and (use.leaf.frozen_at or use.leaf.module) and not is_users
+        )
+
+    def _note_drifts(self, drifts: list[Drift]) -> None:
+        groups: dict[Hashable, list[Drift]] = {}
+        for drift in drifts:
+            groups.setdefault(location(drift.undone.site) if drift.undone else Drift, []).append(drift)
+        for cause, group in groups.items():
+            self.add(cause, partial(self._drifted, group), count=1)
+
+    def _stepped(self, update: Update, moved: list[LeafUpdate]) -> Finding:
+        leaves: list[Leaf] = [use.leaf for use in moved]
+        held, ratio = naming.leaf_names(leaves), max(use.ratio or 0.0 for use in moved)
+        return self.finding(
+            "warning",
+            f"{naming.quoted_call(update.site, 'the step')} changes {naming.parameters(held)}, though frozen",
+            update.site,
+            label="moves whatever has a `.grad`",
+            step=update.step,
+            names=naming.one_per_layer(held),
+            related=[naming.mention(leaves[0].frozen_at, "frozen", "frozen here")],
+            notes=[
+                "backward no longer reaches them, but their `.grad` is not None",
+                f"this step changed them by up to {words.rounded(ratio)} of their size" if ratio else None,
+            ],
+            help=["set `.grad` to None when you freeze them; the optimizer then skips them"],
+            fixes=partial(offers, partial(_clear_to_none, update)),
+        )
+
+    def _drifted(self, drifts: list[Drift]) -> Finding:
+        call, undone, held, part = drifts[0]
+        buffers = [f"{naming.module_of(each.call)}.running_mean" for each in drifts]
+        layers = words.listed_code((naming.module_of(each.call) or "" for each in drifts), 2)
+        moving = f"the running statistics of {layers}"
+        if undone is None:
+            return self.finding(
+                "note",
+                f"{moving} still change, though the weights are frozen",
+                naming.model_call(call.site) or call,
+                label="runs it in training mode",
+                step=call.step,
+                names=buffers,
+                help=[
+                    "if the frozen part is to give the same features, call its `eval()` after each `train()`"
+                ],
+            )
+        return self.finding(
+            "warning",
+            f"{naming.quoted_call(undone.site, 'train()')} lets {moving} change again",
+            undone.site,
+            label="puts every part in training mode",
+            step=call.step,
+            names=buffers,
+            related=[naming.mention(held, "frozen", "is undone")],
+            help=[f"call `eval()` on {words.code(part) if part else 'that part'} after each `train()`"],
+            fixes=partial(offers, partial(_hold_again, drifts)),
+        )
+
+
+def _clear_to_none(update: Update) -> Fix:
+    found, patch = (
+        [each for each in settings.given_as("set_to_none", update.site) if is_constant(each, False)],
+        Patch(),
+    )
+    require(len(found) == 1 and found[0].scope is call_at(update.site).scope)
+    patch.replace(found[0], "True")
+    return changing(
+        patch, "Clear the gradients to None", "A parameter that gets no gradient is then left alone."
+    )
+
+
+def _hold_again(drifts: list[Drift]) -> Fix:
+    undone = need(drifts[0].undone)
+    call, whole, parts = call_at(undone.site), need(undone.module.name), {need(each.part) for each in drifts}
+    require(called(call) == "train" and isinstance(call.parent.node, ast.Expr) and len(parts) <= MAX_PARTS)
+    require(all(part.startswith((f"{whole}.", f"{whole}[")) for part in parts))
+    patch, lines = Patch(), (f"{receiver(call)}{part.removeprefix(whole)}.eval()" for part in sorted(parts))
+    patch.insert_after(call.statement, "\n".join(lines))
+    return changing(
+        patch, "Keep the frozen part in eval mode", "It then uses the statistics that it came with."
+    )

@@ -1,0 +1,1 @@
+"""A scheduler is stepped at the wrong rate, or watches its metric the wrong way."""

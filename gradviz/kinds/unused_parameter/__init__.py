@@ -1,0 +1,1 @@
+"""A trainable parameter never reaches a loss."""

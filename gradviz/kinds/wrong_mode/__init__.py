@@ -1,0 +1,1 @@
+"""Training in eval mode, or evaluation in training mode."""
