@@ -36,6 +36,7 @@ export interface TraceData {
   missing_ranks: number[];
   unseen_backward_calls: number;
   failed_rules: FailedRule[];
+  health: Health;
 }
 /**
  * One root cause.
@@ -300,4 +301,40 @@ export interface LayerHistory {
 export interface FailedRule {
   kind: string;
   fault: string;
+}
+/**
+ * `summary` tells how training went. `advice` is for a loss that does not fall, with no cause found.
+ */
+export interface Health {
+  losses: Loss[];
+  summary: Remark[];
+  advice: Remark[];
+  replica: Replica | null;
+}
+/**
+ * What one optimizer descends. `first` and `last` are null if they are not finite.
+ */
+export interface Loss {
+  place: Place;
+  name: string | null;
+  trend: 'falling' | 'flat' | 'rising' | 'unknown';
+  first: number | null;
+  last: number | null;
+  steps: number;
+}
+/**
+ * A line of the summary. Backticks enclose the user's code.
+ */
+export interface Remark {
+  topic: string;
+  text: string;
+}
+/**
+ * A checksum of the parameters that all ranks should share, after some of the steps at `place`.
+ */
+export interface Replica {
+  place: Place;
+  names: string[];
+  steps: number[];
+  checksums: number[];
 }
