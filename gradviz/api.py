@@ -19,7 +19,10 @@ from gradviz.verify.origin import Origin, of_block_in_script
 from gradviz.verify.results import Verification
 
 if TYPE_CHECKING:
+    from gradviz.capture.replay import Recording, Step
     from gradviz.notebook.widget import TraceWidget
+
+Recorded = Callable[[], "Step | None"]
 
 
 class Trace:
@@ -28,14 +31,39 @@ class Trace:
     Get one from `gradviz.trace`, `gradviz.last` or `gradviz.load`.
     """
 
-    def __init__(self, snapshot: Callable[[], TraceData], origin: Origin | None = None) -> None:
+    def __init__(
+        self,
+        snapshot: Callable[[], TraceData],
+        origin: Origin | None = None,
+        recorded: Recorded | None = None,
+    ) -> None:
         self._snapshot = snapshot
         self._origin = origin
+        self._recorded = recorded
 
     @property
     def findings(self) -> list[Finding]:
         """The findings, worst first; among equals, the root cause first."""
         return list(self._snapshot().findings)
+
+    @property
+    def recording(self) -> "Recording":
+        """The step of the first error or warning, or else the latest. LookupError unless the trace is deep.
+
+        `recording["scores"]` and `recording.grad("scores")` give copies, by variable, parameter or module path.
+        """
+        step = self._step()
+        from gradviz.capture.replay import Recording
+
+        return Recording(step)
+
+    def _step(self) -> "Step":
+        if self._recorded is None or (step := self._recorded()) is None:
+            raise LookupError(
+                "no step was recorded: that takes `--deep` or `trace(deep=True)` and a training step, "
+                "and a saved trace holds none"
+            )
+        return step
 
     def to_dict(self) -> dict[str, Any]:
         """The whole trace as plain JSON data."""
@@ -50,13 +78,20 @@ class Trace:
 
         `.html` is one self-contained page with every view. `.dot` and `.svg` hold the graph of the
         first finding that has one, or else of an ordinary step; `.svg` needs Graphviz's `dot` program.
+        `.py`, for a deep trace, is a program that needs only torch and raises on the first fault.
+        Some of your data goes with it: in the program, or in a `.pt` file beside it.
         """
         from gradviz.render.exports import EXPORTS
 
         target = Path(path)
+        if target.suffix.lower() == ".py":
+            program, *data = self._step().export(target)
+            where = f"reads from {data[0]}" if data else "holds"
+            print(f"gradviz: wrote {program}, which {where} some of your data", file=sys.stderr)
+            return
         render = EXPORTS.get(target.suffix.lower().removeprefix("."))
         if render is None:
-            raise ValueError(f"cannot export {target}: its name must end in .html, .dot or .svg")
+            raise ValueError(f"cannot export {target}: its name must end in .html, .dot, .svg or .py")
         storage.write_atomically(target, render(self._snapshot()).encode())
 
     def verify(
@@ -104,7 +139,9 @@ class Tracing(AbstractContextManager[Trace, None]):
         start: Callable[[], None],
         finish: Callable[[BaseException | None], None],
         origin: Origin | None,
+        recorded: Recorded | None = None,
     ) -> None:
+        self._recorded = recorded
         self._snapshot, self._start, self._finish, self._origin = snapshot, start, finish, origin
         self._entered = False
 
@@ -112,7 +149,7 @@ class Tracing(AbstractContextManager[Trace, None]):
         if self._entered:
             raise RuntimeError("this trace has been used; call gradviz.trace() again for a new one")
         self._entered = True
-        current = remember(self._snapshot, self._origin)
+        current = remember(self._snapshot, self._origin, self._recorded)
         self._start()
         return current
 
@@ -126,24 +163,29 @@ class Tracing(AbstractContextManager[Trace, None]):
 _latest: Trace | None = None
 
 
-def remember(snapshot: Callable[[], TraceData], origin: Origin | None = None) -> Trace:
+def remember(
+    snapshot: Callable[[], TraceData], origin: Origin | None = None, recorded: Recorded | None = None
+) -> Trace:
     """Make this the trace that `last` returns. Every entry point calls it."""
     global _latest
-    _latest = Trace(snapshot, origin)
+    _latest = Trace(snapshot, origin, recorded)
     return _latest
 
 
-def trace(*, stop: bool = False, ignore: str | Iterable[str] = ()) -> AbstractContextManager[Trace, None]:
+def trace(
+    *, stop: bool = False, deep: bool = False, ignore: str | Iterable[str] = ()
+) -> AbstractContextManager[Trace, None]:
     """Trace the code in a `with` block. Its results and exceptions are those of an untraced run.
 
     With `stop`, raise `gradviz.Stopped` at the first error, before the optimizer writes bad values.
+    With `deep`, also record steps, and experiment on copies of them.
     `ignore` names kinds of finding to count but not report; an unknown kind is a ValueError.
     """
     from gradviz.session import Session
 
     kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    session = Session(stop=stop, ignore=kinds)
-    return Tracing(session.snapshot, session.start, session.finish, _origin_of_block(kinds))
+    session = Session(stop=stop, deep=deep, ignore=kinds)
+    return Tracing(session.snapshot, session.start, session.finish, _origin_of_block(kinds), session.recorded)
 
 
 def _origin_of_block(ignore: tuple[str, ...]) -> Origin | None:

@@ -31,13 +31,16 @@ def describe_fault(fault: Exception) -> str:
 class Diagnosis:
     """A listener that raises is switched off alone, and the others go on."""
 
-    def __init__(self, ignore: Iterable[str] = ()) -> None:
+    def __init__(self, ignore: Iterable[str] = (), is_deep: bool = False) -> None:
         kinds = frozenset(ignore)
         if unknown := sorted(kinds - KINDS.keys()):
             raise ValueError(f"unknown kind {unknown[0]!r}; the kinds are {', '.join(sorted(KINDS))}")
         self.report = Report(kinds)
         self._history, self._overview = HistoryKeeper(), Overview()
-        self._objectives, self._health = Objectives(self._history.note_loss, self.observe), HealthKeeper()
+        self._objectives, self._health = (
+            Objectives(self._history.note_loss, self.observe),
+            HealthKeeper(is_deep),
+        )
         self._rules = [rule(self.report) for rule in KINDS.values()]
         self._faults: dict[Listener, str] = {}
         self._needs: Detail | None = None

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from msgspec.structs import replace
 
 from gradviz.model.findings import WORST_FIRST, Finding
+from gradviz.model.places import Place
 from gradviz.model.records import Site
 from gradviz.source import comments
 from gradviz.source.syntax import location
@@ -100,6 +102,15 @@ class Report:
         if (entry := self._entries.get(key)) is not None:
             entry.finding = replace(change(entry.finding), id=entry.finding.id)
             self.revision += 1
+
+    def annotate(self, kind: str, place: Place, note: str) -> bool:
+        for key, entry in self._entries.items():
+            at, notes = entry.finding.culprit, tuple(dict.fromkeys([*entry.finding.notes, note]))
+            is_there = (at.file, at.cell, at.line) == (place.file, place.cell, place.line)
+            if is_there and key[0] != kind and entry.finding.severity != "note":
+                self.amend(key, partial(replace, notes=notes))
+                return True
+        return False
 
     def retract(self, key: Key) -> None:
         if self._entries.pop(key, None) is not None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from gradviz.capture import postmortem
 from gradviz.capture.contents import survey
+from gradviz.capture.replay import Step
 from gradviz.capture.tracer import TORCH_VERSION, Tracer
 from gradviz.diagnosis import Diagnosis, describe_fault
 from gradviz.model.errors import Stopped
@@ -54,15 +55,17 @@ class Session:
         self,
         *,
         stop: bool = False,
+        deep: bool = False,
         ignore: Iterable[str] = (),
         cell: int | None = None,
         cell_id: str | None = None,
     ) -> None:
         self.id = uuid.uuid4().hex
         self.on_findings: Callable[[], None] | None = None
-        self._diagnosis = Diagnosis(ignore)
+        self._diagnosis = Diagnosis(ignore, is_deep=deep)
         must_stop = self._reason_to_stop if stop else None
-        self._tracer = Tracer(self._observe, self._diagnosis.needs, self._fail, must_stop)
+        first_alarm = self._first_alarm if deep else None
+        self._tracer = Tracer(self._observe, self._diagnosis.needs, self._fail, must_stop, first_alarm)
         self._cell, self._cell_id = cell, cell_id
         self._status: Status = "running"
         self._started = time.time()
@@ -139,6 +142,9 @@ class Session:
             failed_rules=diagnosis.failed_rules(),
         )
 
+    def recorded(self) -> Step | None:
+        return self._tracer.recorded
+
     @property
     def ignored(self) -> tuple[Finding, ...]:
         return self._diagnosis.findings()[1]
@@ -160,6 +166,10 @@ class Session:
             self._announced = self._diagnosis.report.made
             if self.on_findings is not None:
                 self.on_findings()
+
+    def _first_alarm(self) -> Finding | None:
+        alarms = (each for each in self._diagnosis.findings()[0] if each.severity != "note")
+        return min(alarms, key=lambda each: each.step, default=None)
 
     def _reason_to_stop(self) -> str | None:
         if self._checked == self._diagnosis.report.revision:

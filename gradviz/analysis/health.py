@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from gradviz.analysis import naming, words
+from gradviz.analysis.experiments import Experiments
 from gradviz.analysis.progress import course
 from gradviz.analysis.trends import Course, is_at_chance
+from gradviz.model.experiments import LossSplit, Replayed
 from gradviz.model.facts import BackwardPass, Fact, Update
 from gradviz.model.health import Health, Loss, Remark, Replica
 from gradviz.model.history import History
@@ -21,19 +23,26 @@ _RULED_OUT = (
     "gradients that are cut, zero, stale, dropped or vanishing; parameters that are unused or not updated; "
     "NaN; a misused loss, mode or scheduler; dead units"
 )
+_DEEPER = (
+    "trace again with `--deep`, or `deep=True`, to test for wrong gradients, samples that mix and leaks "
+    "from the future"
+)
 
 
 class HealthKeeper:
-    facts = (BackwardPass, Update)
+    facts = (BackwardPass, Update, LossSplit, Replayed)
 
-    def __init__(self) -> None:
+    def __init__(self, is_deep: bool = False) -> None:
+        self._is_deep, self._experiments = is_deep, Experiments()
         self._learns: dict[Leaf, bool] = {}
         self._replica: tuple[Site, list[Leaf]] | None = None
         self._checksums: dict[int, float] = {}
 
     def observe(self, fact: Fact) -> None:
         learns = self._learns
-        if isinstance(fact, BackwardPass) and fact.nodes:
+        if isinstance(fact, LossSplit | Replayed):
+            self._experiments.observe(fact)
+        elif isinstance(fact, BackwardPass) and fact.nodes:
             self._learns = learns = {
                 leaf: does for leaf, does in learns.items() if does or leaf.alive() is not None
             }
@@ -67,11 +76,15 @@ class HealthKeeper:
             if stuck
             else []
         )
+        if stuck and not self._is_deep:
+            advice.append(Remark("deeper", _DEEPER))
+        summary += self._experiments.remarks()
         return Health(
             losses=tuple(_loss(*pair) for pair in judged),
             summary=tuple(dict.fromkeys(summary)),
             advice=tuple(advice),
             replica=self._replicated(),
+            terms=self._experiments.terms(),
         )
 
     def _of_learning(self, objectives: Sequence[Objective]) -> str:

@@ -12,6 +12,7 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, layers, modes, patches
 from gradviz.capture.intercept import (
     Calls,
+    DeepMode,
     Engine,
     Exports,
     FastLayers,
@@ -51,10 +52,12 @@ from gradviz.capture.probes import (
     refusals,
 )
 from gradviz.capture.record import CallLog, Codes, Modules, Optimizers, Sites, Values, WriteLog
+from gradviz.capture.replay import Keeper, Recorder, Step
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import ByHand, Gradients, Rounds, StepWatch, Summaries
 from gradviz.model.errors import Stopped
 from gradviz.model.facts import End, Fact
+from gradviz.model.findings import Finding
 from gradviz.model.records import Leaf, Site
 from gradviz.model.steps import Detail
 
@@ -69,11 +72,18 @@ class Counts(NamedTuple):
     unseen_backward_calls: int
 
 
+class _Deep(NamedTuple):
+    mode: DeepMode
+    recorder: Recorder
+    keeper: Keeper
+
+
 class Tracer:
     """`report` is given each fact as it is observed, and `on_fault` any exception of gradviz's own.
 
     `needs` gives the detail that the rules want next. `must_stop` is asked at the points where it is safe
-    to raise, and returns the reason if so.
+    to raise, and returns the reason if so. A trace is deep if it is given `first_alarm`, which gives the
+    error or warning of the earliest step.
     """
 
     def __init__(
@@ -82,6 +92,7 @@ class Tracer:
         needs: Callable[[], Detail],
         on_fault: Callable[[Exception], None],
         must_stop: Callable[[], str | None] | None,
+        first_alarm: Callable[[], Finding | None] | None = None,
     ) -> None:
         clock, outlet, readings = Clock(), Outlet(report), Readings()
         schedule = Schedule(clock, needs)
@@ -152,7 +163,14 @@ class Tracer:
             steering,
             units,
         )
-        mode = Mode(guard, clock, schedule, outlet, calls, transforms)
+        self._deep: _Deep | None = None
+        if first_alarm is None:
+            mode = Mode(guard, clock, schedule, outlet, calls, transforms)
+        else:
+            keeper = Keeper(outlet, modules, first_alarm)
+            recorder = Recorder(clock, sites, values.leaves, namer.scopes, keeper.take)
+            mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder)
+            self._deep = _Deep(mode, recorder, keeper)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
@@ -193,6 +211,10 @@ class Tracer:
     def blind_spots(self) -> tuple[str, ...]:
         return self._outlet.blind_spots
 
+    @property
+    def recorded(self) -> Step | None:
+        return self._deep.keeper.step if self._deep else None
+
     def start(self) -> None:
         for sentence in api.missing:
             self._outlet.cannot_see(sentence)
@@ -201,6 +223,9 @@ class Tracer:
         self._clock.settle_here()
         self._schedule.resume()
         self._sites.begin()
+        if self._deep:
+            self._deep.keeper.resume()
+            self._deep.mode.install()
         self._step_hooks.install()
         self._methods.install()
         layers.install(self._fast_layers.run)
@@ -223,6 +248,8 @@ class Tracer:
             self._guard.run(self._conclude, error, may_stop=False)
         finally:
             self.halt()
+            if self._deep:
+                self._deep.mode.uninstall()
             self._step_hooks.remove()
             self._methods.remove()
             layers.uninstall(self._fast_layers.run)
@@ -253,6 +280,11 @@ class Tracer:
         self._graphs.take()
         self._rounds.finish()
         self._outlet.report(End(self._clock.step))
+        if self._deep:
+            if isinstance(error, KeyboardInterrupt):
+                self._deep.keeper.hold_back()
+            self._deep.recorder.finish()
+            self._deep.keeper.finish()
 
 
 def _halt_in_child() -> None:

@@ -17,9 +17,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     # Not at the top: conftest.py may set the environment up before torch is imported.
     from gradviz.session import Session
 
-    session = Session()
+    session = Session(deep=item.config.getoption("gradviz_deep"))
     try:
-        with api.Tracing(session.snapshot, session.start, session.finish, None):
+        with api.Tracing(session.snapshot, session.start, session.finish, None, session.recorded):
             return (yield)
     finally:
         if (trace := session.snapshot()).findings or is_failing(trace):

@@ -31,6 +31,8 @@ class Rule(ABC):
     facts: ClassVar[tuple[type, ...]]
     spoils_weights: ClassVar[bool] = False
     """Whether a model has to be made anew after this fault, though its numbers are finite."""
+    needs_experiment: ClassVar[bool] = False
+    """Whether only a deep trace finds it."""
     error_texts: ClassVar[tuple[str, ...]] = ()
     """What PyTorch says for this kind, so that a search for the message finds the page."""
 
@@ -78,6 +80,10 @@ class Rule(ABC):
     def is_explained(self, evidence: Evidence) -> bool:
         """Whether a finding that the user will see accounts for any of this."""
         return not all(map(self.report.is_ignored, self.report.explaining(evidence)))
+
+    def support(self, culprit: naming.Where, evidence: str) -> bool:
+        """Gives an experiment's evidence to the finding of another kind on the same line, if there is one."""
+        return self.report.annotate(self.kind, naming.place_of(culprit), evidence)
 
     def has(self, cause: Hashable) -> bool:
         return (self.kind, cause) in self.report

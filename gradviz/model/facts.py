@@ -8,6 +8,7 @@ from typing import Literal, final
 
 from msgspec import Struct
 
+from gradviz.model.experiments import Experiment
 from gradviz.model.records import Document, Leaf, OptimizerRecord, Site, Taint, Value, Write
 from gradviz.model.steps import Detail, StepSummary
 from gradviz.model.training import Outlier, TrainingFact
@@ -330,4 +331,5 @@ Fact = (
     | NonfiniteState
     | End
     | TrainingFact
+    | Experiment
 )

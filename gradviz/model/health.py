@@ -36,6 +36,16 @@ class Replica(Struct, frozen=True, kw_only=True):
     checksums: tuple[float, ...]
 
 
+class LossTerm(Struct, frozen=True, kw_only=True):
+    """A part of a loss in one step, and the norm of the gradient that it gives each layer that gets any."""
+
+    name: str
+    place: Place
+    step: int
+    value: float
+    layers: dict[str, float]
+
+
 class Health(Struct, frozen=True, kw_only=True):
     """`summary` tells how training went. `advice` is for a loss that does not fall, with no cause found."""
 
@@ -43,3 +53,4 @@ class Health(Struct, frozen=True, kw_only=True):
     summary: tuple[Remark, ...] = ()
     advice: tuple[Remark, ...] = ()
     replica: Replica | None = None
+    terms: tuple[LossTerm, ...] = ()

@@ -114,6 +114,16 @@ class Trait(IntEnum):
     CHANNELS_FIRST = auto()
     HAS_FLAT_PARTS = auto()
 
+    # For deep traces.
+    DRAWS = auto()
+    """It may draw random numbers."""
+    PICKS_ROWS = auto()
+    BATCH_STATISTICS = auto()
+    ALONG_AN_AXIS = auto()
+    """It treats one axis as a sequence or as features, and is not meant for that of the batch."""
+    PADS = auto()
+    GATHERS = auto()
+
     # Probabilities, and what losses take.
     SIGMOID = auto()
     PLAIN_SOFTMAX = auto()

@@ -38,6 +38,8 @@ class GradtraceMagics(Magics):
 
             --stop          Raise gradviz.Stopped at the first error, before the optimizer
                             writes bad values, so that %debug opens there.
+            --deep          Also record steps, and experiment on copies of them: wrong
+                            gradients, samples that mix, and leaks from the future.
             --ignore KIND   Count findings of this kind, such as graph-growth, but do not
                             report them. May be repeated.
             -h, --help      Print this, and run nothing.

@@ -89,8 +89,8 @@ class LastError:
                     f"gradviz: explaining the error of {name_of(cells[-1])}; later ones were not from torch"
                 )
             failed_cell = origin.of_cells(cells, self._shell.user_ns) if error and cells else None
-            self._remember(lambda: trace, failed_cell)
-            CellOutput(self._shell, lambda: trace, failed_cell).close()
+            self._remember(lambda: trace, failed_cell, None)
+            CellOutput(self._shell, lambda: trace, failed_cell, None).close()
 
 
 def _has_code_below(cell: Cell) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gradviz.session import Session
 
 Finish = Callable[[BaseException | None], None]
-Remember = Callable[[Callable[[], TraceData], Origin | None], object]
+Remember = Callable[[Callable[[], TraceData], Origin | None, Callable[[], Any] | None], object]
 """Makes a trace the one that `gradviz.last` returns."""
 
 
@@ -32,7 +32,7 @@ def trace_cell(shell: InteractiveShell, remember: Remember, cell: Cell, options:
     session = _new_session(cell, options)
     cells = history.so_far()
     origin = of_cells(cells, shell.user_ns, options.ignore) if cells else None
-    remember(session.snapshot, origin)
+    remember(session.snapshot, origin, session.recorded)
     output = CellOutput(shell, session.snapshot, origin)
     output.open()
     session.start()
@@ -75,7 +75,7 @@ class Watch:
         def open_output() -> None:
             with contained("a finding cannot be shown until the cell ends"):
                 if snapshot().findings:
-                    self._remember(session.snapshot, self._origin)
+                    self._remember(session.snapshot, self._origin, session.recorded)
                     output.open()
 
         def finish(error: BaseException | None) -> None:
@@ -83,7 +83,7 @@ class Watch:
             session.finish(error)
             if output.is_open or snapshot().findings or unchecked(snapshot()) != unchecked(before):
                 self._origins |= {finding.id: origin for finding in snapshot().findings}
-                self._remember(session.snapshot, self._origin)
+                self._remember(session.snapshot, self._origin, session.recorded)
                 output.close()
             elif ignored := snapshot().ignored:
                 print(f"gradviz: {counted(ignored, 'finding')} ignored")
@@ -93,7 +93,7 @@ class Watch:
             session.resume(cell=cell.count, cell_id=cell.cell_id)
         else:
             self._origins.clear()
-            self._remember(session.snapshot, self._origin)
+            self._remember(session.snapshot, self._origin, session.recorded)
             session.start()
         return finish
 
@@ -130,4 +130,6 @@ def _identity(finding: Finding) -> Hashable:
 def _new_session(cell: Cell, options: Options) -> "Session":
     from gradviz.session import Session
 
-    return Session(stop=options.stop, ignore=options.ignore, cell=cell.count, cell_id=cell.cell_id)
+    return Session(
+        stop=options.stop, deep=options.deep, ignore=options.ignore, cell=cell.count, cell_id=cell.cell_id
+    )

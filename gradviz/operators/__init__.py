@@ -14,6 +14,7 @@ _SAFE_DERIVATIVES = frozenset(table.SAFE_DERIVATIVES.split())
 
 # Origins of values that no call of a torch function accounts for.
 OUTSIDE = Operator("input", "input")
+MADE = Operator("tensor", "tensor")
 GRADIENT = Operator("gradient", "gradient")
 REWRAPPED = Operator("Parameter", "Parameter")
 SET_DATA = Operator(".data =", ".data =")

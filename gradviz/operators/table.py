@@ -113,6 +113,16 @@ FAMILIES: dict[Trait, str] = {
     Trait.COMPARES: "eq ne pow square abs",
     Trait.CHANNELS_FIRST: "conv* batch_norm instance_norm group_norm *pool*",
     Trait.HAS_FLAT_PARTS: "relu tanh sigmoid",
+    Trait.DRAWS: f"""{_ATTENTION}
+        *rand* *dropout* *normal bernoulli multinomial *uniform exponential poisson cauchy geometric binomial
+        *gamma *dirichlet gumbel_softmax rrelu fractional* lstm gru rnn_tanh rnn_relu *lowrank""",
+    Trait.PICKS_ROWS: "getitem index_select",
+    Trait.BATCH_STATISTICS: "batch_norm",
+    Trait.ALONG_AN_AXIS: f"""{_LAYERS} {_ATTENTION}
+        softmax log_softmax softmin gumbel_softmax normalize layer_norm group_norm instance_norm rms_norm
+        *pool* cumsum""",
+    Trait.PADS: "pad",
+    Trait.GATHERS: "gather take_along_dim",
     Trait.SIGMOID: "sigmoid",
     Trait.PLAIN_SOFTMAX: "softmax",
     Trait.LOG_SOFTMAX: "log_softmax",

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from functools import update_wrapper
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from gradviz.capture.compat import api
 
 Listener = TypeVar("Listener")
+REPLAY_THREAD = "gradviz replay"
 
 
 class Patch(Generic[Listener]):
@@ -70,7 +72,7 @@ RAISED: Patch[Callable[[FrameType], None]] = Patch(
 
 
 def _run_engine(*args: Any, **kwargs: Any) -> Any:
-    for listener in ENGINE.listeners:
+    for listener in () if threading.current_thread().name == REPLAY_THREAD else ENGINE.listeners:
         listener()
     return ENGINE.original(*args, **kwargs)
 

@@ -16,6 +16,7 @@ from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.nonfinite import DamageWatch
 from gradviz.capture.probes import MutationWatch
 from gradviz.capture.record import Call, CallLog, Codes, Sites, Values
+from gradviz.capture.record.code import Role
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import ByHand, Gradients
 from gradviz.model.operators import Operator, Trait
@@ -84,6 +85,8 @@ class GradientAccess:
             self._guard.run(self._note_assigned, tensor, bool(is_reworked))
 
     def _note_read(self, tensor: Tensor, gradient: Tensor, reader: FrameType | None) -> None:
+        while reader is not None and self._codes.role_of(reader) is Role.OWN:  # a deep trace's mode
+            reader = reader.f_back
         if reader is not None and self._codes.is_users(reader) and tensor.is_leaf:
             leaf = self._values.leaves.leaf_of(tensor)
             leaf.gradient_read = True

@@ -26,6 +26,7 @@ class Options:
     ignore: tuple[str, ...]
     stop: bool
     strict: bool
+    deep: bool = False
 
     def __post_init__(self) -> None:
         from gradviz.diagnosis import Diagnosis
@@ -42,7 +43,7 @@ def run(program: Invocation, options: Options) -> int:
     stderr = sys.stderr  # the program may redirect it
     process = Process.from_environment(os.environ)
     name = program.target if program.as_module else str(Path(program.target).absolute())
-    recording = Recording(name, process, stop=options.stop, ignore=options.ignore)
+    recording = Recording(name, process, stop=options.stop, deep=options.deep, ignore=options.ignore)
     autosave = None
     if options.save is not None:
         autosave = Autosave(
@@ -62,7 +63,7 @@ def run(program: Invocation, options: Options) -> int:
                 terminal.say(stderr, f"{rank}{location(finding.culprit)}: ", finding)
 
     recording.on_findings = on_findings
-    api.remember(recording.snapshot)
+    api.remember(recording.snapshot, None, lambda: recording.session and recording.session.recorded())
     error = _execute(program, recording)
     if recording.is_in_forked_child:
         return _end_like_python(error)

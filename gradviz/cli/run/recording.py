@@ -24,10 +24,12 @@ def is_clean_exit(error: BaseException | None) -> bool:
 class Recording:
     """Begins when the program imports torch, so that what it sets before, such as OMP_NUM_THREADS, counts."""
 
-    def __init__(self, program: str, process: Process | None, *, stop: bool, ignore: tuple[str, ...]) -> None:
+    def __init__(
+        self, program: str, process: Process | None, *, stop: bool, deep: bool, ignore: tuple[str, ...]
+    ) -> None:
         self.on_findings: Callable[[], None] = lambda: None
         self._program, self._process = program, process
-        self._stop, self._ignore = stop, ignore
+        self._stop, self._deep, self._ignore = stop, deep, ignore
         self._pid = os.getpid()
         self._session: Session | None = None
         self._torch = AfterImport("torch", self._begin)
@@ -61,6 +63,10 @@ class Recording:
         return self._process.stamp(trace) if self._process else trace
 
     @property
+    def session(self) -> "Session | None":
+        return self._session
+
+    @property
     def is_in_forked_child(self) -> bool:
         return os.getpid() != self._pid
 
@@ -70,7 +76,7 @@ class Recording:
         try:
             from gradviz.session import Session
 
-            session = Session(stop=self._stop, ignore=self._ignore)
+            session = Session(stop=self._stop, deep=self._deep, ignore=self._ignore)
         except Exception as fault:
             self._untraced = replace(self._untraced, fault=f"{type(fault).__name__}: {fault}")
             return

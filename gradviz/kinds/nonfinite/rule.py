@@ -10,11 +10,12 @@ from msgspec import UNSET
 from gradviz.analysis import naming, settings
 from gradviz.analysis.drawing import Drawing, Item
 from gradviz.kinds.base import Rule
-from gradviz.kinds.nonfinite import arrivals, births, causes, paths, wording
+from gradviz.kinds.nonfinite import arrivals, births, causes, experiments, paths, wording
 from gradviz.kinds.nonfinite.births import Birth, Growth, Spoiled
 from gradviz.kinds.nonfinite.causes import Origin
 from gradviz.kinds.nonfinite.fixes import for_divergence, for_origin
 from gradviz.kinds.nonfinite.stable_forms import Scene
+from gradviz.model.experiments import BadSamples, BornEagerly
 from gradviz.model.facts import BackwardNode, BackwardPass, Damage, Fact, NonfiniteState
 from gradviz.model.findings import Finding
 from gradviz.report import Report, Symptom, raised
@@ -53,7 +54,7 @@ class Nonfinite(Rule):
 
     kind = "nonfinite"
     order = 60
-    facts = (BackwardPass, Damage, NonfiniteState)
+    facts = (BackwardPass, Damage, NonfiniteState, BadSamples, BornEagerly)
     error_texts = ("Function 'MulBackward0' returned nan values in its 0th output",)
 
     def __init__(self, report: Report) -> None:
@@ -65,6 +66,8 @@ class Nonfinite(Rule):
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, Damage):
             self._note_damage(fact)
+        elif isinstance(fact, BadSamples | BornEagerly):
+            self._note_experiment(fact)
         elif isinstance(fact, NonfiniteState) and (fact.parameters or fact.gradients):
             self.retract(NonfiniteState)
             self.add(NonfiniteState, partial(self._aftermath, fact))
@@ -75,6 +78,13 @@ class Nonfinite(Rule):
         elif isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
             largest = max(fact.gradients.values(), default=0.0) / fact.loss_scale
             self._recent.append((fact.step, fact.loss, largest))
+
+    def _note_experiment(self, fact: BadSamples | BornEagerly) -> None:
+        for cause, seen in self._seen.items():
+            if seen.finding and seen.finding.step == fact.step and seen.finding.severity != "note":
+                seen.finding = experiments.amended(seen.finding, fact)
+                self.amend(cause, partial(_same, wording.with_spoiled(seen.finding, seen.spoiled)))
+                return
 
     def _note_damage(self, damage: Damage) -> None:
         arrivals.mend_trail(damage)
@@ -169,6 +179,10 @@ class Nonfinite(Rule):
             if len(series) >= 3 and series[-1] > 1000 * series[0] > 0:
                 return Growth(of_loss, series)
         return None
+
+
+def _same(finding: Finding, _: Finding) -> Finding:
+    return finding
 
 
 def _spoiled_leaves(backward: BackwardPass) -> Iterator[BackwardNode]:

@@ -1,0 +1,111 @@
+"""The private parts of torch that only a deep trace needs: custom Functions, loaders and devices."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, update_wrapper
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.autograd import function
+from torch.utils.data import Subset, dataloader, default_collate
+
+from gradviz.capture.compat import api
+from gradviz.capture.compat.patches import Patch
+
+Around = Callable[[Callable[..., Any], Any, tuple[Any, ...]], Any]
+"""Is given the call to make, the class or object that it is on, and the arguments to make it with."""
+_BASE: Any = getattr(function, "_SingleLevelFunction", None)
+_ITERATOR: Any = getattr(dataloader, "_BaseDataLoaderIter", object)
+_appliers: list[Around] = []
+_drawn: WeakKeyDictionary[Any, dict[int | None, Any]] = WeakKeyDictionary()
+
+any_autocast: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+NEVER_REPEATED = ("torch.distributed", "torch._ops", "torch._higher_order_ops")
+"""Calling one of these again could wait for other ranks, or run anyone's code."""
+PURE_OPERATORS = ("torch._ops.aten", "torch._ops.torchvision")
+
+
+def _through(listeners: list[Around], call: Callable[..., Any], owner: Any, args: tuple[Any, ...]) -> Any:
+    """Only the innermost deep trace listens."""
+    return listeners[-1](call, owner, args) if listeners else call(*args)
+
+
+def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _through(_appliers, partial(super(_BASE, cls).apply, **kwargs), cls, args)
+
+
+def watch_functions(listener: Around) -> None:
+    """Stands in beneath `Function.apply`, which programs often bind to a name before any trace begins."""
+    _appliers.append(listener)
+    if _BASE is not None and "apply" not in vars(_BASE):
+        _BASE.apply = classmethod(_apply)
+
+
+def unwatch_functions(listener: Around) -> None:
+    if listener in _appliers:
+        _appliers.remove(listener)
+    if _BASE and not _appliers and getattr(vars(_BASE).get("apply"), "__func__", None) is _apply:
+        del _BASE.apply
+
+
+def _backward(self: Any, *args: Any) -> Any:
+    return _through(FUNCTION_BACKWARD.listeners, partial(FUNCTION_BACKWARD.original, self), self, args)
+
+
+def _next(self: Any) -> Any:
+    return _through(NEXT_BATCH.listeners, partial(NEXT_BATCH.original, self), self, ())
+
+
+def _next_index(self: Any) -> Any:
+    """A loader with workers draws its indices ahead, and numbers them."""
+    index = NEXT_INDEX.original(self)
+    with suppress(TypeError):
+        _drawn.setdefault(self, {})[vars(self).get("_send_idx")] = index
+    return index
+
+
+FUNCTION_BACKWARD: Patch[Around] = Patch(
+    function.BackwardCFunction, "apply", update_wrapper(_backward, function.BackwardCFunction.apply)
+)
+NEXT_BATCH: Patch[Around] = Patch(_ITERATOR, "__next__", _next)
+NEXT_INDEX: Patch[object] = Patch(_ITERATOR, "_next_index", _next_index)
+api.never_compile(_apply.__code__)
+
+
+def last_batch(iterator: Any) -> tuple[list[Any], list[int] | None, bool] | None:
+    """The indices behind a loader's latest batch, their rows beneath a `Subset`, and if torch stacked it."""
+    state = vars(iterator)
+    key = state["_rcvd_idx"] - 1 if "_rcvd_idx" in state else None
+    index, dataset = _drawn.get(iterator, {}).pop(key, None), state.get("_dataset")
+    if type(index) is not list or not state.get("_auto_collation"):
+        return None
+    is_known = state.get("_in_order", True) and all(type(each) is int for each in index)
+    rows = index if is_known and type(dataset) is Subset else None
+    while rows and type(dataset) is Subset:
+        rows, dataset = [int(dataset.indices[row]) for row in rows], dataset.dataset
+    return index if is_known else [None] * len(index), rows, state.get("_collate_fn") is default_collate
+
+
+def compiled_call() -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]] | None:
+    """The module that `torch.compile` is running now, as it was written, and what it was called with."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is api.MODULE_CALL:
+            given = frame.f_locals
+            module = api.members(given["self"]).get("_orig_mod")
+            if module is not None:
+                return module, given["args"], given["kwargs"]
+        frame = frame.f_back
+    return None
+
+
+def free_memory(device: torch.device) -> int | None:
+    """What a device has left, counting what torch has reserved and does not use."""
+    with suppress(Exception):
+        module = torch.get_device_module(device)
+        spare: int = module.memory_reserved(device) - module.memory_allocated(device)
+        free: int = module.mem_get_info(device)[0]
+        return free + spare
+    return None

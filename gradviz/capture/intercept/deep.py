@@ -1,0 +1,119 @@
+"""What a deep trace adds to the mode and the hooks: it tells the recorder of each call, before and after."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradviz.capture.compat import api, deep, streams
+from gradviz.capture.intercept import routes
+from gradviz.capture.intercept.mode import Mode
+from gradviz.capture.intercept.routes import Route
+from gradviz.capture.record import Call
+from gradviz.capture.replay import Recorder
+
+_UNRECORDED = (Route.READ_GRADIENT, Route.SET_GRADIENT, Route.REGISTER_HOOK)
+
+
+@dataclass(eq=False)
+class DeepMode(Mode):
+    """It is one mode with the ordinary one, so that it steps aside wherever that does."""
+
+    _recorder: Recorder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._handles: list[Any] = []
+        self._steps: dict[int, Any] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        try:
+            op, route = routes.known[func]
+        except (KeyError, TypeError):
+            op, route = routes.find(func)
+        if op is None or route in _UNRECORDED or not self._can_record():
+            return Mode.__torch_function__(self, func, types, args, kwargs)
+        announce = self._recorder.before_pass if route is Route.BACKWARD else self._recorder.before_call
+        call = Call(func, args, kwargs or {})
+        return self._recorded(
+            announce, (op, call), Mode.__torch_function__, (self, func, types, args, kwargs)
+        )
+
+    def install(self) -> None:
+        api.never_compile(self._before_step.__code__)
+        api.never_compile(self._after_step.__code__)
+        deep.watch_functions(self._apply)
+        deep.FUNCTION_BACKWARD.install(self._backward)
+        deep.NEXT_BATCH.install(self._next_batch)
+        deep.NEXT_INDEX.install(self)
+        self._handles.append(register_optimizer_step_pre_hook(self._before_step))
+        self._handles.append(register_optimizer_step_post_hook(self._after_step))
+
+    def uninstall(self) -> None:
+        deep.unwatch_functions(self._apply)
+        deep.FUNCTION_BACKWARD.uninstall(self._backward)
+        deep.NEXT_BATCH.uninstall(self._next_batch)
+        deep.NEXT_INDEX.uninstall(self)
+        while self._handles:
+            self._handles.pop().remove()
+        self._steps.clear()
+
+    def _can_record(self) -> bool:
+        if not self._guard.is_active or api.in_functorch() or api.in_jit_trace():
+            return False
+        is_captured = streams.HAS_CUDA and streams.is_making_graph()
+        return not is_captured and not (api.dispatch_depth() and api.in_graph_capture())
+
+    def _is_listening(self) -> bool:
+        """The mode is off the stack inside the calls that it makes, and on other threads."""
+        return not is_dynamo_compiling() and self.position() is not None and self._can_record()
+
+    def _tell(self, action: Callable[..., Any], *args: Any) -> Any:
+        return self._guard.run(self._recorder.safely, action, *args, may_stop=False)
+
+    def _recorded(self, announce: Callable[..., Any], about: Any, make: Callable[..., Any], args: Any) -> Any:
+        recorder = self._recorder
+        depth = recorder.depth
+        try:
+            sequel, tape = self._tell(announce, *about), recorder.tape
+            result = make(*args)
+        except Exception as error:
+            recorder.unwind(depth)
+            self._tell(recorder.note_error, error)
+            raise
+        finally:
+            recorder.unwind(depth)
+        if sequel is not None and tape is recorder.tape:
+            self._tell(sequel, result)
+        return result
+
+    def _apply(self, make: Callable[..., Any], kind: type, args: tuple[Any, ...]) -> Any:
+        if not self._is_listening():
+            return make(*args)
+        return self._recorded(self._recorder.before_apply, (kind, args), make, args)
+
+    def _backward(self, make: Callable[..., Any], node: Any, args: tuple[Any, ...]) -> Any:
+        if not self._is_listening():
+            return make(*args)
+        return self._recorded(self._recorder.before_backward, (node, args), make, args)
+
+    def _next_batch(self, make: Callable[..., Any], iterator: Any, args: tuple[Any, ...]) -> Any:
+        if not self._is_listening():
+            return make(*args)
+        return self._recorded(self._recorder.before_batch, (iterator,), make, args)
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_listening():
+            self._steps[id(optimizer)] = self._tell(self._recorder.before_step, optimizer)
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not is_dynamo_compiling() and (sequel := self._steps.pop(id(optimizer), None)):
+            self._tell(sequel, None)
+
+
+api.never_compile(DeepMode.__torch_function__.__code__)

@@ -1,0 +1,102 @@
+"""Finds, in a replay, the call at which a finding's NaN or Inf is born."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradviz.capture.replay.flow import is_float
+from gradviz.capture.replay.player import Player
+from gradviz.capture.replay.tape import Op, Slot, Tape, needed
+from gradviz.model.findings import Finding
+from gradviz.source import places
+
+
+class Birth(NamedTuple):
+    """`bad` marks the elements of the slot or, if the call was `given` gradients, those of its gradient."""
+
+    op: Op
+    slot: Slot
+    bad: Tensor
+    given: dict[Slot, Tensor] | None = None
+
+
+def badness(tensors: Iterable[Tensor | None]) -> int:
+    """2 for NaN, 1 for Inf alone, and else 0."""
+    dense = [each for each in tensors if each is not None and each.layout is torch.strided]
+    return 2 if any(each.isnan().any() for each in dense) else int(any(each.isinf().any() for each in dense))
+
+
+def calls_at(tape: Tape, alarm: Finding) -> list[Op]:
+    """The calls at the finding's culprit or, if there is none, on its line."""
+    culprit = alarm.culprit
+    found = {site: places.of_site(site) for site in {op.site for op in tape.ops}}
+    line = {
+        s
+        for s, at in found.items()
+        if (at.file, at.cell, at.line) == (culprit.file, culprit.cell, culprit.line)
+    }
+    span = {s for s in line if (found[s].column, found[s].end_column) == (culprit.column, culprit.end_column)}
+    return [op for op in tape.ops if op.site in (span or line) and op.error is None and not op.backward]
+
+
+def find(tape: Tape, alarm: Finding, prepare: Callable[[Player], None] = lambda _: None) -> Birth | None:
+    calls = calls_at(tape, alarm)
+    if alarm.phase == "backward":
+        return in_backward(tape, calls, tape.completed(), prepare)
+    return in_forward(tape, calls, prepare) if alarm.phase != "input" else None
+
+
+def in_forward(
+    tape: Tape, calls: list[Op], prepare: Callable[[Player], None] = lambda _: None
+) -> Birth | None:
+    """The first call that makes NaN out of none or, failing that, Inf out of none."""
+    found, watched = None, set(calls)
+    with Player(tape) as player:
+        prepare(player)
+        for op in needed(tape.ops, (), calls):
+            before = badness(player[slot] for slot in op.reads) if op in watched else 2
+            player.play(op)
+            for slot in op.made if before < 2 and not op.operator.fills else ():
+                if (after := badness([player[slot]])) == 2:
+                    return Birth(op, slot, player[slot].isnan())
+                if after > before and found is None:
+                    found = Birth(op, slot, player[slot].isinf())
+    return found
+
+
+def in_backward(
+    tape: Tape, calls: list[Op], passes: list[Op], prepare: Callable[[Player], None] = lambda _: None
+) -> Birth | None:
+    """Each watched call gets views of its operands, so that what it sends them is seen apart from the rest."""
+    arrived: dict[Slot, Tensor] = {}
+    found: list[Birth] = []
+
+    def note_arrived(slot: Slot, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            arrived[slot] = gradient.detach().clone()
+
+    def note_sent(op: Op, slot: Slot, gradient: Tensor | None) -> None:
+        given = {each: arrived[each] for each in op.made if each in arrived}
+        if gradient is not None and given and badness([gradient]) > badness(given.values()):
+            found.append(Birth(op, slot, ~gradient.isfinite(), given))
+
+    with Player(tape) as player, torch.enable_grad():
+        prepare(player)
+        watched = {op for op in calls if op.grad and not op.writes and not op.roots}
+        for op in needed(tape.ops, (), passes):
+            real = {slot: player[slot] for slot in op.reads} if op in watched else {}
+            for slot, value in real.items():
+                if value.requires_grad and value.layout is torch.strided:
+                    player.values[slot] = value.view_as(value)
+                    player[slot].register_hook(partial(note_sent, op, slot))
+            player.play(op)
+            player.values |= real
+            for slot in op.made if op in watched else ():
+                if is_float(slot) and player[slot].requires_grad:
+                    player[slot].register_hook(partial(note_arrived, slot))
+            if found:
+                break
+    return found[0] if found else None

@@ -1,0 +1,200 @@
+"""Changes the later positions of a sequence, and finds where an earlier prediction changes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import ceil, isfinite
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradviz.capture.replay import player
+from gradviz.capture.replay.experiments import shifts, twins
+from gradviz.capture.replay.experiments.shifts import Shift
+from gradviz.capture.replay.flow import Flow, is_float, size
+from gradviz.capture.replay.tape import Op, Slot, Tape, needed
+from gradviz.model.experiments import FutureSeen
+from gradviz.model.operators import Trait
+
+MAX_SEEDS = 3
+
+
+class _Sign(NamedTuple):
+    """A call shows causal intent for sequences of this length. `adds` is the most that its mask adds."""
+
+    length: int
+    mask: Slot | None = None
+    adds: float | None = None
+
+
+@dataclass
+class _Run:
+    """A changed slot is `in_order` if, along some axis, the earlier positions are as they were."""
+
+    position: int
+    in_order: dict[Slot, bool] = field(default_factory=dict)
+    moved: Tensor | None = None
+    noise: float = 0.0
+
+
+def test(tape: Tape, call: Op) -> Iterator[FutureSeen]:
+    flow = Flow(tape.ops, call.roots[0])
+    signs = _signs(tape, flow)
+    found = []
+    for shift in (shifts.find(tape, flow) or list(_unshifted(flow, signs)))[:MAX_SEEDS]:
+        length = shift.seed.shape[shift.axis]
+        for position in dict.fromkeys((length // 2 | 1, length - 1)):
+            run = _play(tape, flow, shift, position)
+            if leak := _leak(tape, flow, shift, run, signs):
+                found.append(leak)
+                break
+        else:
+            # One way in is causal, so another that is not feeds an encoder, as in an autoencoder of text.
+            if shift.by and run.in_order.get(shift.scored.prediction):
+                return
+    yield from found[:1]
+
+
+def _signs(tape: Tape, flow: Flow) -> dict[Op, _Sign]:
+    squares = {
+        op: slot
+        for op in flow.ops
+        for slot in op.reads
+        if slot not in flow.learned and not flow.learned.isdisjoint(op.reads) and _is_square(slot)
+    }
+    found: dict[Op, _Sign] = {}
+    with player.Player(tape, graph=False) as played:
+        played.run(needed(flow.ops, squares.values()))
+        for op, slot in squares.items():
+            if played[slot].layout is torch.strided and _is_triangular(mask := played[slot]):
+                is_added = is_float(slot) and op.operator.has(Trait.ATTENTION, Trait.ADDITION)
+                most = float(mask.abs().max()) if is_added else None
+                found[op] = _Sign(slot.shape[-1], slot, most if most and isfinite(most) else None)
+    for op in flow.ops:
+        if op.kwargs.get("is_causal") is True and op not in found:
+            found[op] = _Sign(op.reads[0].shape[-2])
+        elif op.operator.has(Trait.PADS) and op.reads and len(op.args) > 1:
+            sides = op.args[1]
+            if len(sides) == 2 and type(sides[0]) is int and sides[0] > 0 == sides[1]:
+                found[op] = _Sign(op.reads[0].shape[-1])
+    return found
+
+
+def _is_square(slot: Slot) -> bool:
+    return len(slot.shape) > 1 and slot.shape[-1] == slot.shape[-2] >= shifts.MIN_LENGTH and size(slot) > 0
+
+
+def _is_triangular(mask: Tensor) -> bool:
+    first = mask[(0,) * (mask.ndim - 2)].cpu()
+    above = torch.ones(first.shape, dtype=torch.bool).triu(1)
+    upper, lower = first[above], first[above.T]
+    return bool((upper == upper[0]).all() and (lower == lower[0]).all() and upper[0] != lower[0])
+
+
+def _unshifted(flow: Flow, signs: dict[Op, _Sign]) -> Iterator[Shift]:
+    lengths = {length for length, _, _ in signs.values() if length >= shifts.MIN_LENGTH}
+    seeds = (slot for chain in flow.entries() for slot in chain[:2] if lengths.intersection(slot.shape))
+    for seed in sorted(dict.fromkeys(seeds), key=size, reverse=True)[:1]:
+        axes = [axis for axis, length in enumerate(seed.shape) if length in lengths]
+        for pair in shifts.scored(flow)[-1:] if len(axes) == 1 else ():
+            for layout, _ in shifts.layouts(seed, axes[0], pair):
+                if layout.shape[layout.time] == seed.shape[axes[0]]:
+                    yield layout
+                    return
+
+
+def _play(tape: Tape, flow: Flow, shift: Shift, position: int) -> _Run:
+    run, length, prediction = _Run(position), shift.seed.shape[shift.axis], shift.scored.prediction
+    parts = [lambda slot: twins.along(slot, shift.axis, lambda index: index >= position)]
+    for op, made, (twin,), base in twins.play(tape, flow, [shift.seed], parts):
+        for slot in made:
+            if base[slot].layout is not torch.strided or not size(slot):
+                continue
+            if op and size(slot) == 1 and is_float(slot) and not op.operator.view:
+                twin.undo(slot, torch.tensor(True))  # a scale for the whole batch, as in quantisation
+            elif bool((changed := twin.changed(slot)).any()):
+                is_padded = op and op.operator.has(Trait.PADS) and run.in_order.get(op.reads[0]) is False
+                run.in_order[slot] = not is_padded and _is_in_order(changed, length, position)
+        if prediction in made:
+            run.moved = _by_position(twin.distance(prediction), shift)
+            scale = float(base[prediction].detach().abs().nan_to_num(0, 0, 0).max())
+            run.noise = max(
+                1e-4 * float(run.moved.max()), max(1e-5, 2 * torch.finfo(prediction.dtype).eps) * scale
+            )
+            break
+    return run
+
+
+def _is_in_order(changed: Tensor, length: int, position: int) -> bool:
+    """Time may share an axis with the batch, on either side of it, or have been pooled."""
+    for axis, count in enumerate(changed.shape):
+        hit = twins.project(changed, axis)
+        if count % length == 0 and not hit.view(-1, length)[:, :position].any():
+            return True
+        if not hit[: ceil(position * count / length)].any():
+            return True
+    return False
+
+
+def _by_position(values: Tensor, shift: Shift) -> Tensor:
+    """One number for each target, with time first."""
+    classes = shift.scored.classes
+    return (values if classes is None else values.amax(classes)).reshape(shift.shape).movedim(shift.time, 0)
+
+
+def _leak(tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign]) -> FutureSeen | None:
+    early, prediction = run.position + 1 - (shift.by or 1), shift.scored.prediction
+    if run.moved is None or early < 1 or not bool((run.moved[:early] > run.noise).any()):
+        return None
+    # A prefix model's prompt may see ahead, and the loss gives its positions no gradient.
+    if (gradient := player.gradients(tape, [prediction]).get(prediction)) is None:
+        return None
+    moved = (run.moved * (_by_position(gradient.abs(), shift) > 0))[:early].reshape(early, -1).amax(1)
+    length = shift.seed.shape[shift.axis]
+    if float(moved.max()) <= run.noise or not (path := _path(flow, run, prediction)):
+        return None
+    scores = _scores(path, length)
+    masked = [op for op in scores or path[:1] if op in signs and not op.operator.has(Trait.PADS)]
+    call = next(iter([*masked, *(op for op in scores if op.operator.has(Trait.SOFTMAX)), path[0]]))
+    causal = (op for op in signs if op.reads and run.in_order.get(op.reads[0]) and signs[op].length == length)
+    sign = call if masked else next(causal, None)
+    if sign is None and shift.by is None:
+        return None
+    _, mask, adds = signs[call] if masked else _Sign(length)
+    noises = (slot for op, _ in flow.after(path[0]) for slot in op.reads if slot.is_noise)
+    return FutureSeen(
+        call=call.describe(tape.step),
+        data=flow.describe(shift.seed, tape.step),
+        axis=shift.axis,
+        size=length,
+        position=run.position,
+        earlier=int(moved.argmax()),
+        change=float(moved.max()),
+        shift=shift.by,
+        sign=sign and sign.describe(tape.step),
+        is_masked=bool(masked),
+        mask=mask and flow.describe(mask, tape.step),
+        mask_adds=adds,
+        is_sampled=any(length not in slot.shape for slot in noises),
+        leaves=flow.leaves(),
+    )
+
+
+def _path(flow: Flow, run: _Run, slot: Slot | None) -> list[Op]:
+    """The calls that lead to a slot with their results out of order, from the first."""
+    order, path = {op: at for at, op in enumerate(flow.ops)}, []
+    while slot is not None and slot in flow.makers:
+        path.append(op := flow.makers[slot])
+        spoiled = (each for each in op.reads if run.in_order.get(each) is False and each in flow.makers)
+        slot = min(spoiled, key=lambda each: order[flow.makers[each]], default=None)
+    return path[::-1]
+
+
+def _scores(path: list[Op], length: int) -> list[Op]:
+    """Attention's scores pair each position with every other, and it is for the mask to put that right."""
+    found = []
+    for op in path if len(path[0].reads) > 1 and path[0].operator.has(Trait.ROUTES) else ():
+        if op.made[0].shape[-2:] != (length, length):
+            break
+        found.append(op)
+    return found

@@ -1,0 +1,385 @@
+"""Writes the calls of the running step onto a tape."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.checkpoint import CheckpointFunction
+
+from gradviz import operators
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api, deep
+from gradviz.capture.compat.chains import root_of
+from gradviz.capture.record import Call, Leaves, Sites, Where, asks_to_write, tensors_in
+from gradviz.capture.replay import batches, budget, modes
+from gradviz.capture.replay.slots import Foreign, Origin, Origins, Slots
+from gradviz.capture.replay.tape import Applied, Backward, Compiled, Op, Pass, Slot, Stepped, Tape, Unplayable
+from gradviz.model.operators import Operator, Trait
+
+T = TypeVar("T")
+Sequel = Callable[[Any], None]
+"""Is given the result of the call that was announced."""
+MAX_PRELUDE = 2_000
+MAX_OBSERVED = 16
+LARGE = 1 << 20
+_NODE_KEY = "gradviz applied"
+
+
+@dataclass(slots=True)
+class _Level:
+    """Where calls go now. With no `ops` they go nowhere. `grad` overrides the mode of a checkpoint."""
+
+    ops: list[Op] | None
+    applied: Applied | None = None
+    grad: bool = False
+
+
+@dataclass(eq=False)
+class Recorder:
+    """Each `before_` method announces a call, and may open a level, which `unwind` closes."""
+
+    _clock: Clock
+    _sites: Sites
+    _leaves: Leaves
+    _scopes: Callable[[], list[Any]]
+    _on_tape: Callable[[Tape], None]
+
+    def __post_init__(self) -> None:
+        self._origins = Origins()
+        self._levels: list[_Level] = []
+        self._pending: Op | None = None
+        self._begin()
+
+    @property
+    def depth(self) -> int:
+        return len(self._levels)
+
+    def unwind(self, depth: int) -> None:
+        del self._levels[depth:]
+
+    def safely(self, action: Callable[..., T], *args: Any) -> T | None:
+        """Whatever goes wrong costs only the recording of this step."""
+        try:
+            return action(*args)
+        except Exception as fault:
+            old = self.tape
+            self._begin()
+            if old.has_graph or self._levels or not isinstance(fault, Unplayable):
+                self.tape.problem = str(fault) if isinstance(fault, Unplayable) else f"it gave {fault!r:.200}"
+                self.tape.step, self.tape.has_pass, self.tape.has_stepped = (
+                    old.step,
+                    old.has_pass,
+                    old.has_stepped,
+                )
+            return None
+
+    def before_call(self, operator: Operator, call: Call) -> Sequel | None:
+        where = self._sites.current()
+        self._pending = self._pending if self._levels else None
+        given = tensors_in((*call.args, *call.kwargs.values()))
+        has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+        is_computed = not operator.has(Trait.DETACHES, Trait.TO_PYTHON, Trait.SETS_REQUIRES_GRAD)
+        if (ops := self._ops(begins_step=has_graph and is_computed)) is None:
+            return None
+        written = call.written(operator) if _writes(operator, call) else []
+        is_new = not any(map(self._slots.known, given))
+        if operator.has(Trait.TO_PYTHON):
+            return self._lose_sight(not is_new, [])
+        if not given or operator.operands == 0:
+            return lambda result: self._note_made(result, Origin(where[0], None, operator.has(Trait.DRAWS)))
+        if written and is_new and (not has_graph or _module_of(call.func) == "torch.nn.init"):
+            return None
+        if operator.has(Trait.PICKS_ROWS) and self._is_store(call.args):
+            return lambda result: self._note_made(result, Origin(where[0], batches.picked(call.args)))
+        self.tape.has_graph |= has_graph and is_computed
+        try:
+            if not _is_repeatable(call.func):
+                raise Foreign
+            op, tensors = self._open(operator, call, where)
+        except Foreign:
+            return self._lose_sight(True, written)
+        self._pending = self._pending if self._levels else op
+
+        def close(result: Any) -> None:
+            self._close(op, tensors, result, written)
+            if op.made:
+                ops.append(op)
+            if operator.has(Trait.PICKS_ROWS) and op.made and not has_graph:
+                op.made[0].batch = batches.picked(call.args)
+
+        return close
+
+    def before_pass(self, operator: Operator, call: Call) -> Sequel | None:
+        where = self._sites.current()
+        ops, slots, is_top = self._ops(begins_step=False), self._slots, not self._levels
+        self.tape.has_pass |= is_top
+        self._levels.append(_Level(None))
+        if ops is None:
+            return None
+        try:
+            op, tensors = self._open(operator, call, where)
+        except Foreign:
+            raise Unplayable("its backward pass was given something other than tensors") from None
+        op.roots = [slots.read(each) for each in tensors_in(call.args[:1])]
+        leaves = [] if operator is operators.AUTOGRAD_GRAD else slots.leaves()
+        if operator is not operators.AUTOGRAD_GRAD:
+            before = [None if leaf.grad is None else slots.read(leaf.grad) for leaf, _ in leaves]
+            op.backward = Pass([slot for _, slot in leaves], before)
+            op.reads += filter(None, before)
+        if is_top:
+            self._pending = op
+            self.tape.witnesses |= {slots.read(each): slots.copy(each) for each in tensors_in(call.args[:1])}
+            if op.backward:
+                self._note_variables()
+
+        def close(result: Any) -> None:
+            self._close(op, tensors, result, [])
+            ops.append(op)
+            if op.backward:
+                found = [leaf.grad for leaf, _ in leaves]
+                op.backward.after = [None if each is None else slots.add(each) for each in found]
+                pairs = zip(op.backward.leaves, found, strict=True)
+                dense = {slot: each for slot, each in pairs if each is not None and not each.is_sparse}
+                op.backward.norms = {
+                    slot: torch.linalg.vector_norm(each.detach()) for slot, each in dense.items()
+                }
+
+        return close
+
+    def before_apply(self, kind: type, args: tuple[Any, ...]) -> Sequel | None:
+        where = self._sites.current()
+        has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args))
+        ops, slots = self._ops(begins_step=has_graph), self._slots
+        if ops is None:
+            return None
+        self.tape.has_graph |= has_graph
+        if kind is CheckpointFunction:  # a replay need not save memory, and so plays it as ordinary calls
+            self._levels.append(_Level(ops, grad=has_graph or self._level.grad))
+            return None
+        if kind.__name__ == "CompiledFunction":
+            self._levels.append(_Level(None))
+            return self._before_compiled()
+        kept = tuple(slots.read(each) if isinstance(each, Tensor) else None for each in args)
+        operator, applied = operators.custom_function(kind.__name__), Applied()
+        op = Op(None, operator, kept, {}, [*filter(None, kept)], *where, self._has_grad(), applied=applied)
+        self._levels.append(_Level(applied.forward, applied))
+
+        def close(result: Any) -> None:
+            for each in result if isinstance(result, tuple) else (result,):
+                source = self._output(each, args, applied) if isinstance(each, Tensor) else None
+                applied.outputs.append(source)
+                op.results.append(source and slots.add(each, source))
+                if source and isinstance(node := root_of(each), api.CustomNode):
+                    node.metadata[_NODE_KEY] = ref(applied), op.site, op.module, ref(self.tape)
+            ops.append(op)
+
+        return close
+
+    def before_backward(self, node: Any, gradients: tuple[Any, ...]) -> Sequel | None:
+        held, site, module, tape = node.metadata.get(_NODE_KEY, (lambda: None,) * 4)
+        applied, slots = held(), self._slots
+        if applied is None or tape() is not self.tape or not self._levels:
+            self._levels.append(_Level(None))
+            return None
+        run = Backward([slots.add(each) if isinstance(each, Tensor) else None for each in gradients])
+        self._levels.append(_Level(run.ops))
+        is_observed = (site, module) not in self._observed and len(self._observed) < MAX_OBSERVED
+        given = self._copies(gradients) if is_observed else None
+        self._observed.update([(site, module)] * is_observed)
+
+        def close(result: Any) -> None:
+            returned = result if isinstance(result, tuple | list) else (result,)
+            run.returned = [slots.read(each) if isinstance(each, Tensor) else None for each in returned]
+            run.observed = None if given is None else (given, self._copies(returned))
+            applied.backwards.append(run)
+
+        return close
+
+    def before_batch(self, iterator: Any) -> Sequel | None:
+        """A loader's own calls are left out: its batch is data, like any other."""
+        is_open = self._ops(begins_step=True) is not None
+        if is_open and not self._levels and not self.tape.has_graph and len(self.tape.ops) > MAX_PRELUDE:
+            self._begin()
+        self._levels.append(_Level(None))
+
+        def close(result: Any) -> None:
+            batch = batches.loaded(iterator)
+            for tensor in batches.tensors_in_batch(result):
+                self._slots.forget(tensor)
+                self._origins.note(tensor, Origin(batch=batch))
+
+        return close
+
+    def before_step(self, optimizer: Optimizer) -> Sequel:
+        """The optimizer's state is the first thing to be left out when the budget is short."""
+        states: dict[Tensor, dict[str, Any]] = {}
+        if type(optimizer).__module__.startswith("torch.optim") and self.tape.problem is None:
+            size = self.tape.size
+            try:
+                for group in optimizer.param_groups:
+                    for each in group["params"]:
+                        states[each] = self._copied(optimizer.state.get(each, {}))
+            except Unplayable:
+                states, self.tape.size = {}, size
+
+        def close(_: Any) -> None:
+            slots, self.tape.has_stepped = self._slots, True
+            self.tape.step = min(self.tape.step, self._clock.step)
+            for group in optimizer.param_groups:
+                settings = self._copied({name: item for name, item in group.items() if name != "params"})
+                for each in group["params"]:
+                    slot, gradient = slots.known(each), None if each.grad is None else slots.known(each.grad)
+                    if slot and gradient and each in states:
+                        self.tape.updates.append(
+                            Stepped(type(optimizer), settings, slot, gradient, states[each])
+                        )
+                    slots.forget(each)
+
+        return close
+
+    def note_error(self, error: Exception) -> None:
+        """The call that was last announced has raised."""
+        if (op := self._pending) is not None and not self._levels and self.tape.problem is None:
+            op.error = f"{type(error).__name__}: {error}"
+            self.tape.ops.append(op)
+
+    def finish(self) -> None:
+        """A step that ended before any backward has no loss, so its latest results are its witnesses."""
+        if not self.tape.has_pass and self.tape.has_graph:
+            self.safely(self._note_variables)
+            self.safely(self._note_latest)
+        self._hand_over()
+
+    def _note_latest(self) -> None:
+        written = {slot.memory for op in self.tape.ops for slot in op.writes}
+        latest = [
+            pair for pair in self._slots.alive() if pair[1].copy is None and pair[1].memory not in written
+        ]
+        latest.sort(key=lambda pair: pair[1].memory)
+        self.tape.witnesses |= {slot: self._slots.copy(tensor) for tensor, slot in latest[-8:]}
+
+    def _begin(self) -> None:
+        self.tape = Tape(self._clock.step)
+        self._slots = Slots(self.tape, self._origins, self._leaves)
+        self._observed: set[object] = set()
+        self._pending = None
+
+    def _hand_over(self) -> None:
+        tape = self.tape
+        self._begin()
+        self._on_tape(tape)
+
+    @property
+    def _level(self) -> _Level:
+        return self._levels[-1] if self._levels else _Level(self.tape.ops)
+
+    def _ops(self, begins_step: bool) -> list[Op] | None:
+        """With no optimizer a step ends at its backward, but the update by hand still belongs to it."""
+        if self._clock.step > self.tape.step and not self._levels and (begins_step or self.tape.has_stepped):
+            self._hand_over()
+        if len(self.tape.ops) > budget.MAX_OPS:
+            raise Unplayable(f"it has over {budget.MAX_OPS:,} operations")
+        return self._level.ops if self.tape.problem is None else None
+
+    def _has_grad(self) -> bool:
+        return torch.is_grad_enabled() or self._level.grad
+
+    def _open(self, operator: Operator, call: Call, where: Where) -> tuple[Op, list[Tensor]]:
+        tensors, reads, keep = list[Tensor](), list[Slot](), self._slots.keep
+        args = keep(call.args, tensors, reads)
+        kwargs = {name: keep(item, tensors, reads) for name, item in call.kwargs.items()}
+        op = Op(call.func, operator, args, kwargs, reads, *where, self._has_grad(), modes.autocast(reads))
+        if operator.has(Trait.DRAWS):
+            op.random = modes.random_state(modes.device_of(reads))
+        return op, tensors
+
+    def _close(self, op: Op, tensors: list[Tensor], result: Any, written: list[Tensor]) -> None:
+        self._pending = None if op is self._pending else self._pending
+        op.writes = [self._slots.add_written(each) for each in written]
+        op.results = [
+            None if any(each is operand for operand in tensors) else self._slots.add_result(each, tensors)
+            for each in tensors_in([result])
+        ]
+
+    def _output(self, tensor: Tensor, args: tuple[Any, ...], applied: Applied) -> Slot:
+        """`apply` makes a view of an operand that is returned as it is."""
+        if slot := self._slots.known(tensor):
+            return slot
+        for each in tensors_in(args):
+            if each.is_set_to(tensor):
+                return self._slots.read(each)
+        applied.opaque = applied.opaque or self._origins.of(tensor).site is None
+        return self._slots.read(tensor)
+
+    def _is_store(self, args: tuple[Any, ...]) -> bool:
+        """Whether a part is taken of so much data, such as a whole dataset, that only the part is copied."""
+        store = args[0] if args else None
+        if type(store) is not Tensor or store.requires_grad or budget.size_of(store) < LARGE:
+            return False
+        return self._slots.known(store) is None and self._origins.of(store).batch is None
+
+    def _note_made(self, result: Any, origin: Origin) -> None:
+        for tensor in tensors_in([result]):
+            self._origins.note(tensor, origin)
+
+    def _lose_sight(self, matters: bool, written: list[Tensor]) -> None:
+        """What such a call gives or writes is copied when it is next used."""
+        for level in self._levels if matters else ():
+            if level.applied:
+                level.applied.opaque = True
+        for tensor in written:
+            self._slots.forget(tensor)
+
+    def _note_variables(self) -> None:
+        for scope in reversed(self._scopes()):
+            for name, item in list(scope.items()):
+                if issubclass(type(item), Tensor) and (slot := self._slots.known(item)):
+                    self.tape.variables[name] = slot
+
+    def _copies(self, items: Any) -> list[Tensor | None]:
+        return [self._slots.copy(each) if isinstance(each, Tensor) else None for each in items]
+
+    def _copied(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: self._slots.copy(item) if isinstance(item, Tensor) else item for name, item in state.items()
+        }
+
+    def _before_compiled(self) -> Sequel | None:
+        if (found := deep.compiled_call()) is None:
+            return None
+        (module, args, kwargs), slots, reads = found, self._slots, list[Slot]()
+        with suppress(Foreign):
+            args, kwargs = (
+                slots.keep(args, [], reads),
+                {k: slots.keep(v, [], reads) for k, v in kwargs.items()},
+            )
+            owned = (*module.named_parameters(), *module.named_buffers())
+            state = {name: slots.read(tensor) for name, tensor in owned}
+            random = modes.random_state(modes.device_of(reads))
+            call = Compiled(ref(module), args, kwargs, state, random, modes.autocast(reads))
+            self.tape.compiled.append(call)
+            return lambda result: call.results.extend(
+                slots.read(each) for each in tensors_in([result]) if each.requires_grad
+            )
+        return None
+
+
+def _writes(operator: Operator, call: Call) -> bool:
+    is_assigned = operator is operators.SET_DATA or operator.has(Trait.FLAG_ONLY)
+    return operator.in_place or is_assigned or bool(call.kwargs and asks_to_write(operator, call.kwargs))
+
+
+def _module_of(func: Any) -> str:
+    """Torch's own methods and attributes, which are written in C, name no module."""
+    return getattr(func, "__module__", None) or "torch"
+
+
+def _is_repeatable(func: Any) -> bool:
+    module = _module_of(func)
+    is_torchs = module.partition(".")[0] == "torch" and not module.startswith(deep.NEVER_REPEATED)
+    return is_torchs or module in deep.PURE_OPERATORS

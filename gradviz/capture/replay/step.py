@@ -1,0 +1,48 @@
+"""A recorded step that is kept, with what has been worked out about it."""
+
+from functools import cached_property, partial
+from pathlib import Path
+
+from gradviz.capture.compat import api
+from gradviz.capture.record import Modules
+from gradviz.capture.replay import agreement, apart, export, names
+from gradviz.capture.replay.tape import Slot, Tape, Unplayable
+from gradviz.model.findings import Finding
+
+
+class Step:
+    """`alarm` is the finding for which it is kept."""
+
+    def __init__(self, tape: Tape, modules: Modules) -> None:
+        self.tape, self._modules = tape, modules
+        self.alarm: Finding | None = None
+        self._checked: agreement.Agreement | str | None = None
+
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        with api.without_functions():
+            return names.of_tape(self.tape, self._modules)
+
+    def check(self) -> agreement.Agreement:
+        if self._checked is None:
+            try:
+                self._checked = apart.run(self.tape, partial(agreement.check, self.tape))
+            except Unplayable as problem:
+                self._checked = str(problem)
+        if isinstance(self._checked, str):
+            raise Unplayable(self._checked)
+        return self._checked
+
+    def agreed(self) -> agreement.Agreement:
+        """`check`, with an error for the user."""
+        try:
+            return self.check()
+        except Unplayable as problem:
+            raise LookupError(f"step {self.tape.step} could not be replayed: {problem}") from None
+
+    def export(self, path: Path) -> list[Path]:
+        """Writes the program, and returns the files that it consists of."""
+        if self.alarm is None:
+            raise ValueError("there is no error or warning to reproduce")
+        self.agreed()
+        return apart.run(self.tape, partial(export.write, self.tape, self.slots, self.alarm, path))
