@@ -14,6 +14,7 @@ _EVIDENCE = {
     "indices": "its {size} rows were picked by shuffled indices",
     "shift": "the targets are shifted along the next axis, which is therefore time",
     "targets": "the loss has one row for each of its {size} indices",
+    "rows": "the loss has one row for each of its {size} rows",
 }
 
 
@@ -94,10 +95,12 @@ def _severity(fact: SamplesMixed) -> Severity | None:
     if not fact.row_per_sample:
         return None
     if fact.is_reduced and not op.has(Trait.ALONG_AN_AXIS):
-        return "note" if fact.layer and fact.evidence != "targets" else None
+        return "note" if fact.layer and fact.evidence not in ("targets", "rows") else None
     if fact.reshaped_by and fact.uses_parameters:
         return "warning"
     is_pairwise = (op.has(Trait.LAYER) and not fact.uses_parameters) or (
         fact.operand == (fact.size, fact.size) and not fact.layer
     )
-    return "warning" if op.has(Trait.ALONG_AN_AXIS) and not is_pairwise else None
+    if not op.has(Trait.ALONG_AN_AXIS) or is_pairwise:
+        return None
+    return "warning" if fact.evidence != "rows" or op.has(Trait.SOFTMAX) else "note"

@@ -72,7 +72,8 @@ class SamplesMixed:
     """After `call`, some elements depend both on one `sample` of the `data` and on the others.
 
     `reshaped_by` had put them where no axis tells them apart. `evidence` is why the data's `axis` is taken
-    for the batch. The `operand` of the call had that axis at `operand_axis`. The mixed values go on to
+    for the batch; plain `rows` could also be one sequence, or one set.
+    The `operand` of the call had that axis at `operand_axis`. The mixed values go on to
     a `layer`, or to a torch `loss`, and the loss may still get a `row_per_sample`.
     """
 
@@ -81,7 +82,7 @@ class SamplesMixed:
     axis: int
     size: int
     sample: int
-    evidence: Literal["loader", "indices", "shift", "targets"]
+    evidence: Literal["loader", "indices", "shift", "targets", "rows"]
     operand: tuple[int, ...]
     operand_axis: int | None
     reshaped_by: Value | None

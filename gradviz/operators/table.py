@@ -158,6 +158,23 @@ FAMILIES: dict[Trait, str] = {
 
 IN_PLACE_DUNDERS = "setitem iand ior ixor ilshift irshift iadd isub imul idiv ipow imod"
 SPELLINGS = {"rdiv": "div", "rtruediv": "div", "truediv": "div", "rpow": "pow", "rmatmul": "matmul"}
+SIGNS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "matmul": "{} @ {}",
+    "pow": "{} ** {}",
+    "__rsub__": "{1} - {0}",
+    "__rdiv__": "{1} / {0}",
+    "__rpow__": "{1} ** {0}",
+    "gt": "{} > {}",
+    "ge": "{} >= {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "__eq__": "{} == {}",
+}
+"""The methods that an exported program writes as Python's signs."""
 NODE_NAMES = {"square": "pow", "Mult": "mul", "Assign": "CopySlices"}
 """The backward nodes that functions, and Python's signs and statements, leave under another name."""
 FROM_NUMPY = "from_numpy"

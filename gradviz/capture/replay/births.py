@@ -21,6 +21,7 @@ class Birth(NamedTuple):
     slot: Slot
     bad: Tensor
     given: dict[Slot, Tensor] | None = None
+    is_nan: bool = False
 
 
 def badness(tensors: Iterable[Tensor | None]) -> int:
@@ -61,10 +62,22 @@ def in_forward(
             player.play(op)
             for slot in op.made if before < 2 and not op.operator.fills else ():
                 if (after := badness([player[slot]])) == 2:
-                    return Birth(op, slot, player[slot].isnan())
+                    return Birth(op, slot, player[slot].isnan(), is_nan=True)
                 if after > before and found is None:
                     found = Birth(op, slot, player[slot].isinf())
     return found
+
+
+def of_data(tape: Tape, calls: list[Op]) -> Birth | None:
+    """The first call that computes with NaN or Inf from outside the step, and passes some on."""
+    ends = [*tape.witnesses, *(slot for op in tape.ops if op.error for slot in op.reads)]
+    with Player(tape) as player:
+        for op in needed(tape.ops, ends):
+            player.play(op)
+            for slot in op.made[:1] if op in calls and op.operator.creates_nonfinite else ():
+                if badness([player[slot]]) == 2:
+                    return Birth(op, slot, player[slot].isnan(), is_nan=True)
+    return None
 
 
 def in_backward(

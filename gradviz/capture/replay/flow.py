@@ -40,6 +40,14 @@ class Flow:
                     reached.update(later.made)
                     memories.update(slot.memory for slot in later.writes)
 
+    def between(self, seed: Slot, result: Slot) -> list[Op]:
+        reached, found = {seed}, []
+        for op in needed(self.ops, [result]):
+            if not reached.isdisjoint(op.reads):
+                reached.update(op.made)
+                found.append(op)
+        return found
+
     def entries(self) -> list[list[Slot]]:
         """For each tensor of data that a layer is given first: it, and those that it was made from."""
         found: dict[Slot, list[Slot]] = {}

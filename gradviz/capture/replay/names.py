@@ -19,7 +19,7 @@ def dotted(path: str) -> str:
     return re.sub(r"\['?(\w+)'?\]", r".\1", path)
 
 
-def of_tape(tape: Tape, modules: Modules) -> dict[str, Slot]:
+def of_tensors(tape: Tape, modules: Modules) -> dict[str, Slot]:
     """A name that stood for several tensors in turn means the last, and a parameter the first."""
     found: dict[str, Slot] = {}
     owned: dict[str, Slot] = {}
@@ -40,12 +40,18 @@ def of_tape(tape: Tape, modules: Modules) -> dict[str, Slot]:
                 found[name] = slot
                 if module and name.isidentifier() and not op.site.passes_through("Module._call_impl"):
                     found[f"{module}.{name}"] = slot
+    return found | {name: slot for name, slot in tape.variables.items() if is_users_name(name)} | owned
+
+
+def of_modules(tape: Tape) -> dict[str, Slot]:
+    """The last tensor that each module computed."""
+    found = {}
     for op in tape.ops:
         path = op.module.name if op.module and op.made else None
         while path:
             found[path] = op.made[0]
             path = re.sub(r"(^\w*|\.\w+|\[[^]]*\])$", "", path) if _PATH.fullmatch(path) else None
-    return found | {name: slot for name, slot in tape.variables.items() if is_users_name(name)} | owned
+    return found
 
 
 def _variables(op: Op) -> Iterator[tuple[str, Slot]]:

@@ -201,11 +201,10 @@ class Recorder:
         return close
 
     def before_batch(self, iterator: Any) -> Sequel | None:
-        """A loader's own calls are left out: its batch is data, like any other."""
+        """A batch is copied as data, however the loader made it, so that an experiment can change it."""
         is_open = self._ops(begins_step=True) is not None
         if is_open and not self._levels and not self.tape.has_graph and len(self.tape.ops) > MAX_PRELUDE:
             self._begin()
-        self._levels.append(_Level(None))
 
         def close(result: Any) -> None:
             batch = batches.loaded(iterator)
@@ -300,6 +299,9 @@ class Recorder:
 
     def _close(self, op: Op, tensors: list[Tensor], result: Any, written: list[Tensor]) -> None:
         self._pending = None if op is self._pending else self._pending
+        op.packing = (
+            [isinstance(each, Tensor) for each in result] if isinstance(result, tuple | list) else None
+        )
         op.writes = [self._slots.add_written(each) for each in written]
         op.results = [
             None if any(each is operand for operand in tensors) else self._slots.add_result(each, tensors)

@@ -20,8 +20,12 @@ class Step:
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
+        return names.of_modules(self.tape) | self._tensors
+
+    @cached_property
+    def _tensors(self) -> dict[str, Slot]:
         with api.without_functions():
-            return names.of_tape(self.tape, self._modules)
+            return names.of_tensors(self.tape, self._modules)
 
     def check(self) -> agreement.Agreement:
         if self._checked is None:
@@ -45,4 +49,4 @@ class Step:
         if self.alarm is None:
             raise ValueError("there is no error or warning to reproduce")
         self.agreed()
-        return apart.run(self.tape, partial(export.write, self.tape, self.slots, self.alarm, path))
+        return apart.run(self.tape, partial(export.write, self.tape, self._tensors, self.alarm, path))

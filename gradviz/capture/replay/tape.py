@@ -87,6 +87,7 @@ class Op:
     """A call, with slots in place of its tensors. `results` are None where it returned an operand.
 
     `roots` are what a call of `backward` or `autograd.grad` differentiates. `error` is what it raised.
+    If it gave a tuple or a list, `packing` says which items were tensors.
     """
 
     func: Any
@@ -104,6 +105,7 @@ class Op:
     roots: list[Slot] = field(default_factory=list)
     applied: Applied | None = None
     backward: Pass | None = None
+    packing: list[bool] | None = None
     error: str | None = None
 
     @property
@@ -142,6 +144,25 @@ class Compiled:
     results: list[Slot] = field(default_factory=list)
 
 
+@dataclass(slots=True, eq=False)
+class Trial:
+    """An experiment in small, for export: the calls from a `seed` to some `results`, around the `blamed` one.
+
+    It changes the seed at this `index` of an `axis` or, given a `result_axis`, from there on. With no axis it
+    takes a finite difference, of the results times the `extra` tensors.
+    """
+
+    kind: str
+    blamed: Op
+    ops: list[Op]
+    seed: Slot
+    results: list[Slot]
+    axis: int | None = None
+    index: int = 0
+    result_axis: int | None = None
+    extra: dict[str, Tensor] = field(default_factory=dict)
+
+
 @dataclass(eq=False)
 class Tape:
     """`witnesses` are copies of real results, against which a replay is checked.
@@ -155,6 +176,7 @@ class Tape:
     witnesses: dict[Slot, Tensor] = field(default_factory=dict)
     updates: list[Stepped] = field(default_factory=list)
     compiled: list[Compiled] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
     variables: dict[str, Slot] = field(default_factory=dict)
     size: int = 0
     work: int = 0

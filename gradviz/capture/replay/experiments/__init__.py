@@ -30,7 +30,7 @@ def examine(tape: Tape, agreement: Agreement) -> Outcome:
         if agreement.gradients:
             trials.append(("the loss's terms", partial(terms.split, tape, call)))
     facts, blind_spots = _run(tape, trials)
-    if not agreement.gradients:
+    if not agreement.gradients and tape.completed():
         blind_spots.append(f"A replay of step {tape.step} gave its loss, but not its gradients.")
     return [*facts, Replayed(tape.step, agreement.is_exact)], blind_spots
 
@@ -38,7 +38,7 @@ def examine(tape: Tape, agreement: Agreement) -> Outcome:
 def explain(tape: Tape, agreement: Agreement, alarm: Finding) -> Outcome:
     """Looks further into the NaN or Inf of a finding."""
     trials: list[tuple[str, _Trial]] = [
-        ("NaN in compiled code", partial(compiled.search, tape)),
+        ("NaN in compiled code", partial(compiled.search, tape, alarm)),
         ("the samples behind a NaN", partial(rows.search, tape, alarm)),
     ]
     return _run(tape, trials)

@@ -15,24 +15,30 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Codes, Modules, Sites, tensors_in
-from gradviz.capture.replay import apart, modes
+from gradviz.capture.replay import apart, births, modes
 from gradviz.capture.replay.births import badness
 from gradviz.capture.replay.player import Player
 from gradviz.capture.replay.tape import Compiled, Slot, Tape, fill, needed
 from gradviz.capture.schedule import Schedule
 from gradviz.model.experiments import BornEagerly
+from gradviz.model.findings import Finding
 from gradviz.model.records import Value
 from gradviz.model.steps import Detail
 from gradviz.operators import operator
 
 
-def search(tape: Tape) -> Iterator[BornEagerly | str]:
-    for call in tape.compiled:
-        if found := _run(tape, call):
+def search(tape: Tape, alarm: Finding) -> Iterator[BornEagerly | str]:
+    """Only where no call outside accounts for the finding, since compiled code can hold harmless NaN."""
+    if not tape.compiled or alarm.phase == "update" or births.find(tape, alarm):
+        return
+    spoiled = [call for call in tape.compiled if badness(slot.copy for slot in call.results)][:1]
+    suspects = spoiled or (tape.compiled[::-1] if alarm.phase == "backward" else [])
+    for call in suspects:
+        if (found := _run(tape, call)) and found.is_backward != bool(spoiled):
             yield found
             return
-    if tape.compiled:
-        yield f"Run eagerly on copies, the compiled code of step {tape.step} made no NaN or Inf."
+    if suspects:
+        yield f"Run eagerly on copies, the compiled code of step {tape.step} did not make the NaN again."
 
 
 def _run(tape: Tape, call: Compiled) -> BornEagerly | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradviz.capture.replay.flow import Flow
 from gradviz.capture.replay.player import Player
-from gradviz.capture.replay.tape import Op, Slot, Tape
+from gradviz.capture.replay.tape import Op, Slot, Tape, Trial
 from gradviz.model.experiments import DerivativeTested
 from gradviz.source.syntax import location
 
@@ -36,6 +36,8 @@ def test(tape: Tape, call: Op) -> Iterator[DerivativeTested]:
             )
             for sign in (1, -1)
         )
+        seed = max(zip(trained, missing, strict=True), key=lambda pair: float(pair[1].norm()))[0]
+        tape.trials.append(Trial("wrong-gradient", ops[0], flow.ops, seed, call.roots[:1]))
         yield DerivativeTested(
             call=ops[0].describe(tape.step),
             backward=call.site,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradviz.capture.replay.flow import is_float
 from gradviz.capture.replay.player import Player
-from gradviz.capture.replay.tape import Applied, Backward, Op, Slot, Tape, needed, nested
+from gradviz.capture.replay.tape import Applied, Backward, Op, Slot, Tape, Trial, needed, nested
 from gradviz.model.experiments import FunctionTested
 from gradviz.model.operators import Trait
 
@@ -100,6 +100,11 @@ def _test_operand(
         each.dtype.itemsize for call in (op, *forward) for each in (*call.reads, *call.made) if is_float(each)
     )
     maker = next((each for each in backward if run.returned[position] in each.made), None)
+    given = {
+        slot: each for slot, each in zip(op.results, case.given, strict=False) if slot and each is not None
+    }
+    extra = {f"upstream{at or ''}": each for at, each in enumerate(given.values())}
+    case.tape.trials.append(Trial("wrong-gradient", op, [op], case.slot, [*given], extra=extra))
     return FunctionTested(
         call=op.describe(case.tape.step),
         returned_by=maker and maker.describe(case.tape.step),

@@ -12,7 +12,7 @@ from gradviz.capture.replay import player
 from gradviz.capture.replay.experiments import shifts, twins
 from gradviz.capture.replay.experiments.shifts import Shift
 from gradviz.capture.replay.flow import Flow, is_float, size
-from gradviz.capture.replay.tape import Op, Slot, Tape, needed
+from gradviz.capture.replay.tape import Op, Slot, Tape, Trial, needed
 from gradviz.model.experiments import FutureSeen
 from gradviz.model.operators import Trait
 
@@ -29,10 +29,11 @@ class _Sign(NamedTuple):
 
 @dataclass
 class _Run:
-    """A changed slot is `in_order` if, along some axis, the earlier positions are as they were."""
+    """A changed slot is `in_order` if, along some axis, the earlier positions are as they were: that of `time`."""
 
     position: int
     in_order: dict[Slot, bool] = field(default_factory=dict)
+    time: dict[Slot, int] = field(default_factory=dict)
     moved: Tensor | None = None
     noise: float = 0.0
 
@@ -114,7 +115,9 @@ def _play(tape: Tape, flow: Flow, shift: Shift, position: int) -> _Run:
                 twin.undo(slot, torch.tensor(True))  # a scale for the whole batch, as in quantisation
             elif bool((changed := twin.changed(slot)).any()):
                 is_padded = op and op.operator.has(Trait.PADS) and run.in_order.get(op.reads[0]) is False
-                run.in_order[slot] = not is_padded and _is_in_order(changed, length, position)
+                axis = _axis_in_order(changed, length, position)
+                run.in_order[slot] = not is_padded and axis is not None
+                run.time |= {slot: axis} if axis is not None and slot.shape[axis] == length else {}
         if prediction in made:
             run.moved = _by_position(twin.distance(prediction), shift)
             scale = float(base[prediction].detach().abs().nan_to_num(0, 0, 0).max())
@@ -125,15 +128,15 @@ def _play(tape: Tape, flow: Flow, shift: Shift, position: int) -> _Run:
     return run
 
 
-def _is_in_order(changed: Tensor, length: int, position: int) -> bool:
+def _axis_in_order(changed: Tensor, length: int, position: int) -> int | None:
     """Time may share an axis with the batch, on either side of it, or have been pooled."""
     for axis, count in enumerate(changed.shape):
         hit = twins.project(changed, axis)
         if count % length == 0 and not hit.view(-1, length)[:, :position].any():
-            return True
+            return axis
         if not hit[: ceil(position * count / length)].any():
-            return True
-    return False
+            return axis
+    return None
 
 
 def _by_position(values: Tensor, shift: Shift) -> Tensor:
@@ -162,6 +165,7 @@ def _leak(tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign
         return None
     _, mask, adds = signs[call] if masked else _Sign(length)
     noises = (slot for op, _ in flow.after(path[0]) for slot in op.reads if slot.is_noise)
+    tape.trials += _trials(flow, run, path, call, length)
     return FutureSeen(
         call=call.describe(tape.step),
         data=flow.describe(shift.seed, tape.step),
@@ -178,6 +182,18 @@ def _leak(tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign
         is_sampled=any(length not in slot.shape for slot in noises),
         leaves=flow.leaves(),
     )
+
+
+def _trials(flow: Flow, run: _Run, path: list[Op], call: Op, length: int) -> Iterator[Trial]:
+    """From an operand that is still in order, to the first result that has one axis of time again."""
+    later = (op.made[0] for op in path[max(path.index(call), len(_scores(path, length))) :])
+    result = next((slot for slot in later if length in slot.shape), None)
+    for seed in dict.fromkeys(path[0].reads):
+        if result and is_float(seed) and (axis := run.time.get(seed)) is not None:
+            axes = [at for at, each in enumerate(result.shape) if each == length]
+            if len(axes) == 1 or axis in axes:
+                ops, at = flow.between(seed, result), axis if axis in axes else axes[0]
+                yield Trial("future-leak", call, ops, seed, [result], axis, run.position, at)
 
 
 def _path(flow: Flow, run: _Run, slot: Slot | None) -> list[Op]:

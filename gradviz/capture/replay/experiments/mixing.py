@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradviz.capture.replay.experiments import shifts, twins
 from gradviz.capture.replay.flow import Flow, is_float, size
-from gradviz.capture.replay.tape import Op, Slot, Tape
+from gradviz.capture.replay.tape import Op, Slot, Tape, Trial
 from gradviz.model.experiments import SamplesMixed
 from gradviz.model.operators import Trait
 from gradviz.source.syntax import location
@@ -43,8 +43,12 @@ def test(tape: Tape, call: Op) -> Iterator[SamplesMixed | str]:
         first = max(known, key=size)
         seeds = {slot: axis for slot, axis in known.items() if slot.batch == first.batch}
         evidence = "loader" if first.batch and first.batch.is_loaded else "indices"
-    elif (guess := _sequences(flow, entries)) is not None:
-        first, seeds, evidence = guess, {guess: 0}, "targets"
+    elif (guess := _largest(flow, entries)) is not None:
+        first, seeds, evidence = (
+            guess,
+            {guess: 0},
+            "targets" if len(guess.shape) > 1 + is_float(guess) else "rows",
+        )
     else:
         yield "Samples were not tested for mixing: no data that a layer was given shows a batch axis."
         return
@@ -58,9 +62,15 @@ def test(tape: Tape, call: Op) -> Iterator[SamplesMixed | str]:
     for mix in sorted(mixes.values(), key=run.mixes.index)[:MAX_MIXES]:
         op, shape = mix.op, _prediction(flow, mix.op)
         is_per_sample = bool(shape) and (shape[0] % count == 0 or shape[1:2] == (count,))
-        if evidence == "targets":  # else the first axis could be time, or the points of one set
-            is_per_sample = shape[:1] == (count,) and len(shape) <= 2 and shape[1:] != first.shape[1:2]
+        if evidence in ("targets", "rows"):  # else the first axis could be time, or the points of one set
+            is_per_sample = shape[:1] == (count,) and (
+                evidence == "rows" or (len(shape) <= 2 and shape[1:] != first.shape[1:2])
+            )
         reshape = _reshape_before(flow, run, mix.operand)
+        for seed in dict.fromkeys((reshape or op).reads):
+            if (axis := run.axes.get(seed)) is not None and seed.shape[axis] == count and is_float(seed):
+                ops = flow.between(seed, op.made[0])
+                tape.trials.append(Trial("batch-mixing", reshape or op, ops, seed, op.made[:1], axis, SAMPLE))
         yield SamplesMixed(
             call=op.describe(tape.step),
             data=flow.describe(first, tape.step),
@@ -90,8 +100,8 @@ def _batch_axis(slot: Slot) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def _sequences(flow: Flow, entries: list[list[Slot]]) -> Slot | None:
-    """The largest data, as it was before any view. With fewer axes it could be one sequence, or one set."""
+def _largest(flow: Flow, entries: list[list[Slot]]) -> Slot | None:
+    """The largest data, as it was before any view."""
     found = []
     for slot, *earlier in entries:
         for each in earlier:
@@ -103,7 +113,7 @@ def _sequences(flow: Flow, entries: list[list[Slot]]) -> Slot | None:
             slot = each
         found.append(slot)
     largest = max(found, key=size, default=None)
-    is_fit = largest and len(largest.shape) >= 2 + is_float(largest) and largest.shape[0] > SAMPLE
+    is_fit = largest and len(largest.shape) >= 2 and largest.shape[0] > SAMPLE
     return largest if is_fit else None
 
 

@@ -13,6 +13,7 @@ from gradviz.model.experiments import BadSamples, Batch
 from gradviz.model.findings import Finding
 
 MAX_BATCHES = 4
+_LOADING = "_BaseDataLoaderIter.__next__"
 
 
 def search(tape: Tape, alarm: Finding) -> Iterator[BadSamples]:
@@ -22,9 +23,10 @@ def search(tape: Tape, alarm: Finding) -> Iterator[BadSamples]:
         if batch and batch.is_loaded and slot.copy is not None and slot.shape[:1] == (len(batch.rows),):
             batches.setdefault(batch, []).append(slot)
     birth = births.find(tape, alarm) if batches else None
+    is_in_data = alarm.phase == "input" or bool(birth and _LOADING in birth.op.site.wrappers)
     for batch, slots in list(batches.items())[-MAX_BATCHES:]:
         count = len(batch.rows)
-        if alarm.phase == "input":
+        if is_in_data:
             masks = (project(~slot.copy.isfinite(), 0) for slot in slots if slot.copy is not None)
             samples = tuple(sorted({index for mask in masks for index in _indices(mask)}))
         else:
@@ -34,7 +36,7 @@ def search(tape: Tape, alarm: Finding) -> Iterator[BadSamples]:
             )
             samples = next(cures, ())
         if samples:
-            yield BadSamples(tape.step, samples, batch, is_in_data=alarm.phase == "input")
+            yield BadSamples(tape.step, samples, batch, is_in_data)
             return
 
 

@@ -72,9 +72,7 @@ class Twin(Player):
             for slot, result in zip(op.results, tensors_in([op.func(*args, **kwargs)]), strict=True):
                 if slot is not None:
                     (self.values if is_float(slot) else self._marks)[slot] = result
-        elif op.operator.has(
-            Trait.LOSS
-        ):  # it may assert on what it is given, and no experiment looks past it
+        elif op.operator.is_loss and not self.graph:  # it may assert on what it is given
             self.values |= {slot: self._base[slot].clone() for slot in op.made}
         elif op.backward or any(map(is_float, op.made)):
             self.play(op)

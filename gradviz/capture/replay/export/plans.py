@@ -1,0 +1,144 @@
+"""Chooses the calls, the data and the check that reproduce a finding."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradviz.capture.replay import births
+from gradviz.capture.replay.births import Birth
+from gradviz.capture.replay.flow import size
+from gradviz.capture.replay.player import Player
+from gradviz.capture.replay.tape import Op, Slot, Stepped, Tape, Trial, needed, nested, reads_of
+from gradviz.model.findings import Finding
+
+CONTEXTS = (8, 3, 1)
+"""How many calls lead up to the one at fault, in the programs that are tried."""
+
+
+@dataclass
+class Plan:
+    """`data` is what the calls read and do not make, and `extra` what the check needs besides.
+
+    The check is for one of: a `birth`, an optimizer's `update`, an experiment's `trial`, an `error` that the
+    last call raises or, with none of these, the gradients after the last call.
+    """
+
+    ops: list[Op]
+    data: dict[Slot, Tensor]
+    extra: dict[str, Tensor] = field(default_factory=dict)
+    birth: Birth | None = None
+    update: Stepped | None = None
+    trial: Trial | None = None
+    error: str | None = None
+
+    @property
+    def uses_device(self) -> bool:
+        return any(not each.is_cpu for each in self.data.values())
+
+
+def for_finding(tape: Tape, alarm: Finding) -> Iterator[list[Plan]]:
+    """Groups of plans, from the likeliest. The first group in which one works is used."""
+    calls = births.calls_at(tape, alarm)
+    if alarm.phase is None:
+        trials = (trial for trial in tape.trials if trial.kind == alarm.kind and trial.blamed in calls)
+        yield from ([Plan(each.ops, _data(tape, each.ops), each.extra, trial=each)] for each in trials)
+        failed = (op for op in tape.ops if op.error and alarm.severity == "error")
+        yield from ([_of_error(tape, op)] for op in failed)
+        return
+    if alarm.phase == "update":
+        yield from ([plan] for update in tape.updates if (plan := _of_update(tape, update)))
+    for birth in _births(tape, alarm):
+        extra = {f"upstream{at or ''}": each for at, each in enumerate((birth.given or {}).values())}
+        contexts = {tuple(_context(tape, birth.op, most)): None for most in CONTEXTS}
+        yield [Plan([*ops], _data(tape, ops), extra, birth) for ops in contexts]
+    for call in tape.completed():
+        ops = _computed(needed(tape.ops, call.roots))
+        yield [Plan([*ops, call], _data(tape, [*ops, call]))]
+
+
+def _births(tape: Tape, alarm: Finding) -> Iterator[Birth]:
+    """That at the culprit and, as that may lie inside a Function or in no call, that anywhere in the step."""
+    anywhere = [op for op in tape.ops if op.error is None and not op.backward]
+    if found := births.find(tape, alarm):
+        yield found
+    if alarm.phase == "backward":
+        found = births.in_backward(tape, anywhere, tape.completed())
+    else:
+        found = (
+            births.of_data(tape, anywhere) if alarm.phase == "input" else births.in_forward(tape, anywhere)
+        )
+    if found:
+        yield found
+
+
+def _context(tape: Tape, last: Op, most: int) -> list[Op]:
+    """The nearest calls before one, short of any layer, whose weights would be most of the data."""
+    makers = {slot: op for op in tape.ops for slot in op.made}
+    chosen = [last]
+    for op in chosen:
+        for maker in (makers.get(slot) for slot in op.reads):
+            is_plain = maker and not (maker.roots or maker.random or maker.applied or maker.writes)
+            if maker and is_plain and maker not in chosen and len(chosen) < most:
+                chosen += [] if any(s.is_parameter and size(s) > 1 for s in maker.reads) else [maker]
+    return [op for op in tape.ops if op in chosen]
+
+
+def _computed(ops: list[Op]) -> list[Op]:
+    """Without the calls that only prepare data."""
+    written = {slot.memory for op in ops for slot in op.writes}
+    slots = {op: (*op.reads, *op.made) for op in ops}
+    return [op for op in ops if any(slot.requires_grad or slot.memory in written for slot in slots[op])]
+
+
+def _of_error(tape: Tape, failed: Op) -> Plan:
+    """What else wrote to its tensors, or ran backward through them, may be why it failed."""
+    before = tape.ops[: tape.ops.index(failed)]
+    memories = {
+        slot.memory for op in needed(before, failed.roots or failed.reads) for slot in (*op.reads, *op.made)
+    }
+    others = [
+        op for op in before if op.error is None and any(s.memory in memories for s in (*op.writes, *op.roots))
+    ]
+    ops = [*_computed(needed(before, failed.roots or failed.reads, others)), failed]
+    return Plan(ops, _data(tape, ops), error=failed.error)
+
+
+def _of_update(tape: Tape, update: Stepped) -> Plan | None:
+    with Player(tape) as player:
+        player.run(needed(tape.ops, [update.gradient, update.parameter]))
+        parameter, gradient = (player[slot].detach().clone() for slot in (update.parameter, update.gradient))
+    if births.badness([parameter, gradient]):
+        return None
+    state = {name: each for name, each in update.state.items() if isinstance(each, Tensor)}
+    return Plan([], {update.parameter: parameter}, {"gradient": gradient, **state}, update=update)
+
+
+def settings_of(update: Stepped) -> dict[str, Any]:
+    """Those that the optimizer is made with, where they are not its defaults."""
+    declared = inspect.signature(update.kind).parameters
+    plain = {
+        name: each.item() if isinstance(each, Tensor) else each for name, each in update.settings.items()
+    }
+    return {name: each for name, each in plain.items() if name in declared and each != declared[name].default}
+
+
+def _data(tape: Tape, ops: Iterable[Op]) -> dict[Slot, Tensor]:
+    """Each tensor as it was when the first of these calls read it."""
+    chosen, found = list(ops), {}
+    made = {slot for op in nested(chosen) for slot in op.made}
+    made |= {
+        slot for op in chosen if op.applied for run in op.applied.backwards for slot in run.given if slot
+    }
+    with Player(tape) as player:
+        for op in needed(tape.ops, (), chosen):
+            gradients = op.backward.before if op.backward else ()
+            for slot in reads_of(op) if op in chosen else ():
+                if slot not in made and slot not in found and slot not in gradients:
+                    found[slot] = player[slot].detach().clone()
+            with suppress(*[Exception] * (op.error is not None)):
+                player.play(op)
+    return found
