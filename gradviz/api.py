@@ -50,7 +50,7 @@ class Trace:
     def recording(self) -> "Recording":
         """The step of the first error or warning, or else the latest. LookupError unless the trace is deep.
 
-        `recording["scores"]` and `recording.grad("scores")` give copies, by variable, parameter or module path.
+        `recording["scores"]` and `recording.grad("scores")` give copies, by name or by module path.
         """
         step = self._step()
         from gradviz.capture.replay import Recording

@@ -44,8 +44,9 @@ class BatchMixing(Rule):
             return
         culprit = fact.call if fact.is_reduced else fact.reshaped_by or fact.call
         evidence = (
-            f"with sample {fact.sample} of {words.code(naming.text_of(fact.data))} changed, and then the others, "
-            f"the same elements of {naming.operation(fact.call)} changed, by up to {words.rounded(fact.change)}"
+            f"with sample {fact.sample} of {words.code(naming.text_of(fact.data))} changed, and then the "
+            f"others, the same elements of {naming.operation(fact.call)} changed, "
+            f"by up to {words.rounded(fact.change)}"
         )
         if not self.support(culprit, evidence):
             # The calls after the first that mixes are only more of the same.
@@ -70,7 +71,7 @@ class BatchMixing(Rule):
                 if not fact.uses_parameters and not fact.call.op.has(Trait.ATTENTION)
                 else "check the order of axes that the layer expects, and its `batch_first`"
             )
-        axis = fact.operand_axis
+        axis, reason = fact.operand_axis, _EVIDENCE[fact.evidence].format(size=fact.size)
         return self.finding(
             severity,
             title,
@@ -84,7 +85,7 @@ class BatchMixing(Rule):
                 f"its operand is {shape}, and no axis of that is the batch any more"
                 if axis is None
                 else f"its operand is {shape}, with the samples along axis {axis}",
-                f"axis {fact.axis} of the data counts as the batch: {_EVIDENCE[fact.evidence].format(size=fact.size)}",
+                f"axis {fact.axis} of the data counts as the batch: {reason}",
             ],
             help=[advice],
         )

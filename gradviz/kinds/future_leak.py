@@ -59,7 +59,7 @@ class FutureLeak(Rule):
                 naming.mention(None if fact.is_masked else fact.sign, "causal", "this part is causal"),
             ],
             notes=[
-                f"with {data} changed from position {fact.position} on, of {fact.size} along axis {fact.axis}, "
+                f"with {data} changed from position {fact.position} of {fact.size} on axis {fact.axis}, "
                 f"the prediction at position {fact.earlier} changed by {words.rounded(fact.change)}",
                 f"the targets are that input, {words.counted(fact.shift, 'position')} on"
                 if fact.shift
@@ -77,7 +77,7 @@ def _advice(fact: FutureSeen, is_weak: bool) -> str:
     if is_weak:
         return "put `-inf` where attention is forbidden, or give torch's attention a mask of booleans"
     if fact.is_masked:
-        return "check the mask's side and its diagonal, what `True` means to this call, and that it precedes softmax"
+        return "check the mask's side and diagonal, what `True` means here, and that it precedes the softmax"
     if fact.call.op.has(Trait.ATTENTION):
         return "give it a causal mask"
     return "let each position use only itself and those before it: mask, or pad on the left alone"

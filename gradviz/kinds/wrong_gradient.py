@@ -47,13 +47,13 @@ class WrongGradient(Rule):
                 cause = location(fact.call.site), _doubt(fact) is None
                 self.add(cause, partial(self._of_function, fact), count=1)
         elif isinstance(fact, DerivativeTested) and fact.error > NOTICEABLE:
-            # Where the program stops other gradients on purpose, the three slopes do not line up like this.
-            if abs(fact.measured - fact.mended) < 0.25 * abs(fact.claimed - fact.mended):
-                self._note_derivative(fact)
+            self._note_derivative(fact)
 
     def _note_derivative(self, fact: DerivativeTested) -> None:
         cause, evidence = location(fact.call.site), _evidence(fact.measured, fact.claimed)
-        if not self.support(fact.call, evidence):
+        # Where the program stops other gradients on purpose, the three slopes do not line up like this.
+        is_confirmed = abs(fact.measured - fact.mended) < 0.25 * abs(fact.claimed - fact.mended)
+        if is_confirmed and not self.support(fact.call, evidence):
             self.add(cause, partial(self._of_derivative, fact, evidence), count=1)
             self.yield_to(cause, Symptom.NO_GRADIENT.of(fact.leaves))
 

@@ -90,7 +90,7 @@ class LastError:
                 )
             failed_cell = origin.of_cells(cells, self._shell.user_ns) if error and cells else None
             self._remember(lambda: trace, failed_cell, None)
-            CellOutput(self._shell, lambda: trace, failed_cell, None).close()
+            CellOutput(self._shell, lambda: trace, failed_cell).close()
 
 
 def _has_code_below(cell: Cell) -> bool:

@@ -16,7 +16,10 @@ from gradviz.capture.compat.patches import Patch
 
 Around = Callable[[Callable[..., Any], Any, tuple[Any, ...]], Any]
 """Is given the call to make, the class or object that it is on, and the arguments to make it with."""
-_BASE: Any = getattr(function, "_SingleLevelFunction", None)
+_APPLY: Any = vars(getattr(torch._C, "_FunctionBase", object)).get("apply")
+_IS_IN_C = vars(function.Function).get("apply") is _APPLY
+_OWNER: Any = function.Function if _IS_IN_C else function.Function.__base__
+"""Before torch 2.14 the stand-in goes beneath `Function.apply`, and so sees one bound earlier too."""
 _ITERATOR: Any = getattr(dataloader, "_BaseDataLoaderIter", object)
 _appliers: list[Around] = []
 _drawn: WeakKeyDictionary[Any, dict[int | None, Any]] = WeakKeyDictionary()
@@ -34,22 +37,25 @@ def _through(listeners: list[Around], call: Callable[..., Any], owner: Any, args
     return listeners[-1](call, owner, args) if listeners else call(*args)
 
 
-def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _through(_appliers, partial(super(_BASE, cls).apply, **kwargs), cls, args)
+def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It has torch's name, by which `torch.compile` knows it."""
+    return _through(_appliers, partial(_APPLY.__get__(None, cls), **kwargs), cls, args)
 
 
 def watch_functions(listener: Around) -> None:
-    """Stands in beneath `Function.apply`, which programs often bind to a name before any trace begins."""
     _appliers.append(listener)
-    if _BASE is not None and "apply" not in vars(_BASE):
-        _BASE.apply = classmethod(_apply)
+    if _APPLY is not None and vars(_OWNER).get("apply", _APPLY) is _APPLY:
+        _OWNER.apply = classmethod(apply)
 
 
 def unwatch_functions(listener: Around) -> None:
     if listener in _appliers:
         _appliers.remove(listener)
-    if _BASE and not _appliers and getattr(vars(_BASE).get("apply"), "__func__", None) is _apply:
-        del _BASE.apply
+    if not _appliers and getattr(vars(_OWNER).get("apply"), "__func__", None) is apply:
+        if _OWNER is function.Function:
+            _OWNER.apply = _APPLY
+        else:
+            del _OWNER.apply
 
 
 def _backward(self: Any, *args: Any) -> Any:
@@ -73,7 +79,7 @@ FUNCTION_BACKWARD: Patch[Around] = Patch(
 )
 NEXT_BATCH: Patch[Around] = Patch(_ITERATOR, "__next__", _next)
 NEXT_INDEX: Patch[object] = Patch(_ITERATOR, "_next_index", _next_index)
-api.never_compile(_apply.__code__)
+api.never_compile(apply.__code__)
 
 
 def last_batch(iterator: Any) -> tuple[list[Any], list[int] | None, bool] | None:

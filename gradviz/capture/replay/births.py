@@ -83,7 +83,7 @@ def of_data(tape: Tape, calls: list[Op]) -> Birth | None:
 def in_backward(
     tape: Tape, calls: list[Op], passes: list[Op], prepare: Callable[[Player], None] = lambda _: None
 ) -> Birth | None:
-    """Each watched call gets views of its operands, so that what it sends them is seen apart from the rest."""
+    """Each watched call gets views of its operands, so that what it sends them is seen by itself."""
     arrived: dict[Slot, Tensor] = {}
     found: list[Birth] = []
 

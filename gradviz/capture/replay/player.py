@@ -62,7 +62,7 @@ class Player:
         casting = torch.autocast(*op.autocast) if op.autocast and not self.is_precise else nullcontext()
         with torch.set_grad_enabled(self._forces_graph or (op.grad and self.graph)), casting:
             if op.applied:
-                results = list(_Played.apply(self, op, *args))
+                results = list(_Played.apply(self, op, *args))  # type: ignore[no-untyped-call]
             elif self.is_precise and self._only_rounds(op):
                 results = [args[0].to(op.made[0].device)]
             else:

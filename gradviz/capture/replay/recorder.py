@@ -20,6 +20,7 @@ from gradviz.capture.replay import batches, budget, modes
 from gradviz.capture.replay.slots import Foreign, Origin, Origins, Slots
 from gradviz.capture.replay.tape import Applied, Backward, Compiled, Op, Pass, Slot, Stepped, Tape, Unplayable
 from gradviz.model.operators import Operator, Trait
+from gradviz.source.syntax import location
 
 T = TypeVar("T")
 Sequel = Callable[[Any], None]
@@ -27,6 +28,7 @@ Sequel = Callable[[Any], None]
 MAX_PRELUDE = 2_000
 MAX_OBSERVED = 16
 LARGE = 1 << 20
+_COMPILED = "CompiledFunction"
 _NODE_KEY = "gradviz applied"
 
 
@@ -89,7 +91,8 @@ class Recorder:
         written = call.written(operator) if _writes(operator, call) else []
         is_new = not any(map(self._slots.known, given))
         if operator.has(Trait.TO_PYTHON):
-            return self._lose_sight(not is_new, [])
+            self._lose_sight(not is_new, [])
+            return None
         if not given or operator.operands == 0:
             return lambda result: self._note_made(result, Origin(where[0], None, operator.has(Trait.DRAWS)))
         if written and is_new and (not has_graph or _module_of(call.func) == "torch.nn.init"):
@@ -102,7 +105,8 @@ class Recorder:
                 raise Foreign
             op, tensors = self._open(operator, call, where)
         except Foreign:
-            return self._lose_sight(True, written)
+            self._lose_sight(True, written)
+            return None
         self._pending = self._pending if self._levels else op
 
         def close(result: Any) -> None:
@@ -161,7 +165,7 @@ class Recorder:
         if kind is CheckpointFunction:  # a replay need not save memory, and so plays it as ordinary calls
             self._levels.append(_Level(ops, grad=has_graph or self._level.grad))
             return None
-        if kind.__name__ == "CompiledFunction":
+        if kind.__name__ == _COMPILED:
             self._levels.append(_Level(None))
             return self._before_compiled()
         kept = tuple(slots.read(each) if isinstance(each, Tensor) else None for each in args)
@@ -175,22 +179,26 @@ class Recorder:
                 applied.outputs.append(source)
                 op.results.append(source and slots.add(each, source))
                 if source and isinstance(node := root_of(each), api.CustomNode):
-                    node.metadata[_NODE_KEY] = ref(applied), op.site, op.module, ref(self.tape)
+                    node.metadata[_NODE_KEY] = ref(applied), op.site, ref(self.tape)
             ops.append(op)
 
         return close
 
     def before_backward(self, node: Any, gradients: tuple[Any, ...]) -> Sequel | None:
-        held, site, module, tape = node.metadata.get(_NODE_KEY, (lambda: None,) * 4)
+        held, site, tape = node.metadata.get(_NODE_KEY, (lambda: None,) * 3)
         applied, slots = held(), self._slots
         if applied is None or tape() is not self.tape or not self._levels:
+            name = type(node).__name__.removesuffix("Backward")
+            if applied is None and name not in (CheckpointFunction.__name__, _COMPILED):
+                self.tape.unseen_functions.add(name)
             self._levels.append(_Level(None))
             return None
         run = Backward([slots.add(each) if isinstance(each, Tensor) else None for each in gradients])
         self._levels.append(_Level(run.ops))
-        is_observed = (site, module) not in self._observed and len(self._observed) < MAX_OBSERVED
+        key = type(node), location(site)
+        is_observed = key not in self._observed and len(self._observed) < MAX_OBSERVED
         given = self._copies(gradients) if is_observed else None
-        self._observed.update([(site, module)] * is_observed)
+        self._observed.update([key] * is_observed)
 
         def close(result: Any) -> None:
             returned = result if isinstance(result, tuple | list) else (result,)

@@ -177,6 +177,7 @@ class Tape:
     updates: list[Stepped] = field(default_factory=list)
     compiled: list[Compiled] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
+    unseen_functions: set[str] = field(default_factory=set)
     variables: dict[str, Slot] = field(default_factory=dict)
     size: int = 0
     work: int = 0

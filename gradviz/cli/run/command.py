@@ -63,7 +63,7 @@ def run(program: Invocation, options: Options) -> int:
                 terminal.say(stderr, f"{rank}{location(finding.culprit)}: ", finding)
 
     recording.on_findings = on_findings
-    api.remember(recording.snapshot, None, lambda: recording.session and recording.session.recorded())
+    api.remember(recording.snapshot, None, recording.recorded)
     error = _execute(program, recording)
     if recording.is_in_forked_child:
         return _end_like_python(error)

@@ -14,6 +14,7 @@ from gradviz.model.trace import TraceData
 from gradviz.ranks.process import Process
 
 if TYPE_CHECKING:
+    from gradviz.capture.replay import Step
     from gradviz.session import Session
 
 
@@ -62,9 +63,8 @@ class Recording:
         trace = replace(trace, program=self._program)
         return self._process.stamp(trace) if self._process else trace
 
-    @property
-    def session(self) -> "Session | None":
-        return self._session
+    def recorded(self) -> "Step | None":
+        return None if self._session is None else self._session.recorded()
 
     @property
     def is_in_forked_child(self) -> bool:

@@ -3,7 +3,7 @@
 A sentence among them is a blind spot. One that fails leaves such a sentence, and the others go on.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
 from gradviz.capture.replay import apart
@@ -46,7 +46,7 @@ def explain(tape: Tape, agreement: Agreement, alarm: Finding) -> Outcome:
 
 def _losses(tape: Tape) -> list[Op]:
     """One pass for each line, of those that begin at one finite number."""
-    found = {}
+    found: dict[Hashable, Op] = {}
     for op in tape.passes():
         loss = tape.witnesses.get(op.roots[0])
         if op.error is None and loss is not None and loss.numel() == 1 and bool(loss.isfinite()):

@@ -1,4 +1,4 @@
-"""Sets what each custom Function's `backward` gave against finite differences of its `forward`, in float64."""
+"""Sets what a custom Function's `backward` gave against finite differences of its `forward`, in float64."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -41,7 +41,11 @@ class _Case(NamedTuple):
 
 
 def test(tape: Tape) -> Iterator[FunctionTested | str]:
-    calls = [op for op in tape.ops if op.applied and any(run.observed for run in op.applied.backwards)]
+    applied = {op: op.applied.backwards for op in tape.ops if op.applied and op.applied.backwards}
+    calls = [op for op, runs in applied.items() if any(run.observed for run in runs)]
+    skipped = {op.operator.name for op in applied} - {op.operator.name for op in calls}
+    for name in sorted(tape.unseen_functions | skipped):
+        yield f"The gradient of `{name}` was not tested: its call was not recorded in full."
     with Player(tape) as player:
         for op in needed(tape.ops, (), calls):
             if op in calls and op.applied:
@@ -107,7 +111,7 @@ def _test_operand(
     case.tape.trials.append(Trial("wrong-gradient", op, [op], case.slot, [*given], extra=extra))
     return FunctionTested(
         call=op.describe(case.tape.step),
-        returned_by=maker and maker.describe(case.tape.step),
+        returned_by=maker.describe(case.tape.step) if maker else None,
         position=position,
         leaf=case.slot.leaf,
         measured=float(measured[worst]),

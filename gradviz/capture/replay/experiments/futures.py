@@ -29,7 +29,7 @@ class _Sign(NamedTuple):
 
 @dataclass
 class _Run:
-    """A changed slot is `in_order` if, along some axis, the earlier positions are as they were: that of `time`."""
+    """A changed slot is `in_order` if the earlier positions are as they were along some axis, its `time`."""
 
     position: int
     in_order: dict[Slot, bool] = field(default_factory=dict)
@@ -175,9 +175,9 @@ def _leak(tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign
         earlier=int(moved.argmax()),
         change=float(moved.max()),
         shift=shift.by,
-        sign=sign and sign.describe(tape.step),
+        sign=sign.describe(tape.step) if sign else None,
         is_masked=bool(masked),
-        mask=mask and flow.describe(mask, tape.step),
+        mask=flow.describe(mask, tape.step) if mask else None,
         mask_adds=adds,
         is_sampled=any(length not in slot.shape for slot in noises),
         leaves=flow.leaves(),

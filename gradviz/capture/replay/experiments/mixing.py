@@ -80,7 +80,7 @@ def test(tape: Tape, call: Op) -> Iterator[SamplesMixed | str]:
             evidence=evidence,
             operand=mix.operand.shape,
             operand_axis=run.axes.get(mix.operand),
-            reshaped_by=reshape and reshape.describe(tape.step),
+            reshaped_by=reshape.describe(tape.step) if reshape else None,
             change=mix.change,
             uses_parameters=flow.uses_weights(op),
             is_reduced=len(op.reads) == 1 and size(op.made[0]) < size(mix.operand),

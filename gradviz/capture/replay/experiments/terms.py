@@ -34,7 +34,7 @@ def split(tape: Tape, call: Op) -> Iterator[LossSplit | str]:
         yield f"The loss has {len(lines)} terms, which are too many to split its gradient by."
         return
     terms, gradients = [], []
-    wanted, kept = {slot for parts in lines.values() for slot, _ in parts}, {}
+    wanted, kept = {slot for parts in lines.values() for slot, _ in parts}, dict[Slot, Tensor]()
     with Player(tape) as player:
         for op in flow.ops:
             # Copied before it is used, since `total += part` writes over a term.
@@ -66,7 +66,7 @@ def _gradients(total: Tensor, leaves: dict[Slot, Tensor]) -> dict[Leaf, Tensor]:
 
 def _parts(flow: Flow, root: Slot) -> list[tuple[Slot, float]]:
     """A weighted term, such as `0.1 * b`, stays whole. A factor on a sum goes to each of its terms."""
-    found, pending = [], [(root, 1.0)]
+    found, pending = list[tuple[Slot, float]](), [(root, 1.0)]
     while pending and len(found) < MAX_PARTS:
         slot, weight = pending.pop()
         inner, factor = slot, weight

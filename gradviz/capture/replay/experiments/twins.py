@@ -61,7 +61,8 @@ class Twin(Player):
         low, high = plain.min(), plain.max()
         aim = low + self._random(plain) * torch.where(high > low, high - low, 1)
         with torch.enable_grad():
-            self.values[slot] = value + NUDGE * (aim - plain) * part
+            moved = value + NUDGE * (aim - plain) * part
+        self.values[slot] = moved.detach().requires_grad_(value.requires_grad) if value.is_leaf else moved
 
     def follow(self, op: Op) -> None:
         marked = [slot for slot in op.reads if slot in self._marks]

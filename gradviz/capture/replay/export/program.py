@@ -69,8 +69,8 @@ class Program:
         )
         about = (
             f"{self.alarm.kind}: {self.alarm.title}.",
-            f"{MARK} from step {self.step}, for {places.describe(self.alarm.culprit)}, with torch {torch.__version__}.",
-            f"Data from that run {where}.",
+            f"{MARK} from step {self.step}, for {places.describe(self.alarm.culprit)}.",
+            f"It ran on torch {torch.__version__}. Data from that run {where}.",
         )
         head = [
             line
