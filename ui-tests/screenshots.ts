@@ -51,6 +51,15 @@ test('gradients', async ({ lab, page }) => {
   await workbench.screenshot(image('gradients'));
 });
 
+test('health', async ({ lab }) => {
+  await run(lab, 'spent_schedule');
+  const workbench = await inMainArea(lab);
+  await lab.page.setViewportSize({ width: 1200, height: 900 });
+  await showView(workbench, 'Gradients');
+  await workbench.getByRole('button', { name: 'Update ÷ weight' }).click();
+  await workbench.screenshot(image('health'));
+});
+
 test('fix', async ({ lab, page }) => {
   await run(lab, 'next_word_lstm');
   const workbench = await inMainArea(lab);

@@ -1,6 +1,7 @@
 import { Widget } from '@lumino/widgets';
 import { signal, type ReadonlySignal, type Signal } from '@preact/signals';
 import { useMemo } from 'preact/hooks';
+import { isStuck } from '../model/health';
 import type { View } from '../model/selection';
 import type { Place } from '../model/trace';
 import { isPartlyUnchecked } from '../model/verdict';
@@ -99,9 +100,11 @@ function summaryOf({ feed }: OpenTrace): string {
   const time = new Date(trace.started * 1000).toLocaleTimeString([], CLOCK);
   const { status, findings } = trace;
   const unchecked = isPartlyUnchecked(trace);
-  // "0 findings" would pass a run that was not watched whole for a healthy one.
-  const counts = findings.length > 0 || (status === 'finished' && !unchecked);
+  const stuck = findings.length === 0 && trace.health.losses.find(isStuck);
+  // "0 findings" would pass a run that did not learn, or was not watched whole, for a healthy one.
+  const counts = findings.length > 0 || (status === 'finished' && !unchecked && !stuck);
   const outcome = counts ? [counted(findings.length, 'finding')] : [];
+  if (stuck) outcome.push(`loss ${stuck.trend}`);
   if (unchecked) outcome.push('not all checked');
   if (status !== 'finished') outcome.push(feed.stalled.value?.toLowerCase() ?? status);
   return [trace.cell === null ? 'Trace' : `Cell ${trace.cell}`, ...outcome, time].join(' · ');

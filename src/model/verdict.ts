@@ -1,9 +1,17 @@
 // What a trace without findings may claim. gradviz/render/summary.py draws the same lines for text.
+import { isStuck } from './health';
 import type { TraceData } from './trace';
 
 /** Why having no findings does not mean that all is well. */
 export type Doubt =
-  'fault' | 'unchecked' | 'missing-ranks' | 'unfinished' | 'failed' | 'no-backward' | 'ignored';
+  | 'fault'
+  | 'unchecked'
+  | 'missing-ranks'
+  | 'unfinished'
+  | 'failed'
+  | 'no-backward'
+  | 'stuck'
+  | 'ignored';
 
 /** Something should have been checked and was not. That weighs as much as a finding. */
 export const isPartlyUnchecked = (trace: TraceData) =>
@@ -14,9 +22,10 @@ export function doubtAbout(trace: TraceData): Doubt | null {
   if (isPartlyUnchecked(trace)) return 'unchecked';
   if (trace.missing_ranks.length > 0) return 'missing-ranks';
   if (trace.status === 'running' || trace.status === 'interrupted') return 'unfinished';
-  if (trace.ignored > 0) return 'ignored';
   if (trace.error || trace.status === 'failed') return 'failed';
-  return trace.backward_calls === 0 ? 'no-backward' : null;
+  if (trace.backward_calls === 0) return 'no-backward';
+  if (trace.health.losses.some(isStuck)) return 'stuck';
+  return trace.ignored > 0 ? 'ignored' : null;
 }
 
 /** A bare `%gradtrace` explains code that ran untraced, so it has no steps or times to tell. */

@@ -1,5 +1,6 @@
 import type { ComponentChildren } from 'preact';
 import { useState } from 'preact/hooks';
+import { isStuck } from '../model/health';
 import type { TraceData } from '../model/trace';
 import { doubtAbout, wasTraced } from '../model/verdict';
 import { download, pageFor } from './download';
@@ -19,12 +20,14 @@ function progressOf(trace: TraceData, live: boolean): ComponentChildren {
   const { steps, seconds, operations, ignored } = trace;
   if (!wasTraced(trace) && !live) return 'not traced';
   const work = steps > 0 ? counted(steps, 'step') : counted(operations, 'operation');
+  const stuck = trace.health.losses.find(isStuck);
   const showsRate = steps > 0 && seconds > 0 && (live || (steps >= 10 && seconds >= 1));
   return (
     <>
       {work}
       {showsRate && <span class="gv-rate"> · {formatNumber(steps / seconds)} steps/s</span>}
       {` · ${formatSeconds(seconds)}`}
+      {stuck && ` · loss ${stuck.trend}`}
       {ignored > 0 && ` · ${ignored} ignored`}
     </>
   );

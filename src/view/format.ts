@@ -14,6 +14,16 @@ export function formatNumber(value: number, digits = 3): string {
   return size >= 1000 ? WHOLE.format(Math.round(value)) : String(Number(value.toPrecision(digits)));
 }
 
+/** As `rounded` in gradviz/analysis/words.py, since the two stand side by side. */
+export function formatLoss(value: number | null): string {
+  if (value === null) return 'NaN/Inf';
+  const rounded = Number(value.toPrecision(3));
+  const size = Math.abs(rounded);
+  if (size >= 1 && size < 10) return rounded.toFixed(2);
+  const isPlain = size === 0 || (size >= 1e-4 && size < 1000);
+  return isPlain ? String(rounded) : rounded.toExponential().replace('e+', 'e');
+}
+
 export function formatShape(shape: readonly number[]): string {
   return shape.length === 0 ? 'scalar' : shape.length === 1 ? `[${shape[0]}]` : shape.join('×');
 }

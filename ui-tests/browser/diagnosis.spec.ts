@@ -77,7 +77,7 @@ test('a failing cell is explained, leads to its line, and is clean once correcte
     await lab.start('notebook:run-cell');
     for (const workbench of [lab.output, lab.sidebar]) {
       await expect(workbench.getByRole('status')).toHaveText('Finished');
-      await expect(workbench.getByRole('heading', { name: 'No findings' })).toBeVisible();
+      await expect(workbench.getByRole('heading', { name: 'No problems found' })).toBeVisible();
     }
     await expect(lab.notebook.locator('.gv-mark-related')).toHaveCount(0);
     await lab.sidebar.getByRole('combobox', { name: 'Trace' }).selectOption({ index: 1 });
@@ -124,7 +124,7 @@ test('a cell with nothing to draw gets a brief output that claims no more than w
   await expect(lab.output.locator('.gv-icon-unknown')).toBeVisible();
 
   await test.step('a cell that clears its output still ends with its trace', async () => {
-    await run(clearing, 'No findings');
+    await run(clearing, 'No problems found');
     await expect(lab.output.locator('.gv-icon-ok')).toBeVisible();
   });
 });

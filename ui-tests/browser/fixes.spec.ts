@@ -64,7 +64,7 @@ test('a failing cell goes through Verify, Apply and a clean run to Undo', async 
   await test.step('the cell runs clean, and one Undo in the editor restores it', async () => {
     await lab.editor(2).press('Control+Enter');
     await expect(lab.output.getByRole('status')).toHaveText('Finished');
-    await expect(lab.output).toContainText('No findings');
+    await expect(lab.output).toContainText('No problems found');
     await lab.editor(2).press('Control+z');
     expect(await sourcesOf(lab)).toEqual(cells);
   });

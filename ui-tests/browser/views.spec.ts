@@ -194,11 +194,12 @@ test('only a run that was watched whole, backward included, gets the tick', asyn
     { failed_rules: [{ kind: 'nonfinite', fault: 'KeyError' }] },
     { ignored: 1 },
     { missing_ranks: [1] },
+    { health: { losses: [{ place: {}, trend: 'rising', first: 1, last: 2 }] } },
   ];
   for (const doubt of doubts) {
     const workbench = await openPage(page, { ...whole, ...doubt });
     await expect(workbench.locator('.gv-status > .gv-icon')).toHaveClass(/gv-icon-unknown/);
-    await expect(workbench.getByRole('heading', { name: 'No findings', exact: true })).toBeHidden();
+    await expect(workbench.getByRole('heading', { name: 'No problems found' })).toBeHidden();
   }
   await expect((await openPage(page, whole)).locator('.gv-icon-ok')).toBeVisible();
 });

@@ -11,7 +11,8 @@ function longRun(nodes: number): TraceData {
   ]);
   const history = { steps, loss: readings, reach: steps, layers, stride: 1, omitted_layers: 0 };
   const graph = chain(times(nodes, () => [{}]));
-  const trace = { findings: [{ title: 'T', graph }], blind_spots: [], graph, history };
+  const health = { losses: [{ trend: 'flat' }] };
+  const trace = { findings: [{ title: 'T', graph }], blind_spots: [], graph, history, health };
   return trace as unknown as TraceData;
 }
 
@@ -23,8 +24,9 @@ test('a long run loses steps first, keeps its last, and says so', () => {
   expect(blind_spots).toEqual(['left out to keep the notebook small: some steps of the plots']);
 });
 
-test('huge graphs go before findings do', () => {
+test('huge graphs go before findings do, and how training went stays', () => {
   const trace = slimmed(longRun(5000));
   expect(JSON.stringify(trace, null, 2).length).toBeLessThan(500_000);
   expect(trace.findings).toMatchObject([{ title: 'T', graph: null }]);
+  expect(trace.health.losses).toEqual([{ trend: 'flat' }]);
 });

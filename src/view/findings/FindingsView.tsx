@@ -1,5 +1,6 @@
 import type { TraceData } from '../../model/trace';
 import { counted } from '../format';
+import { HealthSummary } from '../health/HealthSummary';
 import { Prose } from '../parts/Prose';
 import { FindingCard } from './FindingCard';
 import { Verdict } from './Verdict';
@@ -14,6 +15,7 @@ export function FindingsView({ trace, brief }: { trace: TraceData; brief?: boole
       {findings.map((finding) => (
         <FindingCard key={finding.id} finding={finding} />
       ))}
+      <HealthSummary trace={trace} />
       <div class="gv-footnotes">
         {ignored > 0 && <p class="gv-muted">{counted(ignored, 'finding')} ignored.</p>}
         {error && (

@@ -1,3 +1,4 @@
+import { stuckClause } from '../../model/health';
 import type { TraceData } from '../../model/trace';
 import { doubtAbout, wasTraced, type Doubt } from '../../model/verdict';
 import { counted } from '../format';
@@ -10,13 +11,15 @@ const TITLES: Record<Doubt, string> = {
   unfinished: 'No findings so far',
   failed: 'No autograd cause found',
   'no-backward': 'No gradient was checked',
+  stuck: 'No cause found',
   ignored: 'No other findings',
 };
 
-function titleOf({ status }: TraceData, doubt: Doubt | null, stalled: boolean): string {
+function titleOf({ status, health }: TraceData, doubt: Doubt | null, stalled: boolean): string {
   if (doubt === 'unfinished' && status === 'interrupted') return 'No findings before it stopped';
   if (doubt === 'unfinished' && stalled) return 'No findings at the last update';
-  return doubt ? TITLES[doubt] : 'No findings';
+  if (doubt === 'stuck') return `${TITLES.stuck}, but ${stuckClause(health)}`;
+  return doubt ? TITLES[doubt] : 'No problems found';
 }
 
 function explanation(trace: TraceData, doubt: Doubt | null): string {
