@@ -7,7 +7,9 @@ import nbclient
 import nbformat
 import pytest
 
+from gradviz.model.places import Edit
 from gradviz.notebook.saved_output import TRACE_TYPE
+from gradviz.verify.edits import apply_edits
 
 DEMOS = Path(__file__).parents[2] / "binder" / "demos"
 BINDER_MEMORY = 2 * 10**9
@@ -31,7 +33,16 @@ FINDINGS = {
         "growth": ("graph-growth", "total += loss"),
     },
     "7-healthy-transformer": {},
+    "8-does-not-learn": {"failure": ("schedule-misuse", "scheduler.step()")},
 }
+
+
+def check_flat_until_fixed(traces, sources):
+    before, after = traces["failure"]["health"], traces["cure"]["health"]
+    assert [loss["trend"] for loss in before["losses"] + after["losses"]] == ["flat", "falling"]
+    assert "ln 10" in before["summary"][0]["text"]
+    edits = [Edit(**edit) for edit in traces["failure"]["findings"][0]["fixes"][0]["edits"]]
+    assert apply_edits(sources["failure"], edits) == sources["cure"]
 
 
 def test_every_demo_is_checked():
@@ -58,5 +69,7 @@ def test_a_demo_finds_its_faults_and_then_trains(name, kernel_environment):
     assert (traces[healthy]["findings"], traces[healthy]["fault"]) == ([], None)
     loss = traces[healthy]["history"]["loss"]
     assert loss[-1] < loss[0] / 4
+    if name == "8-does-not-learn":
+        check_flat_until_fixed(traces, {cell.id: cell.source for cell in notebook.cells})
     if sys.platform == "linux":
         assert int(notebook.cells[-1].outputs[0].text) < BINDER_MEMORY
