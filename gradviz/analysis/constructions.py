@@ -9,7 +9,7 @@ from gradviz.analysis import naming
 from gradviz.model.records import Document, OptimizerRecord, Site
 from gradviz.source import names, order
 from gradviz.source.search import called, calls_in, calls_of, index_of, keyword, parts, reads
-from gradviz.source.syntax import Span
+from gradviz.source.syntax import Span, innermost
 
 TORCH_OPTIMIZERS = {
     *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "LBFGS"),
@@ -27,7 +27,8 @@ def constructions(kind: str, site: Site, more: Iterable[Document] = ()) -> list[
 
 def optimizer_construction(optimizer: OptimizerRecord, site: Site) -> Span | None:
     """The code that made the optimizer in use at a site, if only one place can have."""
-    found = optimizer_candidates(optimizer, site)
+    seen = optimizer.made_at and innermost(optimizer.made_at)
+    found = [seen] if seen and called(seen) == optimizer.kind else optimizer_candidates(optimizer, site)
     return found[0] if len(found) == 1 else None
 
 

@@ -42,10 +42,8 @@ class HealthKeeper:
             )
         elif isinstance(fact, Update) and len(learns) < MAX_LEAVES:
             for use in fact.leaves:
-                if use.changed is not None or use.leaf not in learns:
-                    learns[use.leaf] = learns.get(use.leaf, False) or (
-                        use.has_gradient and use.changed is not False
-                    )
+                if use.leaf not in learns or (use.has_gradient and use.changed is not None):
+                    learns[use.leaf] = use.has_gradient and use.changed is not False
             if fact.checksum is not None and math.isfinite(fact.checksum):
                 self._replica = self._replica or (
                     fact.site,
@@ -76,10 +74,8 @@ class HealthKeeper:
 
     def _of_learning(self, objectives: Sequence[Objective]) -> str:
         learns = list(self._learns.items())
-        total, learning = (
-            sum(leaf.size for leaf, does in learns if does or everything) for everything in (1, 0)
-        )
-        share = f"all {total:,}" if learning == total else f"{learning:,} of {total:,}"
+        total, learning = sum(leaf.size for leaf, _ in learns), sum(leaf.size for leaf, does in learns if does)
+        share = f"all {total:,}" if learning == total > 1 else f"{learning:,} of {total:,}"
         rates = dict.fromkeys(filter(None, map(_of_rates, objectives)))
         return f"{share} parameters learn" + (f"; the rate {words.listed(rates)}" if rates else "")
 
@@ -143,8 +139,9 @@ def _of_loss(objective: Objective, course: Course, has_company: bool) -> str:
 
 
 def describe_course(objective: Objective) -> str:
-    first, last = (words.rounded(each) for each in course(objective)[1:3])
-    return f"{subject(objective)} went from {first} to {last}"
+    trend, first, last, _ = course(objective)
+    way = "is flat at" if trend == "flat" else f"went from {words.rounded(first)} to"
+    return f"{subject(objective)} {way} {words.rounded(last)}"
 
 
 def describe_spike(spike: Spike) -> str:
@@ -187,7 +184,9 @@ def _of_layers(history: History) -> Iterator[Remark]:
     }
     for topic, layers in readings.items():
         known = sorted((reading, name) for name, reading in layers.items() if reading is not None)
-        if len(known) > 1:
+        if len(known) > 1 and not known[-1][0]:
+            yield Remark(topic, "0 in every layer")
+        elif len(known) > 1:
             low, high = (
                 f"{words.rounded(reading)} in {words.code(name)}" for reading, name in (known[0], known[-1])
             )

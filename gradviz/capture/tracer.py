@@ -106,7 +106,7 @@ class Tracer:
 
         summaries = Summaries(outlet)
         gradients = Gradients(clock, outlet, readings, summaries)
-        by_hand = ByHand(clock, outlet, values, log, gradients, summaries)
+        by_hand = ByHand(clock, schedule, outlet, namer, values, log, gradients, summaries)
         keepers = [each.end_round for each in (writes, taints, transforms, mutations)]
         rounds = Rounds(clock, schedule, outlet, log, values, keepers, summaries, graphs, sites, optimizers)
         steps = StepWatch(

@@ -2,7 +2,8 @@ import ast
 import re
 from functools import partial
 
-from gradviz.analysis import naming, settings, words
+from gradviz import operators
+from gradviz.analysis import lineage, naming, settings, words
 from gradviz.analysis.rewrites.locate import call_at
 from gradviz.analysis.rewrites.offer import changing, need, offers, require
 from gradviz.kinds.base import Rule
@@ -10,12 +11,13 @@ from gradviz.model.facts import BackwardPass, Fact
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
+from gradviz.model.records import Site, Value
 from gradviz.model.training import Recomputed
-from gradviz.report import Report, raised
+from gradviz.report import Report, Symptom, raised
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
 from gradviz.source.search import is_constant, reads
-from gradviz.source.syntax import location
+from gradviz.source.syntax import location, span_of
 
 _SHAPE = re.compile(r"'shape': torch\.Size\((\[.*?\])\)")
 _SAME = "make it depend on its arguments alone: no cache, counter or flag that changes before backward"
@@ -49,7 +51,9 @@ class CheckpointMismatch(Rule):
         if isinstance(fact, Recomputed):
             self._latest = fact
             if fact.first is not None:
-                self.add(location(fact.site), partial(self._differs, fact, None))
+                used = (each.leaf for each in fact.first.inputs if each.leaf)
+                swapped = Symptom.NO_GRADIENT.of([*used, *fact.weights] if fact.weights else ())
+                self.add(location(fact.site), partial(self._differs, fact, None), explains=swapped)
         elif isinstance(fact, BackwardPass) and fact.error and "CheckpointError" in fact.error:
             seen = self._latest if self._latest and self._latest.step == fact.step else None
             cause = location((seen or fact).site)
@@ -70,22 +74,23 @@ class CheckpointMismatch(Rule):
             is_resized = fact.shape is not None and fact.shape != tuple(first.shape)
             shapes = f"has shape {words.shape(first.shape)} in forward, and {words.shape(fact.shape or ())}"
             note = f"{naming.quoted(first)} {shapes if is_resized else 'has other values'} in backward"
-        involved = [first, *first.inputs] if first else []
+        involved, culprit = [first, *first.inputs] if first else [], _culprit(fact)
+        is_late = bool(fact.weights) and culprit is fact.site
         return self.finding(
             "error" if failed else "warning",
             f"{naming.quoted_call(fact.site, 'checkpoint')} computes something else the second time",
-            fact.site if fact.weights else fact.parted or first or fact.site,
+            culprit,
             label=label,
             step=fact.step,
             names=[*naming.one_per_layer([*own, *others]), *map(naming.name_of, involved)],
             related=[
                 naming.mention(
-                    None if fact.weights else fact.site, "checkpoint", "runs it again in backward"
+                    None if culprit is fact.site else fact.site, "checkpoint", "runs it again in backward"
                 ),
                 naming.mention(failed and failed.site, "backward", "raised"),
             ],
             notes=[note, None if failed else "nothing is raised, and the gradient is wrong"],
-            help=["pass the layer itself, or bind it as a default argument" if fact.weights else _SAME],
+            help=["pass the layer itself, or bind it as a default argument" if is_late else _SAME],
             fixes=partial(offers, partial(_bind_now, fact), partial(_keep_random_state, fact), most=1),
         )
 
@@ -108,6 +113,33 @@ class CheckpointMismatch(Rule):
             ],
             help=[_SAME],
         )
+
+
+def _culprit(fact: Recomputed) -> naming.Where:
+    first, depth = fact.first, len(fact.site.frames)
+    if first is None or (fact.parted and not fact.weights):
+        return fact.parted or fact.site
+    if fact.weights:  # the line that picked the layer, and not one inside it
+        frames = first.site.frames
+        call = span_of(frames[-depth - 1]) if len(frames) > depth else None
+        return call if call and frames[-depth - 1].code.co_name != "<lambda>" else fact.site
+    return _uncompared_source(first, fact.site) or first
+
+
+def _uncompared_source(first: Value, checkpoint: Site) -> naming.Where | None:
+    """Masks, indices and draws are not compared, so a difference in one shows only where it is used."""
+
+    def is_uncompared(value: Value) -> bool:
+        frames, outer = value.site.frames, checkpoint.frames
+        is_inside = len(frames) > len(outer) and frames[-len(outer) :] == outer
+        return is_inside and value.step == first.step and not value.requires_grad
+
+    behind = [each for each in lineage.walk(first.inputs, is_uncompared) if is_uncompared(each)]
+    drawn = next((each for each in behind if each.op.has(Trait.RANDOM)), None)
+    if drawn is not None:
+        return drawn
+    brought = next((each for each in behind if each.op is operators.OUTSIDE and not each.names), None)
+    return brought and (naming.origin_of(brought) or brought)
 
 
 def _bind_now(fact: Recomputed) -> Fix:

@@ -123,7 +123,7 @@ class DeadUnits(Rule):
             names=[*naming.one_per_layer(starved)[:4], naming.name_of(value)],
             related=[naming.mention(kick and rates.construction(objective), "created", "sets the rate")],
             notes=[
-                f"that was in step {latest.step}; in step {first.step} it was {first.flat}",
+                f"counted in step {latest.step}, against {first.flat} in step {first.step}",
                 kick and rates.describe(kick),
                 health.describe_course(objective),
             ],

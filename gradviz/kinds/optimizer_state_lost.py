@@ -1,3 +1,4 @@
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +11,8 @@ from gradviz.model.facts import Fact, Update
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.records import Leaf, OptimizerRecord, Site
-from gradviz.model.training import StateLoaded
-from gradviz.report import Report
+from gradviz.model.training import Objective, Review, StateLoaded
+from gradviz.report import Report, Symptom
 from gradviz.source import edits, flow, names
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, parts
@@ -20,6 +21,8 @@ from gradviz.source.syntax import Span, location, statements
 MIN_REMAKES = 3
 SHORT_LIFE = 2
 MAX_MODELS = 16
+WINDOW = 10
+SETBACK = 3
 
 
 @dataclass(slots=True)
@@ -39,26 +42,29 @@ class OptimizerStateLost(Rule):
     Adam's first step moves every weight by the full rate, whatever the size of its gradient.
 
     It is a warning when one line makes an optimizer for the same parameters four times, once for each batch
-    or each pass over the data, and when moments are loaded from a checkpoint into an optimizer that is
-    replaced before it takes a step. One for each longer stage is a note. It is not reported when the
-    parameters differ, as in staged unfreezing, or were written to in between, as in Reptile or federated
-    rounds.
+    or each pass over the data; when moments are loaded from a checkpoint into an optimizer that is replaced
+    before it takes a step; and when a new one goes on from where another stopped, and triples the loss at
+    once. One for each longer stage is a note. It is not reported when the parameters differ, as in staged
+    unfreezing, or were written to in between, as in Reptile or federated rounds.
 
     The culprit is the line that makes the new optimizer.
     """
 
     kind = "optimizer-state-lost"
     order = 112
-    facts = (Update, StateLoaded)
+    facts = (Update, StateLoaded, Review)
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._lines: dict[frozenset[Leaf], _Line] = {}
         self._loaded: dict[frozenset[Leaf], StateLoaded] = {}
+        self._fresh: deque[Update] = deque(maxlen=MAX_MODELS)
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, StateLoaded):
             self._loaded = {**dict(list(self._loaded.items())[-MAX_MODELS:]), frozenset(fact.leaves): fact}
+        elif isinstance(fact, Review):
+            self._review(fact)
         elif isinstance(fact, Update) and (new := fact.optimizer) and new.steps == 1 and new.made_at:
             leaves = frozenset(use.leaf for use in fact.leaves)
             loaded, line = self._loaded.pop(leaves, None), self._lines.pop(leaves, None)
@@ -69,6 +75,29 @@ class OptimizerStateLost(Rule):
                     (StateLoaded, location(new.made_at)), partial(self._replaced, fact, new.made_at, loaded)
                 )
             self._note_new(fact, new, leaves, line)
+            self._fresh.append(fact)
+
+    def _review(self, review: Review) -> None:
+        for update in self._fresh:
+            site = need(need(update.optimizer).made_at)
+            if not self.has(location(site)) and (setback := _setback(update, review.objectives)):
+                steps = Symptom.BAD_STEPS.of(use.leaf for use in update.leaves)
+                self.add(location(site), partial(self._set_back, update, site, *setback), explains=steps)
+
+    def _set_back(self, update: Update, site: Site, level: float, peak: float) -> Finding:
+        optimizer = need(update.optimizer)
+        return self.finding(
+            "warning",
+            f"a new {words.code(optimizer.kind)} takes over with no moments, and the loss leaps",
+            site,
+            label="forgets all earlier gradients",
+            step=update.step,
+            names=[optimizer.name, *_held(update)],
+            notes=[
+                f"at no higher a rate, it went from {words.rounded(level)} to {words.rounded(peak)} at once"
+            ],
+            help=["keep the old optimizer, or save its `state_dict()` with the weights and load that too"],
+        )
 
     def _note_new(
         self, update: Update, new: OptimizerRecord, leaves: frozenset[Leaf], old: _Line | None
@@ -114,6 +143,28 @@ class OptimizerStateLost(Rule):
             related=[naming.mention(loaded.site, "loaded", "this optimizer never takes a step")],
             help=["load the state after the last line that makes the optimizer"],
         )
+
+
+def _setback(first: Update, objectives: list[Objective]) -> tuple[float, float] | None:
+    """The loss before and after an optimizer's first steps, if it went on from another's and then leapt."""
+    optimizer, sizes = (
+        need(first.optimizer),
+        sorted(use.leaf.size for use in first.leaves if use.has_gradient),
+    )
+    course = sorted(
+        (step, loss, rate or 0.0)
+        for each in objectives
+        if each.optimizer
+        and each.optimizer.kind == optimizer.kind
+        and sorted(leaf.size for leaf in each.leaves) == sizes
+        for step, loss, rate in zip(each.sampled, each.losses, each.rates, strict=True)
+    )
+    before = [each for each in course if each[0] < first.step][-WINDOW:]
+    after = [each for each in course if first.step <= each[0] < first.step + WINDOW]
+    if len(before) < WINDOW or not after or after[0][0] != first.step or after[0][2] > before[-1][2]:
+        return None
+    usual, peak = max(loss for _, loss, _ in before), max(loss for _, loss, _ in after)
+    return (after[0][1], peak) if 0 < after[0][1] <= 1.5 * usual and peak > SETBACK * usual else None
 
 
 def _held(update: Update) -> list[str]:

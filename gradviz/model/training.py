@@ -142,6 +142,17 @@ class StateLoaded:
 
 @final
 @dataclass(slots=True, eq=False)
+class Scaled:
+    """The program wrote a multiple of a parameter to it. If it `is_frozen`, it has never had a gradient."""
+
+    site: Site
+    step: int
+    leaf: Leaf
+    is_frozen: bool
+
+
+@final
+@dataclass(slots=True, eq=False)
 class Activity:
     """Of the `units` of an activation, so many were `flat` on every sample in its last `looks`."""
 
@@ -200,6 +211,7 @@ TrainingFact = (
     | DropoutSkipped
     | Scheduler
     | StateLoaded
+    | Scaled
     | Activity
     | Recomputed
     | NonLeafRefused

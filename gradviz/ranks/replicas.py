@@ -22,7 +22,9 @@ def judge(findings: list[Finding], replicas: Mapping[int, Replica]) -> list[Find
     if not steps:
         return findings
     others = [each for each in findings if each.kind != KIND]
-    if _outsider(by_rank, steps[-1]) is None:
+    # A reduction that waits for an unused parameter has left the gradients unaveraged.
+    is_explained = any(each.kind == "unused-parameter" and each.severity == "error" for each in others)
+    if is_explained or _outsider(by_rank, steps[-1]) is None:
         return others
     step = next(step for step in steps if _outsider(by_rank, step) is not None)
     first, other = min(by_rank), _outsider(by_rank, step) or 0

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -63,10 +64,14 @@ def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor | None]]:
                 yield slot, each.data
 
 
+def _unpack(node: Node, slot: str) -> Any:
+    return getattr(node, ("saved_" if isinstance(node, api.CustomNode) else "_saved_") + slot)
+
+
 def _unpacked(node: Node) -> Iterator[tuple[str, Tensor | None]]:
     for slot in _slots(type(node)):
         try:
-            found = getattr(node, ("saved_" if isinstance(node, api.CustomNode) else "_saved_") + slot)
+            found = _unpack(node, slot)
         except RuntimeError:  # freed, or changed since it was saved
             found = None
         for each in found if isinstance(found, tuple) else (found,):
@@ -76,12 +81,11 @@ def _unpacked(node: Node) -> Iterator[tuple[str, Tensor | None]]:
 def unpack_problem(node: Node, slot: str) -> tuple[int, int] | str | None:
     """Why backward cannot use a slot: its (current, expected) versions, or "freed"."""
     try:
-        if isinstance(node, api.CustomNode):
-            raw = getattr(node, "_raw_saved_" + slot) if api.SHOWS_SAVED else ()
-            if all(each is None or each.unpack_hook is None for each in raw):
-                getattr(node, "saved_" + slot)
-        else:
-            getattr(node, "_saved_" + slot)
+        # A slot may be a list, such as an index with gaps, and is unpacked as a whole.
+        raw = getattr(node, "_raw_saved_" + slot) if api.SHOWS_SAVED else ()
+        parts = raw if isinstance(raw, tuple) else (raw,)
+        if all(each is None or each.unpack_hook is None for each in parts):
+            _unpack(node, slot)
     except RuntimeError as error:
         return versions_in(str(error)) or ("freed" if "freed" in str(error) else None)
     return None

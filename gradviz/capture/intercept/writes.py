@@ -113,6 +113,8 @@ class Writes:
                 self._by_hand.zeroed(tensor, value.site)
             elif value.first_node == NO_NODE and (leaf := self._by_hand.owner_of(tensor)) is not None:
                 self._leaf_written(leaf, value)
+            if value.first_node == NO_NODE and op.has(Trait.PRODUCT, Trait.SUBTRACTION, Trait.ADDITION):
+                self._by_hand.note_arithmetic(value)
             if value.taint is not None:
                 self._taints.note_written(api.storage_id(tensor), value.taint)
             if target.base is not None and (base := api.base(tensor)) is not None:

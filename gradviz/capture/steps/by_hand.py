@@ -4,18 +4,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradviz import operators
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
 from gradviz.capture.measure.layout import address_of
+from gradviz.capture.names import Namer
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import CallLog, Values
+from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps.gradients import Gradients
 from gradviz.capture.steps.summaries import Summaries
 from gradviz.model.facts import Update
 from gradviz.model.operators import Trait
 from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.training import Scaled
 
 MAX_UPDATE_CALLS = 32
 
@@ -23,7 +27,9 @@ MAX_UPDATE_CALLS = 32
 @dataclass(eq=False)
 class ByHand:
     _clock: Clock
+    _schedule: Schedule
     _outlet: Outlet
+    _namer: Namer
     _values: Values
     _log: CallLog
     _gradients: Gradients
@@ -68,6 +74,17 @@ class ByHand:
         update.changed, update.reused_from = True, update.reused_from if repeats else None
         self._summaries.add_updated_by_hand(site, leaf)
         self._outlet.report(Update(site, max(clock.step - 1, 0), None, [update]))
+
+    def note_arithmetic(self, result: Value) -> None:
+        """Reports a write that computes a parameter from itself alone."""
+        if not self._schedule.is_close or self._clock.updating or self._clock.last_pass <= self._clock.start:
+            return
+        if (parameter := _only_source(result)) is not None:
+            leaf = self._values.leaves.leaf_of(parameter)
+            if parameter.requires_grad == self._gradients.has_had_one(leaf):
+                if leaf.name is None:
+                    self._namer.survey_if_affordable()
+                self._outlet.report(Scaled(result.site, self._clock.step, leaf, not parameter.requires_grad))
 
     def is_reworked(self, tensor: Tensor, gradient: Tensor) -> bool:
         """Whether a gradient that is about to be assigned was computed from the present one."""
@@ -117,6 +134,24 @@ class ByHand:
 def _is_clipping(site: Site) -> bool:
     """Clipping gradients in place puts them to no use."""
     return site.passes_through("clip_grad_norm_") or site.passes_through("clip_grad_value_")
+
+
+def _only_source(result: Value) -> Parameter | None:
+    """The parameter that was written, if nothing else went into the result."""
+    pending, found = list(result.inputs), None
+    for value in pending:
+        tensor = value.ref()
+        if isinstance(tensor, Parameter) and (found is None or found is tensor):
+            found = tensor
+        elif isinstance(tensor, Parameter) or not value.inputs or len(pending) > MAX_UPDATE_CALLS:
+            return None
+        else:
+            pending += value.inputs
+    written = result.ref()
+    is_own = (
+        found is not None and isinstance(written, Tensor) and api.storage_id(written) == api.storage_id(found)
+    )
+    return found if is_own else None
 
 
 def _comes_from(result: Value, gradient: Tensor | None) -> bool:

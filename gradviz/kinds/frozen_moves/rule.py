@@ -10,9 +10,9 @@ from gradviz.kinds.frozen_moves.statistics import Drift, Statistics
 from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
-from gradviz.model.records import Leaf
+from gradviz.model.records import Leaf, ModuleRecord
 from gradviz.model.steps import Detail
-from gradviz.model.training import ModeSwitch
+from gradviz.model.training import ModeSwitch, Scaled
 from gradviz.report import Report
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, is_constant, receiver
@@ -31,18 +31,22 @@ class FrozenMoves(Rule):
     model undoes an `eval()` on any part of it. The culprit is that `train()`. Where only the weights were
     frozen and the layer was never put in eval mode, it is a note, since statistics are often left to adapt.
 
-    What the program writes itself, such as a moving average or a merged adapter, is not reported.
+    Weight decay by hand is reported if it scales frozen and trained parameters alike. Other writes by the
+    program, such as a moving average or a merged adapter, are not.
     """
 
     kind = "frozen-moves"
     order = 103
-    facts = (BackwardPass, Update, ModeSwitch)
+    facts = (BackwardPass, Update, ModeSwitch, Scaled)
     spoils_weights = True
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._statistics = Statistics()
         self._passes: list[BackwardPass] = []
+        self._adapting: set[ModuleRecord | None] = set()
+        self._scaled: dict[Hashable, tuple[list[Leaf], list[Leaf]]] = {}
+        self._scaled_in = -1
 
     def needs(self) -> Detail:
         return Detail.GRADIENTS if self._statistics.wants_pass else Detail.SUMMARY
@@ -50,6 +54,8 @@ class FrozenMoves(Rule):
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, ModeSwitch):
             self._statistics.note_switch(fact)
+        elif isinstance(fact, Scaled):
+            self._note_scaled(fact)
         elif isinstance(fact, BackwardPass):
             self._passes = [*(each for each in self._passes[-8:] if each.turn == fact.turn), fact]
             self._note_drifts(list(self._statistics.drifts(fact)))
@@ -71,6 +77,32 @@ class FrozenMoves(Rule):
             groups.setdefault(location(drift.undone.site) if drift.undone else Drift, []).append(drift)
         for cause, group in groups.items():
             self.add(cause, partial(self._drifted, group), count=1)
+        self._adapting |= {each.call.module for each in groups.get(Drift, ())}
+        if not self._adapting.isdisjoint(self._statistics.trained):  # it is frozen by turns, as in a GAN
+            self.retract(Drift)
+
+    def _note_scaled(self, fact: Scaled) -> None:
+        """A line that shrinks trained and frozen parameters alike was meant for the trained ones."""
+        line = location(fact.site)
+        if fact.step != self._scaled_in:
+            self._scaled_in, self._scaled = fact.step, {}
+        frozen, trained = self._scaled.setdefault(line, ([], []))
+        (frozen if fact.is_frozen else trained).append(fact.leaf)
+        if frozen and trained:
+            self.add(line, partial(self._decayed, fact, frozen), count=1)
+
+    def _decayed(self, fact: Scaled, frozen: list[Leaf]) -> Finding:
+        held = naming.leaf_names(frozen)
+        return self.finding(
+            "warning",
+            f"{naming.quoted_call(fact.site, 'a write')} changes {naming.parameters(held)}, though frozen",
+            fact.site,
+            label="scales frozen and trained parameters alike",
+            step=fact.step,
+            names=naming.one_per_layer(held),
+            related=[naming.mention(frozen[0].frozen_at, "frozen", "frozen here")],
+            help=["skip the parameters whose `requires_grad` is False"],
+        )
 
     def _stepped(self, update: Update, moved: list[LeafUpdate]) -> Finding:
         leaves: list[Leaf] = [use.leaf for use in moved]

@@ -31,6 +31,7 @@ class Drift(NamedTuple):
 class Statistics:
     def __init__(self) -> None:
         self.wants_pass = False
+        self.trained: set[ModuleRecord] = set()
         self._held: dict[ModuleRecord, ModeSwitch] = {}
         self._undone: dict[ModuleRecord, ModeSwitch] = {}
 
@@ -58,6 +59,8 @@ class Statistics:
 
     def _drift(self, call: Value, layer: ModuleRecord) -> Drift | None:
         is_frozen = len(call.inputs) == _WITH_WEIGHTS and not any(v.requires_grad for v in call.inputs[1:])
+        if not is_frozen and len(self.trained) < MAX_LAYERS:
+            self.trained.add(layer)
         undone, held = self._undone.get(layer), self._held.get(layer)
         # A part that still trains may have been in eval mode only to be evaluated.
         is_meant = is_frozen or (undone and held and held.module is layer and held.step == undone.step)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from gradviz.analysis import lineage, naming
 from gradviz.model.facts import BackwardPass
 from gradviz.model.records import Document, Leaf, Value
 from gradviz.source import liveness, names, packages
-from gradviz.source.syntax import Span, parse
+from gradviz.source.search import called
+from gradviz.source.syntax import Span, location, parse
 
 _PART = re.compile(r"\.?[^.[]+|\[.*?\]")
 
@@ -60,7 +61,9 @@ def explain(path: str, leaves: list[Leaf], backward: BackwardPass | None, nearby
         return Unused(Why.CUT, path, leaves, built, cut)
     if spans and liveness.is_thrown_away(spans[0], spans[1:]):
         return Unused(Why.THROWN_AWAY, path, leaves, built, end)
-    is_idle = not any(leaf.first_use for leaf in leaves) and built in attributes and not path.endswith("]")
+    uses = (leaf.first_use[0] for leaf in leaves if leaf.first_use)
+    is_idle = end is None and all(op.in_place or op.view for op in uses)  # those initialise it
+    is_idle = is_idle and built in attributes and not path.endswith("]")
     why = Why.NEVER_MENTIONED if is_idle and not _is_mentioned(word, nearby) else Why.UNKNOWN
     return Unused(why, path, leaves, built, end)
 
@@ -69,11 +72,33 @@ def _ends(leaves: list[Leaf], backward: BackwardPass) -> tuple[Value | None, Val
     """Of the calls that follow from the leaves: the one that cuts them from the loss, and the last."""
     own, after = set(leaves), dict[Value, None]()
     for value in backward.recent:
-        if any(source.leaf in own or source in after for source in value.inputs):
+        follows = any(source.leaf in own or source in after for source in value.inputs)
+        if follows and not any(
+            frame.code.co_name == "__init__" for frame in value.site.frames + value.site.library
+        ):
             after[value] = None
     used = set(lineage.walk(backward.roots)) if after else set()
     cut = next((value for value in after if not value.requires_grad and value in used), None)
     return cut, next(reversed(after), None)
+
+
+def _is_initialised(attribute: Span) -> bool:
+    """Whether the statement only writes to it in place, as those of `nn.init` do."""
+    statement = attribute.statement
+    call = statement.part("value") if isinstance(statement.node, ast.Expr) else None
+    if call is None or not called(call).endswith("_"):
+        return False
+    return any(each and each.contains(attribute) for each in (call.part("func"), *call.arguments[:1]))
+
+
+def merged(found: Iterable[Unused]) -> list[Unused]:
+    """The instances of one class have one fault between them."""
+    by_line: dict[Hashable, Unused] = {}
+    for each in found:
+        line = location(each.end.site) if each.end and each.why is Why.THROWN_AWAY else each.built
+        known = by_line.get(line)
+        by_line[line] = known._replace(leaves=known.leaves + each.leaves) if known else each
+    return list(by_line.values())
 
 
 def _is_mentioned(word: str, nearby: list[Document]) -> bool:
@@ -86,6 +111,6 @@ def _is_mentioned(word: str, nearby: list[Document]) -> bool:
             if isinstance(node, ast.Attribute) and node.attr == word and isinstance(node.ctx, ast.Load):
                 span = Span(document, tree, node)
                 is_computing = span.owner is not None and span.function_name != "__init__"
-                if is_computing or span.parent.part("func") == span:
+                if (is_computing and not _is_initialised(span)) or span.parent.part("func") == span:
                     return True
     return False

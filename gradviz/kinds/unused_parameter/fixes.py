@@ -3,7 +3,7 @@ import ast
 from gradviz.analysis import lineage
 from gradviz.analysis.rewrites.locate import call_at
 from gradviz.analysis.rewrites.offer import changing, need, require
-from gradviz.kinds.unused_parameter.causes import Unused, Why
+from gradviz.kinds.unused_parameter.causes import Unused, Why, merged
 from gradviz.model.places import Fix
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
@@ -28,10 +28,11 @@ def keep_result(unused: Unused) -> Fix:
 
 
 def freeze(unused: list[Unused]) -> Fix:
+    require(all(each.why is Why.NEVER_MENTIONED for each in unused))
     patch = Patch()
-    for each in unused:
+    for each in merged(unused):
         built = need(each.built)
-        require(each.why is Why.NEVER_MENTIONED and isinstance(built.node, ast.Assign))
+        require(isinstance(built.node, ast.Assign))
         require(isinstance(need(built.part("value")).node, ast.Call))
         patch.append(need(built.part("value")), ".requires_grad_(False)")
     effect = "The ranks no longer wait for it. If it was meant to be used, call it in `forward` instead."

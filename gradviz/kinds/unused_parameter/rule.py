@@ -90,9 +90,10 @@ class UnusedParameter(Rule):
                 continue
             idle = [use.leaf for use in held if not use.has_gradient and use.leaf not in self._reached]
             groups = self._explained([leaf for leaf in idle if not leaf.rewritten], backward, optimizer)
-            for each in (each for each in groups if each.why in (Why.THROWN_AWAY, Why.NEVER_MENTIONED)):
+            sure = [each for each in groups if each.why in (Why.THROWN_AWAY, Why.NEVER_MENTIONED)]
+            for each in causes.merged(sure):
                 found[each.path], leaves_of[each.path] = partial(self._unused, each, update), each.leaves
-            if review.is_final and (rest := [each for each in groups if each.path not in found]):
+            if review.is_final and (rest := [each for each in groups if each not in sure]):
                 found[Why], leaves_of[Why] = partial(self._waiting, rest, update), idle
             if review.is_final and (lost := self._lost(update, review.steps)):
                 since = self._gone[lost[0]]

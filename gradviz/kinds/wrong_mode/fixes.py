@@ -44,7 +44,7 @@ def follow_mode(dropout: Value) -> Fix:
 def evaluate_in_eval(score: Score) -> Fix:
     call = need(naming.model_call(score.layers[0].site))
     model = need(call.part("func"))
-    require(all(naming.model_call(layer.site) == call for layer in score.layers))
+    require(score.is_whole_model and all(naming.model_call(layer.site) == call for layer in score.layers))
     require(isinstance(model.node, ast.Name | ast.Attribute) and _is_module(model.text, score.layers[0]))
     around = call.statement.enclosing
     block = next((each for each in around if isinstance(each.node, ast.With)), around[0])

@@ -16,6 +16,7 @@ class Score(NamedTuple):
     comparison: Value
     layers: list[Value]
     batch: Value
+    is_whole_model: bool
 
 
 def of_comparison(comparison: Value) -> Score | None:
@@ -24,10 +25,13 @@ def of_comparison(comparison: Value) -> Score | None:
     if len(pair.inputs) < 2 or not (pair is comparison or pair.op.has(Trait.SUBTRACTION)):
         return None
     sides = [side for each in pair.inputs[:2] if (side := _model_calls(each))]
-    if len(sides) != 1 or any(call.evaluated or not call.no_grad for call in sides[0]):
+    if len(sides) != 1 or not all(call.no_grad for call in sides[0]):
         return None
-    weights = (source.leaf for call in sides[0] for source in call.inputs if source.leaf)
-    layers = [call for call in reversed(sides[0]) if _depends_on_mode(call)]
+    training = [call for call in sides[0] if not call.evaluated]
+    # Where only dropout or normalisation is left on, that was done on purpose.
+    plain = (call for call in training if not _depends_on_mode(call))
+    weights = (source.leaf for call in plain for source in call.inputs if source.leaf)
+    layers = [call for call in reversed(training) if _depends_on_mode(call)]
     draws = {(layer.site, layer.module, _batch_of(layer)) for layer in layers}
     if (
         not layers
@@ -35,7 +39,7 @@ def of_comparison(comparison: Value) -> Score | None:
         or not any(leaf.optimizer and leaf.optimizer.steps for leaf in weights)
     ):
         return None
-    return Score(comparison, layers, _batch_of(layers[0]))
+    return Score(comparison, layers, _batch_of(layers[0]), len(training) == len(sides[0]))
 
 
 def _model_calls(value: Value) -> list[Value]:
