@@ -15,14 +15,15 @@ NOTICE = "<!-- Written by scripts/kind_pages.py from gradviz/kinds. Edit those, 
 
 
 def page(kind: str) -> str:
-    rule, example = KINDS[kind], declared(kind).EXAMPLES[0]
+    rule = KINDS[kind]
     parts = [f"# {kind}", inspect.getdoc(rule)]
     if rule.error_texts:
         parts += ["## What PyTorch says", "```text\n" + "\n".join(rule.error_texts) + "\n```"]
-    with tempfile.TemporaryDirectory() as folder:
-        diagnosis = findings_text(run(case(example).code, Path(folder)), folder).strip()
-    link = f"[{example}.py](../../tests/cases/{case(example).path})"
-    parts += ["## What gradviz says", f"For {link}:", f"```text\n{diagnosis}\n```"]
+    for example in declared(kind).EXAMPLES[:1]:
+        with tempfile.TemporaryDirectory() as folder:
+            diagnosis = findings_text(run(case(example).code, Path(folder)), folder).strip()
+        link = f"[{example}.py](../../tests/cases/{case(example).path})"
+        parts += ["## What gradviz says", f"For {link}:", f"```text\n{diagnosis}\n```"]
     return NOTICE + "\n\n".join(parts) + "\n"
 
 

@@ -74,7 +74,10 @@ class HealthKeeper:
 
     def _of_learning(self, objectives: Sequence[Objective]) -> str:
         learns = list(self._learns.items())
-        total, learning = sum(leaf.size for leaf, _ in learns), sum(leaf.size for leaf, does in learns if does)
+        total, learning = (
+            sum(leaf.size for leaf, _ in learns),
+            sum(leaf.size for leaf, does in learns if does),
+        )
         share = f"all {total:,}" if learning == total > 1 else f"{learning:,} of {total:,}"
         rates = dict.fromkeys(filter(None, map(_of_rates, objectives)))
         return f"{share} parameters learn" + (f"; the rate {words.listed(rates)}" if rates else "")

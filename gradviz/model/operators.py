@@ -58,6 +58,7 @@ class Trait(IntEnum):
     QUERY = auto()
     TENSOR_ATTRIBUTE = auto()
     REGISTERS_HOOK = auto()
+    ASSERTS_ON_NAN = auto()
 
     # Arithmetic, for rules and fixes that recognise a formula.
     ADDITION = auto()

@@ -68,6 +68,7 @@ FAMILIES: dict[Trait, str] = {
         _has_compatible_shallow_copy_type""",
     Trait.TENSOR_ATTRIBUTE: "data T mT H mH real imag",
     Trait.REGISTERS_HOOK: "register_hook register_post_accumulate_grad_hook retain_grad",
+    Trait.ASSERTS_ON_NAN: "binary_cross_entropy multinomial",
     Trait.ADDITION: "add",
     Trait.SUBTRACTION: "sub subtract rsub",
     Trait.NEGATION: "neg negative",

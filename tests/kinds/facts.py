@@ -7,6 +7,7 @@ from gradviz.analysis.rewrites.offer import FAILED
 from gradviz.model.facts import BackwardNode, BackwardPass, LeafUpdate, Update
 from gradviz.model.records import Document, Frame, Leaf, OptimizerRecord, Site, Value
 from gradviz.model.steps import Detail
+from gradviz.model.training import Objective, Review
 from gradviz.report import Report
 
 
@@ -65,6 +66,19 @@ class Script:
         applied = lost_at is None
         uses = [LeafUpdate(each.leaf, applied, reused_from, lost_at, changed=applied) for each in parameters]
         return Update(self.site(expression), step, optimizer, uses)
+
+
+def objective(script, optimizer, weight, losses, rates=None, **fields):
+    """The course of a loop with `loss.backward()` and `optimizer.step()`."""
+    sites, steps = (script.site("optimizer.step()"), script.site("loss.backward()")), list(range(len(losses)))
+    rates = rates or [0.1] * len(losses)
+    return Objective(
+        optimizer, *sites, {weight.leaf}, len(losses), steps, losses, rates, losses[-1], **fields
+    )
+
+
+def review(*objectives):
+    return Review(list(objectives), objectives[0].count, is_final=True)
 
 
 def _gone():

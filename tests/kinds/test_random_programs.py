@@ -53,7 +53,8 @@ from torch.utils.checkpoint import checkpoint
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.side, self.last = nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 3)
+        self.first, self.last = nn.Linear(4, 6), nn.Linear(6, 3)
+        self.side = nn.Linear(6, 6).requires_grad_({has_side})
         self.kept, self.log = torch.zeros(8, 6), []
     def forward(self, {h}):
         {h} = self.first({h})
@@ -83,6 +84,7 @@ def programs(draw):
     optimizers = ["torch.optim.SGD", "torch.optim.Adam", "torch.optim.RMSprop"]
     filled = text.format(
         h=draw(st.sampled_from(["x", "hidden", "größe"])),
+        has_side=any("self.side" in line for line in lines),
         loss=draw(st.sampled_from(["loss", "cost"])),
         optimizer=draw(st.sampled_from(optimizers)),
         clear=draw(st.sampled_from(["", "set_to_none=False"])),

@@ -17,6 +17,6 @@ def test_text(name, tmp_path, snapshot):
     assert findings_text(run(case(name).code, tmp_path), tmp_path) == snapshot.use_extension(TextFile)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_has_an_example(kind):
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"ranks-differ"}))
+def test_every_kind_of_one_process_has_an_example(kind):
     assert {case(name).expect["kind"] for name in declared(kind).EXAMPLES} == {kind}

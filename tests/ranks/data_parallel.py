@@ -12,7 +12,7 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-if parallelism == "ddp":
+if parallelism in ("ddp", "bypass"):
     net = nn.parallel.DistributedDataParallel(net)
 elif parallelism == "fsdp":
     from torch.distributed.fsdp import fully_shard
@@ -32,7 +32,8 @@ def across_ranks(scores):
 for step in range(7):
     batch = torch.rand(5, 4) + (-5 if (rank, step) == (unlucky, 4) else 1 + rank)
     features = batch.log()
-    loss = (across_ranks(net(features)) if parallelism == "in-forward" else net(features)).square().mean()
+    scores = net.module(features) if parallelism == "bypass" else net(features)
+    loss = (across_ranks(scores) if parallelism == "in-forward" else scores).square().mean()
     optimizer.zero_grad()
     loss.backward()
     if parallelism == "by-hand":

@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from gradviz.model import storage
 from gradviz.model.findings import Finding, PathStop
+from gradviz.model.health import Health, Replica
 from gradviz.model.places import Place
 from gradviz.model.storage import TraceFileError
 from gradviz.model.trace import FailedRule, TraceData
@@ -61,6 +62,24 @@ def test_the_same_fault_on_every_rank_is_one_finding(save, merge):
         save(rank, finding(step=2 if rank == 3 else 5, folder=f"/node{rank}"))
     assert blame(merge()) == [(3, 3, (0, 1, 2, 3), ())]
     assert "on every rank" in render_text(merge())
+
+
+@pytest.mark.parametrize(
+    ("seen", "apart", "expected"),
+    [
+        ([], 0.0, []),
+        ([], 0.1, [("ranks-differ", "warning", 9)]),
+        ([finding("ranks-differ", severity="note")], 0.0, []),
+        ([finding("ranks-differ", severity="note")], 0.1, [("ranks-differ", "warning", 3)]),
+        ([finding("unused-parameter")], 0.1, [("unused-parameter", "error", 3)]),
+    ],
+)
+def test_checksums_decide_whether_the_ranks_differ(seen, apart, expected, save, merge):
+    for rank in range(2):
+        step = Place(file="/node0/train.py", line=9)
+        replica = Replica(place=step, names=("w",), steps=(0, 1), checksums=(1.0, 2.0 + rank * apart))
+        save(rank, *seen, world_size=2, health=Health(replica=replica))
+    assert [(each.kind, each.severity, each.culprit.line) for each in merge().findings] == expected
 
 
 def test_two_causes_on_one_line_stay_two(save, merge):

@@ -39,6 +39,14 @@ def test_a_nan_is_blamed_on_the_rank_that_made_it(parallelism, tmp_path):
     assert finding["culprit"]["source"].strip() == "features = batch.log()"
 
 
+def test_replicas_that_drift_apart_are_blamed_on_the_bypass(tmp_path):
+    said = torchrun(*TRACED, "bypass", "-1", cwd=tmp_path)
+    (finding,) = merged(tmp_path)["findings"]
+    place = finding["culprit"]
+    assert (finding["kind"], finding["severity"], len(said)) == ("ranks-differ", "warning", 2)
+    assert place["source"][place["column"] : place["end_column"]] == "net.module(features)"
+
+
 def test_a_healthy_job_gets_the_same_bits_from_the_same_collective_calls(tmp_path):
     plain = torchrun(PROGRAM, "ddp", "-1", cwd=tmp_path)
     assert len(plain) == 2

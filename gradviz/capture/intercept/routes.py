@@ -10,7 +10,6 @@ from gradviz.model.operators import Operator, Trait
 from gradviz.operators import operator
 
 MAX_ROUTES = 10_000
-_ASSERTING = ("binary_cross_entropy", "multinomial")
 
 
 class Route(IntEnum):
@@ -53,7 +52,7 @@ def _choose(func: Any) -> Routing:
         return None, None
     if op.has(Trait.REGISTERS_HOOK):
         return op, Route.REGISTER_HOOK
-    if op.family in _ASSERTING:
+    if op.has(Trait.ASSERTS_ON_NAN):
         return op, Route.ASSERTING
     if op.in_place:
         return op, Route.ASSIGN if op.has(Trait.SETS_REQUIRES_GRAD) else Route.WRITE
