@@ -4,12 +4,15 @@ OTHER_TORCH ?= 2.9.1 2.14.1
 STACKS := .venv/.stacks
 LIBRARIES := .venv/libraries
 
-.PHONY: bench bench-memory bench-pretrained bench-short-paths test-libraries test-operators test-stacks
+.PHONY: bench bench-deep bench-memory bench-pretrained bench-short-paths test-libraries test-operators test-stacks
 .PHONY: test-torch-versions
 
 # For a GPU: make bench BENCH_FLAGS="--device cuda"
 bench: $(INSTALLED)
 	$(RUN) python -m benchmarks.speed $(BENCH_FLAGS)
+
+bench-deep: $(INSTALLED)
+	$(RUN) python -m benchmarks.deep
 
 bench-short-paths: $(INSTALLED)
 	$(RUN) python -m benchmarks.short_paths

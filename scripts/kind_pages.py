@@ -21,7 +21,9 @@ def page(kind: str) -> str:
         parts += ["## What PyTorch says", "```text\n" + "\n".join(rule.error_texts) + "\n```"]
     for example in declared(kind).EXAMPLES[:1]:
         with tempfile.TemporaryDirectory() as folder:
-            diagnosis = findings_text(run(case(example).code, Path(folder)), folder).strip()
+            diagnosis = findings_text(
+                run(case(example).code, Path(folder), **case(example).options), folder
+            ).strip()
         link = f"[{example}.py](../../tests/cases/{case(example).path})"
         parts += ["## What gradviz says", f"For {link}:", f"```text\n{diagnosis}\n```"]
     return NOTICE + "\n\n".join(parts) + "\n"

@@ -27,7 +27,7 @@ class FunctionTested:
     `measured` and `claimed` are the two slopes along the direction in which they differ most, and `error` is
     their relative distance over all directions. `factor` is set if one is the same multiple of the other
     throughout. It `passes_on` the gradient that it is given, whole or in part.
-    It `jumps` if `forward` rounds or thresholds, and `limits` if `backward` clamps.
+    It `jumps` if `forward` rounds or thresholds, and `limits` if `backward` alone clamps.
     """
 
     call: Value
@@ -74,7 +74,7 @@ class SamplesMixed:
     `reshaped_by` had put them where no axis tells them apart. `evidence` is why the data's `axis` is taken
     for the batch; plain `rows` could also be one sequence, or one set.
     The `operand` of the call had that axis at `operand_axis`. The mixed values go on to
-    a `layer`, or to a torch `loss`, and the loss may still get a `row_per_sample`.
+    a `layer`, or else to one of torch's losses, and the loss may still get a `row_per_sample`.
     """
 
     call: Value
@@ -90,7 +90,6 @@ class SamplesMixed:
     uses_parameters: bool
     is_reduced: bool
     layer: bool
-    loss: bool
     row_per_sample: bool
     leaves: tuple[Leaf, ...]
 
@@ -119,7 +118,6 @@ class FutureSeen:
     mask: Value | None
     mask_adds: float | None
     is_sampled: bool
-    leaves: tuple[Leaf, ...]
 
 
 class Term(NamedTuple):
@@ -144,8 +142,12 @@ class LossSplit:
 @final
 @dataclass(slots=True, eq=False)
 class BadSamples:
-    """These samples hold non-finite values or, with others of the batch in their place, none were born."""
+    """These samples hold non-finite values or, with others of the batch in their place, none were born.
 
+    `first_step` is that of the finding, whose values may have lain in the data since an earlier step.
+    """
+
+    first_step: int
     step: int
     samples: tuple[int, ...]
     batch: Batch

@@ -49,7 +49,7 @@ class _Run:
     def __init__(self, request: Request, replies: IO[bytes]) -> None:
         self._request, self._program, self._replies = request, request.program, replies
         self._overlay = Overlay(self._program.files)
-        self._observer = Observer(self._program.ignore, self._between_passes)
+        self._observer = Observer(self._program.ignore, self._program.deep, self._between_passes)
         self._part = self._blocks = self._first_step = 0
         self._report_due = 0.0
         self._trace = api.trace

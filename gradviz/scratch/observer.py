@@ -24,8 +24,8 @@ class _Course:
 class Observer(Session):
     """`on_backward` is called between passes, where the run can be ended with nothing half done."""
 
-    def __init__(self, ignore: tuple[str, ...], on_backward: Callable[[], None]) -> None:
-        super().__init__(ignore=ignore)
+    def __init__(self, ignore: tuple[str, ...], deep: bool, on_backward: Callable[[], None]) -> None:
+        super().__init__(ignore=ignore, deep=deep)
         self._on_backward = on_backward
         self._courses: dict[Leaf, _Course] = {}
         self._updates = 0

@@ -41,6 +41,7 @@ class Program(Struct, frozen=True, kw_only=True):
     search_path: tuple[str, ...] = field(default_factory=lambda: tuple(map(str, sys.path)))
     block: int | None = None
     ignore: tuple[str, ...] = ()
+    deep: bool = False
     files: dict[str, str] = {}
     environment: dict[str, str] = {}
 

@@ -6,6 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from gradviz.kinds import KINDS
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.verify import judge, matching
@@ -53,6 +56,8 @@ def verify(
             return replay(request, timeout, on_progress, cancel or threading.Event())
 
     before = None
+    if finding.kind in KINDS and KINDS[finding.kind].needs_experiment:
+        program = replace(program, deep=True)
     try:
         fixed_program = with_fix(program, fix)
         before = run(program, fixed=False)

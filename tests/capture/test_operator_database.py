@@ -1,4 +1,4 @@
-"""Torch's own samples of every operator and module give the same outcome traced and untraced.
+"""Torch's own samples of every operator and module give the same outcome untraced, traced, and traced deeply.
 
 By default a seeded slice runs. With GRADVIZ_SAMPLES=all, everything does.
 """
@@ -56,9 +56,14 @@ def forward_and_backward(function, args, kwargs, parameters=()):
 def compare(programs):
     """Runs them all plain, and then all in one trace, so that both sampled and ordinary rounds occur."""
     plain = [bits(outcome(program)) for program in programs]
-    with gradviz.trace() as trace:
-        traced = [outcome(program) for program in programs]
-    assert trace.to_dict()["fault"] is None
+    for deep in (False, True):
+        with gradviz.trace(deep=deep) as trace:
+            traced = [outcome(program) for program in programs]
+        assert trace.to_dict()["fault"] is None
+        assert_same(programs, plain, traced)
+
+
+def assert_same(programs, plain, traced):
     for index, (program, expected, result) in enumerate(zip(programs, plain, traced, strict=True)):
         if bits(result) != expected:
             # Torch gives some warnings once per process, and leaves some results partly unwritten.

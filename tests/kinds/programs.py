@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import gradviz
+from gradviz.kinds import KINDS
 from gradviz.verify.edits import apply_edits
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -26,6 +27,12 @@ class Case:
     expect: dict
     marks: dict
     path: str = ""
+
+    @property
+    def options(self):
+        """What a trace needs to see its fault."""
+        kind = KINDS.get(self.expect["kind"])
+        return {"deep": True} if kind and kind.needs_experiment else {}
 
     @classmethod
     def parse(cls, name, text):
@@ -42,8 +49,10 @@ def _read(path):
     return replace(Case.parse(path.stem, path.read_text()), path=path.relative_to(CASES).as_posix())
 
 
-def cases():
-    return [_read(path) for path in sorted(CASES.rglob("*.py"))]
+def cases(deep=False):
+    """Those of the kinds that take an experiment to see, and their look-alikes; or else all the others."""
+    folders = {"deliberate", *(kind for kind, rule in KINDS.items() if rule.needs_experiment)}
+    return [_read(path) for path in sorted(CASES.rglob("*.py")) if (path.parent.name in folders) == deep]
 
 
 def declared(kind):

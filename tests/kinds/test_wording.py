@@ -14,7 +14,8 @@ class TextFile(SingleFileSnapshotExtension):
 
 @pytest.mark.parametrize("name", [name for kind in KINDS for name in declared(kind).EXAMPLES])
 def test_text(name, tmp_path, snapshot):
-    assert findings_text(run(case(name).code, tmp_path), tmp_path) == snapshot.use_extension(TextFile)
+    result = run(case(name).code, tmp_path, **case(name).options)
+    assert findings_text(result, tmp_path) == snapshot.use_extension(TextFile)
 
 
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"ranks-differ"}))

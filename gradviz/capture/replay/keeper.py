@@ -87,7 +87,7 @@ class Keeper:
             self._keep(new, alarm)
         if self._kept is not None and alarm is not None:
             self._kept.alarm = alarm
-            is_due = alarm.phase and alarm.step == self._kept.tape.step and self._failures < MAX_ATTEMPTS
+            is_due = alarm.phase and self._failures < MAX_ATTEMPTS
             if is_due and alarm.id not in self._explained:
                 self._explained.add(alarm.id)
                 self._run(self._kept, partial(experiments.explain, alarm=alarm))

@@ -29,7 +29,7 @@ def of_tensors(tape: Tape, modules: Modules) -> dict[str, Slot]:
         for name, tensor in api.own_tensors(module)[1].items()
         if record.name
     }
-    for op in nested(tape.ops):
+    for op in nested(_by_precedence(tape)):
         for slot in op.reads:
             path = slot.leaf.name if slot.leaf and slot.is_parameter else None
             if path := path or (slot.original and buffers.get(id(slot.original()))):
@@ -46,12 +46,18 @@ def of_tensors(tape: Tape, modules: Modules) -> dict[str, Slot]:
 def of_modules(tape: Tape) -> dict[str, Slot]:
     """The last tensor that each module computed."""
     found = {}
-    for op in tape.ops:
+    for op in _by_precedence(tape):
         path = op.module.name if op.module and op.made else None
         while path:
             found[path] = op.made[0]
             path = re.sub(r"(^\w*|\.\w+|\[[^]]*\])$", "", path) if _PATH.fullmatch(path) else None
     return found
+
+
+def _by_precedence(tape: Tape) -> list[Op]:
+    """Later calls win, except those after the last backward pass, such as a validation's."""
+    end = max((at for at, op in enumerate(tape.ops) if op.roots), default=len(tape.ops))
+    return [*tape.ops[end:], *tape.ops[:end]]
 
 
 def _variables(op: Op) -> Iterator[tuple[str, Slot]]:

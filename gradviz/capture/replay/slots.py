@@ -19,6 +19,7 @@ from gradviz.model.records import Site
 MAX_ORIGINS = 4096
 _PLAIN = (int, float, bool, complex, str, type(None), type(...), range, torch.dtype, torch.device, torch.Size)
 _PLAIN_TYPES = frozenset({*_PLAIN, torch.layout, torch.memory_format, torch.qscheme})
+_LAYOUTS = (torch.strided, torch.sparse_coo)
 _memories = count()
 
 
@@ -89,12 +90,9 @@ class Slots:
         return slot
 
     def add(self, tensor: Tensor, shares: Slot | None = None) -> Slot:
-        if (
-            tensor.is_nested
-            or tensor.is_meta
-            or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        ):
-            raise Unplayable(f"it uses a kind of tensor that cannot be copied ({type(tensor).__name__})")
+        is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout in _LAYOUTS
+        if tensor.is_nested or tensor.is_meta or not is_plain:
+            raise Unplayable("it uses a nested, meta, compressed or wrapped tensor, which is not copied")
         memory = shares.memory if shares else next(_memories)
         slot = Slot(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, memory)
         self._known[id(tensor)] = ref(tensor), slot

@@ -40,7 +40,7 @@ def _of_samples(fact: BadSamples) -> str:
         if not batch.is_stacked:
             found += " if `collate_fn` keeps their order"
     if fact.is_in_data:
-        return f"the data is not finite in {found}"
+        return f"in step {fact.step}, the data is not finite in {found}"
     return f"it comes from {found}: played again with other samples there, this call stays finite"
 
 

@@ -80,8 +80,9 @@ class Nonfinite(Rule):
             self._recent.append((fact.step, fact.loss, largest))
 
     def _note_experiment(self, fact: BadSamples | BornEagerly) -> None:
+        step = fact.first_step if isinstance(fact, BadSamples) else fact.step
         for cause, seen in self._seen.items():
-            if seen.finding and seen.finding.step == fact.step and seen.finding.severity != "note":
+            if seen.finding and seen.finding.step == step and seen.finding.severity != "note":
                 seen.finding = experiments.amended(seen.finding, fact)
                 self.amend(cause, partial(_same, wording.with_spoiled(seen.finding, seen.spoiled)))
                 return

@@ -124,7 +124,7 @@ def _test_operand(
         is_identity=any(each.shape == value.shape and torch.equal(each, value) for each in results),
         passes_on=any(_passes_on(each, gradient) for each in case.given if each is not None),
         jumps=any(map(_jumps, forward)),
-        limits=any(each.operator.has(Trait.CLAMP, Trait.RECTIFIER) for each in backward),
+        limits=any(map(_clamps, backward)) and not any(map(_clamps, forward)),
         differs_only_where_flat=_differs_only_where_flat(case, value, gradient),
     )
 
@@ -142,6 +142,10 @@ def _directions(value: Tensor, gradient: Tensor) -> Iterator[Tensor]:
 
 def _passes_on(given: Tensor, gradient: Tensor) -> bool:
     return given.shape == gradient.shape and bool(((given.to(gradient) == gradient) | (gradient == 0)).all())
+
+
+def _clamps(op: Op) -> bool:
+    return op.operator.has(Trait.CLAMP, Trait.RECTIFIER)
 
 
 def _jumps(op: Op) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from math import ceil, isfinite
 from typing import NamedTuple
 
@@ -36,6 +37,11 @@ class _Run:
     time: dict[Slot, int] = field(default_factory=dict)
     moved: Tensor | None = None
     noise: float = 0.0
+    scores: set[Slot] = field(default_factory=set)
+    """They pair each position with every other, and it is for a mask to put their rows in order."""
+
+    def scores_in(self, path: list[Op]) -> list[Op]:
+        return list(takewhile(lambda op: op.made[0] in self.scores, path))
 
 
 def test(tape: Tape, call: Op) -> Iterator[FutureSeen]:
@@ -87,21 +93,20 @@ def _is_square(slot: Slot) -> bool:
 
 def _is_triangular(mask: Tensor) -> bool:
     first = mask[(0,) * (mask.ndim - 2)].cpu()
-    above = torch.ones(first.shape, dtype=torch.bool).triu(1)
+    above = torch.ones(first.shape, dtype=torch.bool).triu(2)  # the diagonal itself may be off by one
     upper, lower = first[above], first[above.T]
     return bool((upper == upper[0]).all() and (lower == lower[0]).all() and upper[0] != lower[0])
 
 
 def _unshifted(flow: Flow, signs: dict[Op, _Sign]) -> Iterator[Shift]:
     lengths = {length for length, _, _ in signs.values() if length >= shifts.MIN_LENGTH}
-    seeds = (slot for chain in flow.entries() for slot in chain[:2] if lengths.intersection(slot.shape))
-    for seed in sorted(dict.fromkeys(seeds), key=size, reverse=True)[:1]:
-        axes = [axis for axis, length in enumerate(seed.shape) if length in lengths]
-        for pair in shifts.scored(flow)[-1:] if len(axes) == 1 else ():
-            for layout, _ in shifts.layouts(seed, axes[0], pair):
-                if layout.shape[layout.time] == seed.shape[axes[0]]:
-                    yield layout
-                    return
+    padded = {op.made[0]: op.reads[0] for op in signs if op.operator.has(Trait.PADS)}
+    for seed in sorted((padded.get(chain[0], chain[0]) for chain in flow.entries()), key=size)[-1:]:
+        for axis in (axis for axis, length in enumerate(seed.shape) if length in lengths):
+            found = (
+                each for pair in shifts.scored(flow)[-1:] for each, _ in shifts.layouts(seed, axis, pair)
+            )
+            yield from islice((each for each in found if each.shape[each.time] == seed.shape[axis]), 1)
 
 
 def _play(tape: Tape, flow: Flow, shift: Shift, position: int) -> _Run:
@@ -115,9 +120,16 @@ def _play(tape: Tape, flow: Flow, shift: Shift, position: int) -> _Run:
                 twin.undo(slot, torch.tensor(True))  # a scale for the whole batch, as in quantisation
             elif bool((changed := twin.changed(slot)).any()):
                 is_padded = op and op.operator.has(Trait.PADS) and run.in_order.get(op.reads[0]) is False
+                if op and _gives_scores(run, op, slot, length):
+                    run.scores.add(slot)
+                    changed = twins.project(changed, changed.ndim - 2)
                 axis = _axis_in_order(changed, length, position)
                 run.in_order[slot] = not is_padded and axis is not None
-                run.time |= {slot: axis} if axis is not None and slot.shape[axis] == length else {}
+                run.time |= (
+                    {slot: axis}
+                    if axis is not None and slot.shape[axis] == length and slot not in run.scores
+                    else {}
+                )
         if prediction in made:
             run.moved = _by_position(twin.distance(prediction), shift)
             scale = float(base[prediction].detach().abs().nan_to_num(0, 0, 0).max())
@@ -126,6 +138,15 @@ def _play(tape: Tape, flow: Flow, shift: Shift, position: int) -> _Run:
             )
             break
     return run
+
+
+def _gives_scores(run: _Run, op: Op, slot: Slot, length: int) -> bool:
+    changed = [each for each in op.reads if each in run.in_order]
+    is_product = op.operator.has(Trait.MIXING) and not op.operator.has(Trait.LAYER, Trait.ATTENTION)
+    has_scores = not run.scores.isdisjoint(changed)
+    return slot.shape[-2:] == (length, length) and (
+        len(changed) > 1 and not has_scores if is_product else has_scores
+    )
 
 
 def _axis_in_order(changed: Tensor, length: int, position: int) -> int | None:
@@ -156,7 +177,7 @@ def _leak(tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign
     length = shift.seed.shape[shift.axis]
     if float(moved.max()) <= run.noise or not (path := _path(flow, run, prediction)):
         return None
-    scores = _scores(path, length)
+    scores = run.scores_in(path)
     masked = [op for op in scores or path[:1] if op in signs and not op.operator.has(Trait.PADS)]
     call = next(iter([*masked, *(op for op in scores if op.operator.has(Trait.SOFTMAX)), path[0]]))
     causal = (op for op in signs if op.reads and run.in_order.get(op.reads[0]) and signs[op].length == length)
@@ -180,13 +201,12 @@ def _leak(tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign
         mask=flow.describe(mask, tape.step) if mask else None,
         mask_adds=adds,
         is_sampled=any(length not in slot.shape for slot in noises),
-        leaves=flow.leaves(),
     )
 
 
 def _trials(flow: Flow, run: _Run, path: list[Op], call: Op, length: int) -> Iterator[Trial]:
     """From an operand that is still in order, to the first result that has one axis of time again."""
-    later = (op.made[0] for op in path[max(path.index(call), len(_scores(path, length))) :])
+    later = (op.made[0] for op in path[max(path.index(call), len(run.scores_in(path))) :])
     result = next((slot for slot in later if length in slot.shape), None)
     for seed in dict.fromkeys(path[0].reads):
         if result and is_float(seed) and (axis := run.time.get(seed)) is not None:
@@ -204,13 +224,3 @@ def _path(flow: Flow, run: _Run, slot: Slot | None) -> list[Op]:
         spoiled = (each for each in op.reads if run.in_order.get(each) is False and each in flow.makers)
         slot = min(spoiled, key=lambda each: order[flow.makers[each]], default=None)
     return path[::-1]
-
-
-def _scores(path: list[Op], length: int) -> list[Op]:
-    """Attention's scores pair each position with every other, and it is for the mask to put that right."""
-    found = []
-    for op in path if len(path[0].reads) > 1 and path[0].operator.has(Trait.ROUTES) else ():
-        if op.made[0].shape[-2:] != (length, length):
-            break
-        found.append(op)
-    return found

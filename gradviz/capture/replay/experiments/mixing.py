@@ -85,7 +85,6 @@ def test(tape: Tape, call: Op) -> Iterator[SamplesMixed | str]:
             uses_parameters=flow.uses_weights(op),
             is_reduced=len(op.reads) == 1 and size(op.made[0]) < size(mix.operand),
             layer=_reaches_layer(flow, op),
-            loss=_reaches_loss(flow, op),
             row_per_sample=is_per_sample,
             leaves=flow.leaves(),
         )
@@ -126,9 +125,7 @@ def _play(tape: Tape, flow: Flow, seeds: dict[Slot, int]) -> _Run:
         tape, flow, list(seeds), [partial(part, True), partial(part, False)]
     ):
         for slot in made:
-            if (op and run.reached.isdisjoint(op.reads) and slot not in seeds and not op.roots) or _is_odd(
-                base[slot]
-            ):
+            if (op and run.reached.isdisjoint(op.reads) and slot not in seeds) or _is_odd(base[slot]):
                 continue
             one, others = (twin.changed(slot) for twin in pair)
             run.reached.add(slot)
@@ -165,7 +162,7 @@ def _is_batch(tape: Tape, flow: Flow, data: Slot, axis: int) -> bool:
 
 def _goes_on(flow: Flow, op: Op) -> bool:
     """Mixing that leads to neither a layer nor one of torch's losses is the loss's own business."""
-    return not op.roots and (_reaches_layer(flow, op) or _reaches_loss(flow, op))
+    return _reaches_layer(flow, op) or _reaches_loss(flow, op)
 
 
 def _reaches_layer(flow: Flow, op: Op) -> bool:

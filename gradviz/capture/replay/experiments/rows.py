@@ -23,7 +23,7 @@ def search(tape: Tape, alarm: Finding) -> Iterator[BadSamples]:
         if batch and batch.is_loaded and slot.copy is not None and slot.shape[:1] == (len(batch.rows),):
             batches.setdefault(batch, []).append(slot)
     birth = births.find(tape, alarm) if batches else None
-    is_in_data = alarm.phase == "input" or bool(birth and _LOADING in birth.op.site.wrappers)
+    is_in_data = birth is None or _LOADING in birth.op.site.wrappers
     for batch, slots in list(batches.items())[-MAX_BATCHES:]:
         count = len(batch.rows)
         if is_in_data:
@@ -36,7 +36,7 @@ def search(tape: Tape, alarm: Finding) -> Iterator[BadSamples]:
             )
             samples = next(cures, ())
         if samples:
-            yield BadSamples(tape.step, samples, batch, is_in_data)
+            yield BadSamples(alarm.step, tape.step, samples, batch, is_in_data)
             return
 
 

@@ -31,7 +31,7 @@ def project(mask: Tensor, axis: int) -> Tensor:
 
 class Twin(Player):
     def __init__(self, tape: Tape, base: Player, part: Part) -> None:
-        super().__init__(tape, graph=base.graph)
+        super().__init__(tape, graph=False)
         self._base, self._part = base, part
         self._marks: dict[Slot, Tensor] = {}
         self._noise = torch.Generator().manual_seed(0)
@@ -60,9 +60,7 @@ class Twin(Player):
         plain = value.detach().real
         low, high = plain.min(), plain.max()
         aim = low + self._random(plain) * torch.where(high > low, high - low, 1)
-        with torch.enable_grad():
-            moved = value + NUDGE * (aim - plain) * part
-        self.values[slot] = moved.detach().requires_grad_(value.requires_grad) if value.is_leaf else moved
+        self.values[slot] = value.detach() + NUDGE * (aim - plain) * part
 
     def follow(self, op: Op) -> None:
         marked = [slot for slot in op.reads if slot in self._marks]
@@ -73,9 +71,10 @@ class Twin(Player):
             for slot, result in zip(op.results, tensors_in([op.func(*args, **kwargs)]), strict=True):
                 if slot is not None:
                     (self.values if is_float(slot) else self._marks)[slot] = result
-        elif op.operator.is_loss and not self.graph:  # it may assert on what it is given
-            self.values |= {slot: self._base[slot].clone() for slot in op.made}
-        elif op.backward or any(map(is_float, op.made)):
+        elif op.operator.is_loss or op.roots:  # a loss may assert, and gradients mix by nature
+            found = (slot for slot in op.made if slot in self._base.values)
+            self.values |= {slot: self._base[slot].detach().clone() for slot in found}
+        elif any(map(is_float, op.made)):
             self.play(op)
             self._mend(op, marked)
 

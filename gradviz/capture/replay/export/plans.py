@@ -68,9 +68,8 @@ def _births(tape: Tape, alarm: Finding) -> Iterator[Birth]:
     if alarm.phase == "backward":
         found = births.in_backward(tape, anywhere, tape.completed())
     else:
-        found = (
-            births.of_data(tape, anywhere) if alarm.phase == "input" else births.in_forward(tape, anywhere)
-        )
+        found = None if alarm.phase == "input" else births.in_forward(tape, anywhere)
+        found = found if found and found.is_nan else births.of_data(tape, anywhere) or found
     if found:
         yield found
 
