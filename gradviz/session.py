@@ -139,6 +139,7 @@ class Session:
             timelines=timelines,
             history=history,
             health=diagnosis.health(history),
+            recording=step.summary if (step := self.recorded()) else None,
             failed_rules=diagnosis.failed_rules(),
         )
 

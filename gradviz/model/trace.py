@@ -8,6 +8,7 @@ from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
 from gradviz.model.health import Health
 from gradviz.model.history import History
+from gradviz.model.recording import RecordingSummary
 
 FORMAT = 1
 
@@ -29,6 +30,7 @@ class TraceData(Struct, frozen=True, kw_only=True):
     `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
     One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
     `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
+    A deep trace that has ended sums up its `recording`.
     """
 
     format: int = FORMAT
@@ -58,3 +60,4 @@ class TraceData(Struct, frozen=True, kw_only=True):
     unseen_backward_calls: int = 0
     failed_rules: tuple[FailedRule, ...] = ()
     health: Health = Health()
+    recording: RecordingSummary | None = None

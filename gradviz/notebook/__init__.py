@@ -1,11 +1,11 @@
 """The `gradtrace` magics, the cell's output and its live stream."""
 
 
-def trace_next_cell() -> None:
-    """Trace the next cell as if it began with `%%gradtrace`. JupyterLab's toolbar button calls this."""
-    from gradviz.notebook import extension
+def trace_next_cell(deep: bool = False) -> None:
+    """Trace the next cell as if it began with `%%gradtrace`. JupyterLab's buttons call this."""
+    from gradviz.notebook import extension, syntax
 
-    extension.current_tracer().armed = True
+    extension.current_tracer().armed = syntax.Options(deep=deep)
 
 
 def trace_every_cell(on: bool) -> None:

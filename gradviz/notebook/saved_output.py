@@ -143,6 +143,7 @@ _CUTS: tuple[tuple[str, Callable[[TraceData], TraceData]], ...] = (
     ("some steps of the plots", partial(_thin_history, points=120, layers=256)),
     ("an ordinary step's version timelines", lambda trace: replace(trace, timelines=())),
     ("some steps of the plots", partial(_thin_history, points=50, layers=256)),
+    ("the values of a recorded step", lambda trace: replace(trace, recording=None)),
     *(
         cut
         for nodes in (600, 400, 250, 120, 30)

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
@@ -44,7 +44,7 @@ class CellTracer:
         self.running = _Running()
         self.last_error = LastError(shell, remember)
         self.watch: runs.Watch | None = None
-        self.armed = False  # whether to trace the next cell
+        self.armed: Options | None = None  # how to trace the next cell
 
     def attach(self) -> None:
         registry.register_history(self._shell)
@@ -92,7 +92,7 @@ class CellTracer:
         # Other magics transform their bodies too, and no `pre_run_cell` follows to start the trace.
         if not self.running.executions:
             with contained("%%gradtrace runs this cell as a block of code"):
-                return syntax.rewrite(lines, traced_anyway=self.armed or self.watch is not None)
+                return syntax.rewrite(lines, traced_anyway=bool(self.armed or self.watch))
         return lines
 
     def _before_cell(self, info: ExecutionInfo) -> None:
@@ -109,12 +109,13 @@ class CellTracer:
         self.running.executions.append(execution)
 
     def _start_trace(self, cell: Cell) -> runs.Finish | None:
-        armed, self.armed = self.armed, False
+        armed, self.armed = self.armed, None
         if syntax.asks_for_trace(cell.text):
             options = syntax.requested_options(cell.text)
+            options = replace(options, deep=True) if options and armed and armed.deep else options
             return runs.trace_cell(self._shell, self._remember, cell, options) if options else None
         if armed:
-            return runs.trace_cell(self._shell, self._remember, cell, Options())
+            return runs.trace_cell(self._shell, self._remember, cell, armed)
         return self.watch.trace_cell(cell) if self.watch else None
 
     def _after_cell(self, result: ExecutionResult | None) -> None:

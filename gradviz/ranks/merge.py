@@ -50,7 +50,9 @@ class Merge:
         return max(trace.started for trace in self.ranks.values())
 
     def add(self, rank: int, trace: TraceData) -> None:
-        self.ranks[rank] = replace(trace, findings=(), graph=None, timelines=(), history=History())
+        self.ranks[rank] = replace(
+            trace, findings=(), recording=None, graph=None, timelines=(), history=History()
+        )
         preference = (not trace.operations, rank)
         if self._overview is None or preference < self._overview[0]:
             self._overview = preference, trace

@@ -10,7 +10,7 @@ from tests.kinds.programs import run
 HEAD = """\
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fft, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 """

@@ -188,7 +188,7 @@ FILL = "s.masked_fill({}, -1e9)"
         ("None", "(h.mean(1, True) + torch.randn(1, 1, 16))", NEXT, ("note", "h.mean(1, True)")),
         (
             "None",
-            "torch.fft.irfft(torch.fft.rfft(h, 16, 1) * torch.fft.rfft(torch.ones(8), 16)[:, None], 16, 1)[:, :8]",
+            "fft.irfft(fft.rfft(h, 16, 1) * fft.rfft(torch.ones(8, 1), 16, 0), 16, 1)[:, :8]",
             NEXT,
             None,
         ),

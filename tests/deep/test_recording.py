@@ -269,3 +269,17 @@ assert steps == [3] * 4, steps
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_trace_sums_up_each_tensor_under_a_key_that_fetches_it(tmp_path):
+    trace = traced(tmp_path, ROWS.format(bad=-1, workers=0)).trace
+    tensors = trace.to_dict()["recording"]["tensors"]
+    assert {"scores", "layer.weight"} < {each["key"] for each in tensors}
+    for each in tensors:
+        value = trace.recording[each["key"]]
+        assert (
+            each.get("nan", 0) == value.isnan().sum()
+            and sum(each.get("counts", ())) == value.isfinite().sum()
+        )
+        assert each.get("bad", []) == value.isnan().nonzero().tolist()[:6]
+    assert [each["nan"] for each in tensors if each["key"].startswith("log#")] == [1]

@@ -34,6 +34,7 @@ FINDINGS = {
     },
     "7-healthy-transformer": {},
     "8-does-not-learn": {"failure": ("schedule-misuse", "scheduler.step()")},
+    "9-causal-mask-leaks": {"failure": ("future-leak", "src_mask=self.mask")},
 }
 
 

@@ -73,6 +73,11 @@ class Keeper:
         if self._latest is not None and not self._examined:
             self._examine(self._latest)
             self._settle(self._latest)
+        if (step := self.step) is not None and self._failures < MAX_ATTEMPTS:
+            try:
+                step.sum_up()
+            except Exception as problem:
+                self._cannot_play(step.tape, str(problem))
         if self._latest is not None and not self._examined and not self._problems:
             self._outlet.cannot_see("No step was replayed, so no experiment ran.")
 
@@ -117,7 +122,7 @@ class Keeper:
     def _cannot_play(self, tape: Tape, problem: str) -> None:
         if (reason := problem.partition("(")[0]) not in self._problems:
             self._problems.add(reason)
-            self._outlet.cannot_see(f"Step {tape.step} could not be replayed for experiments: {problem}.")
+            self._outlet.cannot_see(f"Step {tape.step} could not be replayed: {problem}.")
 
 
 def _loop_of(tape: Tape) -> Hashable:

@@ -19,6 +19,11 @@ def dotted(path: str) -> str:
     return re.sub(r"\['?(\w+)'?\]", r".\1", path)
 
 
+def numbered(op: Op, number: int) -> str:
+    """The name of a call's result that has no other."""
+    return f"{op.operator.name}#{number}"
+
+
 def of_tensors(tape: Tape, modules: Modules) -> dict[str, Slot]:
     """A name that stood for several tensors in turn means the last, and a parameter the first."""
     found: dict[str, Slot] = {}

@@ -25,7 +25,12 @@ class Recording:
     def __getitem__(self, name: str) -> Tensor:
         """A copy of the tensor, as it was when backward began. A module's path gives its last result."""
         self._step.agreed()
-        return apart.run(self._tape, partial(_value, self._tape, self._find(name)))
+        slot, ops = self._find(name), self._tape.ops
+        if (number := self._number(name)) is None:
+            ops = _until_backward(self._tape, slot)
+        return apart.run(
+            self._tape, partial(_value, self._tape, slot, ops[: None if number is None else number + 1])
+        )
 
     def grad(self, name: str) -> Tensor | None:
         """The sum of the gradients that the step's `backward` calls gave the tensor, or None if none did."""
@@ -47,8 +52,15 @@ class Recording:
     def __repr__(self) -> str:
         return f"<gradviz recording of step {self.step}: {len(self.keys()):,} names>"
 
+    def _number(self, name: str) -> int | None:
+        ops, digits = self._tape.ops, str(name).rpartition("#")[2]
+        at = int(digits) if digits.isdecimal() else len(ops)
+        return at if at < len(ops) and ops[at].made and names.numbered(ops[at], at) == name else None
+
     def _find(self, name: str) -> Slot:
         """The name of the model itself may be left out of a path, as `named_parameters` leaves it out."""
+        if (number := self._number(name)) is not None:
+            return self._tape.ops[number].made[0]
         slots, wanted = self._step.slots, names.dotted(str(name))
         paths = {names.dotted(each): each for each in slots}
         found = [each for path, each in paths.items() if path == wanted]
@@ -72,9 +84,9 @@ def _until_backward(tape: Tape, slot: Slot) -> list[Op]:
     return found
 
 
-def _value(tape: Tape, slot: Slot) -> Tensor:
+def _value(tape: Tape, slot: Slot, ops: list[Op]) -> Tensor:
     with Player(tape) as player:
-        player.run(needed(_until_backward(tape, slot), [slot]))
+        player.run(needed(ops, [slot]))
         return player[slot].detach().clone()
 
 

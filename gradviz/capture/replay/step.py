@@ -5,9 +5,10 @@ from pathlib import Path
 
 from gradviz.capture.compat import api
 from gradviz.capture.record import Modules
-from gradviz.capture.replay import agreement, apart, export, names
+from gradviz.capture.replay import agreement, apart, export, names, summary
 from gradviz.capture.replay.tape import Slot, Tape, Unplayable
 from gradviz.model.findings import Finding
+from gradviz.model.recording import RecordingSummary
 
 
 class Step:
@@ -16,6 +17,7 @@ class Step:
     def __init__(self, tape: Tape, modules: Modules) -> None:
         self.tape, self._modules = tape, modules
         self.alarm: Finding | None = None
+        self.summary: RecordingSummary | None = None
         self._checked: agreement.Agreement | str | None = None
 
     @cached_property
@@ -43,6 +45,10 @@ class Step:
             return self.check()
         except Unplayable as problem:
             raise LookupError(f"step {self.tape.step} could not be replayed: {problem}") from None
+
+    def sum_up(self) -> None:
+        self.check()
+        self.summary = self.summary or apart.run(self.tape, partial(summary.of_tape, self.tape, self.slots))
 
     def export(self, path: Path) -> list[Path]:
         """Writes the program, and returns the files that it consists of."""
