@@ -68,28 +68,26 @@ test('a saved output applies across cells and files, and runs nothing', async ({
   await lab.showSidebar();
   await expect(lab.sidebar).toContainText('2 findings ignored');
   const card = (title: string) => lab.sidebar.getByRole('region', { name: `Fix: ${title}` });
-  const press = (title: string, name: string) => card(title).getByRole('button', { name }).click();
+  const press = (title: string, name: string) =>
+    card(title).getByRole('button', { name, exact: true }).click();
 
   await expect(card('In a class').getByRole('insertion')).toHaveText('size = 2  # <b>\\u{202e}');
   await press('In a class', 'Verify…');
   await expect(card('In a class')).toContainText('Only the kernel that made this trace');
   await press('In a class', 'Apply');
   await expect(lab.editor(0)).toContainText('size = 2');
-  await expect(card('In a class')).toContainText(
-    /Run .*class Net.*net = Net.*train\(net\).* again/,
-  );
-  await expect(card('In a class')).not.toContainText('data = 1');
+  await expect(card('In a class')).toContainText('This kernel did not make the trace');
 
   for (const title of ['Made already', 'Out of reach', 'In a file']) {
     await press(title, 'Show the change');
     await press(title, 'Apply');
   }
-  await expect(card('Made already')).toContainText(
-    /already has this change.*Run .*class Net.*net = Net.*train\(net\).* again/,
-  );
+  await expect(card('Made already')).toContainText(/already has this change.*Restart it/);
   await expect(card('Out of reach')).toContainText('in your own editor');
-  await expect(card('In a file')).toContainText('Save net.py, then restart the kernel');
-  await expect(page.getByRole('tabpanel', { name: 'net.py' })).toContainText('size = 2');
+  await expect(card('In a file')).toContainText(/Applied to net\.py.*Restart it/);
+  expect(await (await page.request.get(`/api/contents/${tmpPath}/net.py`)).text()).toContain(
+    'size = 2',
+  );
 
   await lab.start('apputils:activate-command-palette');
   await page.locator('.lm-CommandPalette-input').fill('gradviz');
