@@ -168,7 +168,7 @@ class Tracer:
             mode = Mode(guard, clock, schedule, outlet, calls, transforms)
         else:
             keeper = Keeper(outlet, modules, first_alarm)
-            recorder = Recorder(clock, sites, values.leaves, namer.scopes, keeper.take)
+            recorder = Recorder(clock, sites, values.leaves, namer.glance, keeper.take)
             mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder)
             self._deep = _Deep(mode, recorder, keeper)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)

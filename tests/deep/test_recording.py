@@ -283,3 +283,9 @@ def test_the_trace_sums_up_each_tensor_under_a_key_that_fetches_it(tmp_path):
         )
         assert each.get("bad", []) == value.isnan().nonzero().tolist()[:6]
     assert [each["nan"] for each in tensors if each["key"].startswith("log#")] == [1]
+
+
+def test_a_run_that_is_stopped_keeps_its_last_pass(tmp_path):
+    result = run(program(ROWS.format(bad=-1, workers=0)), tmp_path, deep=True, stop=True)
+    assert isinstance(result.error, gradviz.Stopped)
+    assert result.trace.recording.grad("layer.weight").isnan().any()

@@ -14,6 +14,7 @@ from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.intercept.routes import Route
 from gradviz.capture.record import Call
 from gradviz.capture.replay import Recorder
+from gradviz.model.errors import Stopped
 
 _UNRECORDED = (Route.READ_GRADIENT, Route.SET_GRADIENT, Route.REGISTER_HOOK)
 
@@ -82,6 +83,11 @@ class DeepMode(Mode):
         try:
             sequel, tape = self._tell(announce, *about), recorder.tape
             result = make(*args)
+        except Stopped:  # it comes after a backward pass, which so belongs to the step
+            recorder.unwind(depth)
+            if sequel is not None and tape is recorder.tape and announce == recorder.before_pass:
+                self._tell(sequel, None)
+            raise
         except Exception as error:
             recorder.unwind(depth)
             self._tell(recorder.note_error, error)

@@ -46,6 +46,12 @@ class Namer:
         """The user's variables: those of each running function from the innermost out, then the globals."""
         return [scope for _, scope in self._scopes_by_code()]
 
+    def glance(self) -> list[Variables]:
+        """`scopes`, for a look at the variables themselves, which is too cheap to count as a search."""
+        looks, found = self._looks, self.scopes()
+        self._looks = looks
+        return found
+
     def _scopes_by_code(self) -> list[tuple[CodeType | None, Variables]]:
         frames = [*self._dead_frames, *self._codes.user_frames()]
         found: list[tuple[CodeType | None, Variables]] = [

@@ -100,7 +100,8 @@ class Keeper:
     def _examine(self, step: Step) -> None:
         is_allowed = len(self._examined) < MAX_EXAMINED or step is self._kept
         if is_allowed and self._failures < MAX_ATTEMPTS and step.tape.has_pass:
-            if self._run(step, experiments.examine):
+            if step.is_examined or self._run(step, experiments.examine):
+                step.is_examined = True
                 self._examined.add(_loop_of(step.tape))
             else:
                 self._failures += 1

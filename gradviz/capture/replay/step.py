@@ -17,6 +17,7 @@ class Step:
     def __init__(self, tape: Tape, modules: Modules) -> None:
         self.tape, self._modules = tape, modules
         self.alarm: Finding | None = None
+        self.is_examined = False
         self.summary: RecordingSummary | None = None
         self._checked: agreement.Agreement | str | None = None
 
