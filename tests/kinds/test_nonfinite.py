@@ -98,3 +98,9 @@ def test_the_trail_goes_on_through_a_copy_that_the_tracer_cannot_see(tmp_path):
     )
     (finding,) = run(train(body + UPDATE), tmp_path).alarms
     assert (finding.phase, finding.step, finding.names[0]) == ("forward", 3, "sent")
+
+
+def test_initialising_a_model_is_no_update_that_would_excuse_a_bad_gradient(tmp_path):
+    code = "import torch\nlayer = torch.nn.Linear(2, 2)\ntorch.nn.init.constant_(layer.bias, 0)\n"
+    code += "layer.bias.sqrt().sum().backward()\n"
+    assert [finding.kind for finding in run(code, tmp_path).alarms] == ["nonfinite"]

@@ -66,7 +66,7 @@ class DamageWatch:
         self._bad_passes = 0
 
     def written_to_leaf(self, leaf: Leaf, result: Value) -> None:
-        self._updates += 1
+        self._updates += self._backward is not None  # before any pass, a write only initialises
         self._readings.ask((), lambda _: self._check_write(leaf, result))
 
     def _check_write(self, leaf: Leaf, result: Value) -> None:
