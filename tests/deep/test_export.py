@@ -1,6 +1,7 @@
 """An exported program raises on the same fault, with nothing but torch."""
 
 import ast
+import re
 import runpy
 import subprocess
 import sys
@@ -53,7 +54,9 @@ def test_the_head_of_a_transformer_is_cut_down_to_one_sample_and_runs_without_gr
     """
     path = exported(traced(tmp_path, code), tmp_path)
     assert "some of your data" in capsys.readouterr().err
-    assert len(path.read_text().splitlines()) < 30 and "torch.tensor([[[0.0]]])" in path.read_text()
+    assert len((text := path.read_text()).splitlines()) < 30 and re.search(
+        r"scores = torch.tensor\(\[{3}[^,]+\]{3}", text
+    )
     alone = "import runpy, sys; sys.modules['gradviz'] = None; runpy.run_path(sys.argv[1])"
     done = subprocess.run([sys.executable, "-c", alone, path], capture_output=True, text=True)
     assert "AssertionError: reproduced: the gradient" in done.stderr

@@ -19,6 +19,10 @@ def dotted(path: str) -> str:
     return re.sub(r"\['?(\w+)'?\]", r".\1", path)
 
 
+def shortest(slots: dict[str, Slot]) -> dict[Slot, str]:
+    return {slot: name for name, slot in sorted(slots.items(), key=lambda pair: -len(pair[0]))}
+
+
 def numbered(op: Op, number: int) -> str:
     """The name of a call's result that has no other."""
     return f"{op.operator.name}#{number}"

@@ -49,7 +49,9 @@ class Step:
 
     def sum_up(self) -> None:
         self.check()
-        self.summary = self.summary or apart.run(self.tape, partial(summary.of_tape, self.tape, self.slots))
+        self.summary = self.summary or apart.run(
+            self.tape, partial(summary.of_tape, self.tape, self._tensors)
+        )
 
     def export(self, path: Path) -> list[Path]:
         """Writes the program, and returns the files that it consists of."""

@@ -18,7 +18,7 @@ BINS, MAX_BAD, MAX_TENSORS = 16, 6, 300
 
 def of_tape(tape: Tape, slots: dict[str, Slot]) -> RecordingSummary:
     """The calls nearest to the loss come first, then the parameters."""
-    keys = {slot: name for name, slot in sorted(slots.items(), key=lambda pair: -len(pair[0]))}
+    keys = names.shortest(names.of_modules(tape)) | names.shortest(slots)
     ops = needed(tape.ops, tape.witnesses)
     written = {slot.memory for op in ops for slot in op.writes}
     calls = Counter[Hashable]((op.site, op.module, op.operator) for op in ops if op.made and not op.roots)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradviz.capture.compat import deep
+from gradviz.capture.replay.names import shortest
 from gradviz.capture.replay.tape import Applied, Drawn, Op, Slot, nested
 from gradviz.model.operators import Trait
 from gradviz.operators import table
@@ -53,7 +54,7 @@ class Speller:
     def __init__(self, names: dict[str, Slot], is_on_host: bool) -> None:
         self.states: dict[str, Tensor] = {}
         self._is_on_host = is_on_host
-        self._wishes = {slot: name for name, slot in sorted(names.items(), key=lambda pair: -len(pair[0]))}
+        self._wishes = shortest(names)
         self._variables: dict[Slot, str] = {}
         self._taken = set(_TAKEN.split())
 

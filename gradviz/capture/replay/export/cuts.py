@@ -6,8 +6,20 @@ import torch
 from torch import Tensor
 
 from gradviz.capture.replay.export.program import Program
+from gradviz.capture.replay.flow import is_float
+from gradviz.capture.replay.tape import Op, nested
+from gradviz.model.operators import Trait
 
 MAX_TRIES = 64
+_CHECKED = (
+    Trait.VIEW,
+    Trait.COPY,
+    Trait.CAST,
+    Trait.ARITHMETIC,
+    Trait.COMPARES,
+    Trait.CLASS_LOSS,
+    Trait.ROUTES,
+)
 
 
 def smallest(program: Program) -> Program | None:
@@ -36,6 +48,10 @@ def smallest(program: Program) -> Program | None:
 
 def _cut(program: Program, like: tuple[int, ...], axis: int, index: int, expected: Tensor) -> Program | None:
     plan = program.plan
+    if any(each.layout is not torch.strided for each in plan.data.values()):
+        return None
+    if not program.is_on_host or not all(_checks_its_operands(op, like[axis]) for op in nested(plan.ops)):
+        return None
     data = {slot: _narrowed(each, like, axis, index) for slot, each in plan.data.items()}
     extra = {name: _narrowed(each, like, axis, index) for name, each in plan.extra.items()}
     cut = replace(program, plan=replace(plan, data=data, extra=extra))
@@ -44,8 +60,20 @@ def _cut(program: Program, like: tuple[int, ...], axis: int, index: int, expecte
     return cut if is_same and torch.allclose(checked.detach(), expected, 1e-3, 1e-6, equal_nan=True) else None
 
 
+def _checks_its_operands(op: Op, length: int) -> bool:
+    """A cut can make operands that do not fit together. Some kernels trust theirs, and would crash."""
+    operator = op.operator
+    if operator.has(Trait.ALIGNING_LOSS):  # only its batch may be cut
+        lengths = [each for slot in op.reads[:2] for each in slot.shape]
+        return len(op.reads[0].shape) == 3 and op.reads[0].shape[1] == length and lengths.count(length) == 2
+    if operator.has(Trait.LAYER):
+        return operator.has(Trait.LINEAR, Trait.CHANNELS_FIRST)
+    has_indices = any(not is_float(slot) and slot.dtype is not torch.bool for slot in op.reads)
+    return not has_indices or operator.has(*_CHECKED)
+
+
 def _narrowed(tensor: Tensor, like: tuple[int, ...], axis: int, index: int) -> Tensor:
     """One index of an axis that is as long as this one of `like`, if the tensor has one."""
     axes = [axis] if tensor.ndim == len(like) > 1 else range(tensor.ndim)
-    found = [at for at in axes if tensor.shape[at] == like[axis] and tensor.layout is torch.strided]
+    found = [at for at in axes if tensor.shape[at] == like[axis]]
     return tensor.narrow(found[0], index, 1) if found else tensor
