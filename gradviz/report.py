@@ -121,9 +121,10 @@ class Report:
         causes = [
             each for each in entries if each.finding.severity != "note" and not self.is_ignored(each.finding)
         ]
-        shown = (
-            each.finding
-            for each in entries
-            if not any(other is not each and not each.unless.isdisjoint(other.evidence) for other in causes)
-        )
+        stands_for = {id(each): each for each in entries}
+        for each in reversed(entries):  # of findings that yield to one another, the first stays
+            others = (stands_for[id(o)] for o in causes if not each.unless.isdisjoint(o.evidence))
+            if cause := next((other for other in others if other is not each), None):
+                stands_for = {key: cause if old is each else old for key, old in stands_for.items()}
+        shown = (each.finding for each in entries if stands_for[id(each)] is each)
         return sorted(shown, key=lambda each: WORST_FIRST.index(each.severity))

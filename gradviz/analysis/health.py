@@ -4,18 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from gradviz.analysis import naming, words
+from gradviz.analysis import naming, progress, words
 from gradviz.analysis.progress import course
-from gradviz.analysis.trends import Course, is_at_chance
+from gradviz.analysis.trends import MIN_FLAT_STEPS, Course, is_at_chance
 from gradviz.model.facts import BackwardPass, Fact, Update
 from gradviz.model.health import Health, Loss, Remark, Replica
 from gradviz.model.history import History
+from gradviz.model.places import Place
 from gradviz.model.records import Leaf, Site
 from gradviz.model.training import Objective, Spike
-from gradviz.source import places
+from gradviz.source import packages, places
 
 MAX_CHECKSUMS = 64
 MAX_LEAVES = 100_000
+ROUNDING = 5e-7
 TINY_MOVE, LARGE_MOVE = 1e-5, 3e-2
 _RULED_OUT = (
     "gradients that are cut, zero, stale, dropped or vanishing; parameters that are unused or not updated; "
@@ -28,11 +30,14 @@ class HealthKeeper:
 
     def __init__(self) -> None:
         self._learns: dict[Leaf, bool] = {}
+        self._gradients: dict[Leaf, float] = {}
         self._replica: tuple[Site, list[Leaf]] | None = None
         self._checksums: dict[int, float] = {}
 
     def observe(self, fact: Fact) -> None:
         learns = self._learns
+        if isinstance(fact, BackwardPass) and fact.gradients:
+            self._gradients = fact.gradients
         if isinstance(fact, BackwardPass) and fact.nodes:
             self._learns = learns = {
                 leaf: does for leaf, does in learns.items() if does or leaf.alive() is not None
@@ -43,7 +48,8 @@ class HealthKeeper:
         elif isinstance(fact, Update) and len(learns) < MAX_LEAVES:
             for use in fact.leaves:
                 if use.leaf not in learns or (use.has_gradient and use.changed is not None):
-                    learns[use.leaf] = use.has_gradient and use.changed is not False
+                    is_rounding = 0 < (use.ratio or 0) < ROUNDING
+                    learns[use.leaf] = use.has_gradient and use.changed is not False and not is_rounding
             if fact.checksum is not None and math.isfinite(fact.checksum):
                 self._replica = self._replica or (
                     fact.site,
@@ -73,7 +79,8 @@ class HealthKeeper:
         )
 
     def _of_learning(self, objectives: Sequence[Objective]) -> str:
-        learns = list(self._learns.items())
+        latest = self._gradients
+        learns = [(leaf, does and latest.get(leaf) != 0) for leaf, does in list(self._learns.items())]
         total, learning = (
             sum(leaf.size for leaf, _ in learns),
             sum(leaf.size for leaf, does in learns if does),
@@ -103,12 +110,18 @@ def name_of(objective: Objective) -> str | None:
 def subject(objective: Objective) -> str:
     """Words for an objective's loss."""
     name = name_of(objective)
-    return words.code(name) if name else f"the loss on {places.describe(places.of_site(objective.descent))}"
+    return words.code(name) if name else f"the loss on {places.describe(_place(objective))}"
+
+
+def _place(objective: Objective) -> Place:
+    """Where a library calls backward, the user's line is the one that computed the loss."""
+    is_hidden = objective.root is not None and packages.is_beneath(objective.descent)
+    return places.of_site(objective.root.site if objective.root and is_hidden else objective.descent)
 
 
 def _loss(objective: Objective, course: Course) -> Loss:
     first, last = (each if math.isfinite(each) else None for each in (course.first, course.last))
-    place = places.of_site(objective.descent)
+    place = _place(objective)
     return Loss(
         place=place,
         name=name_of(objective),
@@ -128,6 +141,13 @@ def _of_loss(objective: Objective, course: Course, has_company: bool) -> str:
         if is_at_chance(course.last, objective.chance)
         else ""
     )
+    if (
+        not chance
+        and objective.chance
+        and course.last > math.log(objective.chance)
+        and objective.count >= MIN_FLAT_STEPS
+    ):
+        chance = f", which is worse than chance, ln {objective.chance:,}"
     if not objective.is_finite:
         return f"{who} went from {first} to {last}"
     if objective.zero_since is not None and objective.count > 1:
@@ -138,7 +158,8 @@ def _of_loss(objective: Objective, course: Course, has_company: bool) -> str:
         return f"{who} is {course.trend}, from {first} to {last}{chance}"
     if objective.count == 1:
         return f"{who} was {first}, in the one step that it took"
-    return f"{who} went from {first} to {last}; {objective.count:,} steps are too few to tell a trend"
+    why = "too few" if objective.count < MIN_FLAT_STEPS else "too noisy"
+    return f"{who} went from {first} to {last}; {objective.count:,} steps are {why} to tell a trend"
 
 
 def describe_course(objective: Objective) -> str:
@@ -174,8 +195,10 @@ def _of_rates(objective: Objective) -> str | None:
     rates = [rate for rate in objective.rates if rate is not None]
     if not rates:
         return None
-    first, peak, last = (words.rounded(each) for each in (rates[0], max(rates), rates[-1]))
-    if words.rounded(min(rates)) == peak:
+    first, peak, last, least = (
+        words.number(float(f"{each:.3g}")) for each in (rates[0], max(rates), rates[-1], min(rates))
+    )
+    if least == peak:
         return f"stayed at {first}"
     return f"went from {first}{'' if peak in (first, last) else f' up to {peak} and'} to {last}"
 
@@ -194,7 +217,7 @@ def _of_layers(history: History) -> Iterator[Remark]:
                 f"{words.rounded(reading)} in {words.code(name)}" for reading, name in (known[0], known[-1])
             )
             yield Remark(
-                topic, f"from {low} to {high}" + (", as a share of the weights" * (topic == "updates"))
+                topic, f"least {low}, most {high}" + (", as a share of the weights" * (topic == "updates"))
             )
 
 
@@ -212,11 +235,16 @@ def _next_step(objective: Objective, course: Course, objectives: int) -> str:
         return (
             "losses that compete, as in a GAN or an actor and its critic, need not fall; judge by the results"
         )
+    if is_at_chance(course.last, objective.chance) and (not move or TINY_MOVE <= move < progress.LARGE_MOVE):
+        return "check that each input still goes with its own label, after any shuffling or reshaping"
     if move and not TINY_MOVE <= move <= LARGE_MOVE:
         direction = "higher" if move < TINY_MOVE else "lower"
         return f"try a rate ten times {direction}: a step moves a weight by {words.rounded(move)} of its size"
     if course.trend == "rising":
         return "try a lower rate, unless the targets move as it learns, as in reinforcement learning"
-    if is_at_chance(course.last, objective.chance):
-        return "check that each input still goes with its own label, after any shuffling or reshaping"
+    if objective.root is not None and not objective.root.op.is_loss:
+        return (
+            "if the targets move as it learns, as in reinforcement learning, judge by the results; "
+            "otherwise, unless it has converged, try to fit one small batch"
+        )
     return "unless it has converged, try to fit one small batch; if that works, look at the data"

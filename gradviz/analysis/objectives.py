@@ -127,7 +127,7 @@ class Objectives:
         objective = Objective(stepping.optimizer, stepping.site, descent.site, stepping.leaves)
         if root := self._roots.get(descent.site):
             objective.root = root = _unscaled(root)
-            objective.chance = self._classes.get(root.site) if root.op.is_loss else None
+            objective.chance = self._classes.get(root.site) if root.op.is_loss else _classes_behind(root)
         self._following[stepping.optimizer] = following = _Following(objective)
         return following
 
@@ -171,6 +171,14 @@ class Objectives:
 
 def _rate_of_none(stepping: Stepping) -> float | None:
     return 0.0 if 0 in stepping.learning_rates else None
+
+
+def _classes_behind(root: Value) -> int | None:
+    """Of a loss that is written out, such as one with smoothed labels."""
+    near = lineage.nearest(16, [root])
+    return next(
+        (each.shape[1] for each in near if each.op.has(Trait.LOG_SOFTMAX) and len(each.shape) == 2), None
+    )
 
 
 def _unscaled(root: Value) -> Value:

@@ -42,8 +42,11 @@ def is_at_chance(loss: float, classes: int | None) -> bool:
 def course_of(losses: Sequence[float], classes: int | None = None) -> Course:
     """The losses must be finite, and at least one. Falling to the level of chance is not learning."""
     course, later = _course_of(losses), losses[len(losses) // 3 :]
-    if course.trend == "falling" and is_at_chance(course.last, classes) and _course_of(later).trend == "flat":
-        return course._replace(trend="flat")
+    if course.trend == "falling" and classes:
+        rest, is_above = _course_of(later), course.last >= math.log(classes)
+        has_stopped = rest.trend == "flat" and (is_above or is_at_chance(course.last, classes))
+        if has_stopped or (is_above and len(later) >= MIN_FLAT_STEPS and is_at_chance(rest.first, classes)):
+            return course._replace(trend="flat")
     return course
 
 

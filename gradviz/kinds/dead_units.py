@@ -17,6 +17,7 @@ from gradviz.report import Report, Symptom, mistrained
 
 MOST = 0.75
 """In a healthy ReLU layer that is given similar samples, about half are off."""
+NEARLY_ALL = 0.9
 MIN_LOOKS = 2
 LONG = 32
 
@@ -45,8 +46,9 @@ class DeadUnits(Rule):
 
     Units are counted in the steps that are looked at closely. It is a warning when three in four were flat in
     two batches in a row, and either they have been from the start and the loss has not converged, or the loss
-    is flat, or it is held back after a step that was too large. Sparse codes and a model that has converged
-    are not reported. If every unit is flat and no such step came first, the kind is `zero-gradient`.
+    is flat, or it is held back after a step that was too large, or nine in ten are flat and it has not
+    halved. Sparse codes and a model that has converged are not reported. If every unit is flat and no such
+    step came first, the kind is `zero-gradient`.
 
     The culprit is the activation.
     """
@@ -103,7 +105,7 @@ class DeadUnits(Rule):
             reasons = mistrained(objective.leaves)
             if _kick(objective, layer):  # it is the cause even if the last unit has died too
                 self.explain(objective, Symptom.BLOWN_UP.of(objective.leaves))
-                reasons -= Symptom.NO_GRADIENT.of(layer.leaves)
+                reasons -= Symptom.NO_GRADIENT.of(objective.leaves)
             self.yield_to(objective, reasons)
 
     def _finding(self, objective: Objective, layer: _Layer) -> Finding:
@@ -112,14 +114,18 @@ class DeadUnits(Rule):
         kick = _kick(objective, layer)
         starved = naming.leaf_names(layer.leaves)
         units = f"{latest.flat} of the {latest.units} units of {_subject(value)}"
+        is_stuck = course.trend == "flat" or (
+            latest.flat >= NEARLY_ALL * latest.units and course.last > course.first / 2 > 0
+        )
+        is_old = _is_dead(first) or (not is_rectifier and first.flat > first.units / 2)
         return self.finding(
-            "warning" if kick or _is_dead(first) or course.trend == "flat" else "note",
+            "warning" if kick or is_old or is_stuck else "note",
             f"{units} are {'dead' if is_rectifier else 'saturated'} on every sample",
             value,
             label="gives 0, and passes no gradient"
             if is_rectifier
             else "at its limit, where it has no slope",
-            step=kick.step if kick else first.step if _is_dead(first) else latest.step,
+            step=kick.step if kick else first.step if is_old else latest.step,
             names=[*naming.one_per_layer(starved)[:4], naming.name_of(value)],
             related=[naming.mention(kick and rates.construction(objective), "created", "sets the rate")],
             notes=[
@@ -127,7 +133,7 @@ class DeadUnits(Rule):
                 kick and rates.describe(kick),
                 health.describe_course(objective),
             ],
-            help=[_advice(kick, _is_dead(first), is_rectifier)],
+            help=[_advice(kick, is_old, is_rectifier)],
             fixes=partial(offers, partial(rates.lower, objective, kick)) if kick else tuple,
             **Drawing(layer.backward, [value]).showing([value], [*value.inputs[:1], value]),
         )

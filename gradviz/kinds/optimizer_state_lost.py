@@ -1,9 +1,11 @@
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from gradviz.analysis import naming, words
+from msgspec.structs import replace
+
+from gradviz.analysis import naming, progress, words
 from gradviz.analysis.rewrites.locate import call_at
 from gradviz.analysis.rewrites.offer import changing, need, offers, require
 from gradviz.kinds.base import Rule
@@ -23,6 +25,7 @@ SHORT_LIFE = 2
 MAX_MODELS = 16
 WINDOW = 10
 SETBACK = 3
+MIN_LEAPS = 8
 
 
 @dataclass(slots=True)
@@ -44,8 +47,9 @@ class OptimizerStateLost(Rule):
     It is a warning when one line makes an optimizer for the same parameters four times, once for each batch
     or each pass over the data; when moments are loaded from a checkpoint into an optimizer that is replaced
     before it takes a step; and when a new one goes on from where another stopped, and triples the loss at
-    once. One for each longer stage is a note. It is not reported when the parameters differ, as in staged
-    unfreezing, or were written to in between, as in Reptile or federated rounds.
+    once. One for each longer stage is a note, unless the loss leaps after most of them. It is not reported
+    when the parameters differ, as in staged unfreezing, or were written to in between, as in Reptile or
+    federated rounds.
 
     The culprit is the line that makes the new optimizer.
     """
@@ -80,7 +84,10 @@ class OptimizerStateLost(Rule):
     def _review(self, review: Review) -> None:
         for update in self._fresh:
             site = need(need(update.optimizer).made_at)
-            if not self.has(location(site)) and (setback := _setback(update, review.objectives)):
+            if self.has(location(site)):
+                if _is_sawtooth(site, self._fresh, review.objectives):
+                    self.amend(location(site), _with_leaps)
+            elif setback := _setback(update, review.objectives):
                 steps = Symptom.BAD_STEPS.of(use.leaf for use in update.leaves)
                 self.add(location(site), partial(self._set_back, update, site, *setback), explains=steps)
 
@@ -165,6 +172,24 @@ def _setback(first: Update, objectives: list[Objective]) -> tuple[float, float] 
         return None
     usual, peak = max(loss for _, loss, _ in before), max(loss for _, loss, _ in after)
     return (after[0][1], peak) if 0 < after[0][1] <= 1.5 * usual and peak > SETBACK * usual else None
+
+
+def _is_sawtooth(site: Site, fresh: Iterable[Update], objectives: list[Objective]) -> bool:
+    """Whether most of the optimizers that one line makes set the loss back. By chance, a quarter would."""
+    leaps = []
+    for first in (each for each in fresh if need(each.optimizer).made_at is site):
+        objective = progress.of_leaves(objectives, (use.leaf for use in first.leaves))
+        if objective and len(objective.losses) == objective.count and first.step in objective.sampled[1:-3]:
+            reached, *after = objective.losses[objective.sampled.index(first.step) :][:4]
+            leaps.append(reached > 0 and max(after) > (1.5 if min(after) > reached else SETBACK) * reached)
+    return sum(leaps) >= max(MIN_LEAPS, 2 * len(leaps) / 3)
+
+
+def _with_leaps(finding: Finding) -> Finding:
+    notes = dict.fromkeys(
+        [*finding.notes, "most times, the loss then rises by half or more within three steps"]
+    )
+    return replace(finding, severity="warning", notes=tuple(notes))
 
 
 def _held(update: Update) -> list[str]:

@@ -9,7 +9,7 @@ from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardPass, Fact, Update
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
-from gradviz.model.records import Leaf, Site, Value
+from gradviz.model.records import Leaf, ModuleRecord, Site, Value
 from gradviz.model.steps import Detail
 from gradviz.model.training import Objective, Review
 from gradviz.report import Report, mistrained
@@ -17,6 +17,7 @@ from gradviz.report import Report, mistrained
 MIN_DEPTH = 5
 SHRUNK = 1e-3
 STEADY = 0.7
+FADED = 1e-9
 LEAST_MOVE = 3e-4
 MAX_PASSES = 8
 
@@ -35,9 +36,13 @@ class VanishingGradient(Rule):
     Each sigmoid passes on at most a quarter of its gradient, and a plain stack with small weights loses a
     share at every layer too. The last layer then fits the average answer, and the loss stops there.
 
-    It is reported when, over five layers or more, the gradient falls steadily to under a thousandth, a step
-    all but leaves the first layer as it is, and the loss has not halved or has stopped well short of 0. Small
-    gradients alone do not count: Adam rescales them, and a branch that starts at zero grows into its own.
+    It is reported when, over five layers or more with no way around them, the gradient falls steadily to
+    under a thousandth, a step all but leaves the first layer as it is, and the loss has not halved or has
+    stopped well short of 0. Small gradients alone do not count: Adam rescales them, and a branch that starts
+    at zero grows into its own.
+
+    A layer whose gradient has fallen a billionfold while others still get theirs, as in a policy that has
+    collapsed, gets a note.
 
     The culprit is the call of the first layer.
     """
@@ -50,9 +55,16 @@ class VanishingGradient(Rule):
         super().__init__(report)
         self._suspects: dict[Site, tuple[BackwardPass, list[_Layer]]] = {}
         self._moves: dict[Leaf, float] = {}
+        self._ends: dict[Site, tuple[BackwardPass, BackwardPass]] = {}
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, BackwardPass):
+            if (
+                fact.gradients
+                and not fact.nested
+                and (fact.site in self._ends or len(self._ends) < MAX_PASSES)
+            ):
+                self._ends[fact.site] = self._ends.get(fact.site, (fact,))[0], fact
             if fact.detail >= Detail.GRAPH and len(fact.gradients) >= MIN_DEPTH and not fact.nested:
                 self._suspects.pop(fact.site, None)
                 if len(self._suspects) < MAX_PASSES and _vanishes(layers := _layers(fact)):
@@ -73,9 +85,27 @@ class VanishingGradient(Rule):
                 and progress.is_held_back(objective)
             ):
                 found[objective] = partial(self._finding, objective, backward, layers)
+        for first, last in self._ends.values() if review.is_final else ():
+            faded = _faded(first, last)
+            if (objective := progress.of_leaves(review.objectives, faded)) and objective.is_finite:
+                found.setdefault(objective, partial(self._fading, faded, first, last))
         self.restate(found)
         for objective in found:
             self.yield_to(objective, mistrained(objective.leaves))
+
+    def _fading(self, faded: list[Leaf], first: BackwardPass, last: BackwardPass) -> Finding:
+        starved, leaf = naming.leaf_names(faded), faded[-1]
+        was, now = (words.rounded(each.gradients[leaf] / each.loss_scale) for each in (first, last))
+        return self.finding(
+            "note",
+            f"the gradient of {naming.parameters(starved)} has faded away, and that of other layers has not",
+            last.site,
+            label="next to nothing reaches them",
+            step=last.step,
+            names=starved,
+            notes=[f"for {naming.parameters(naming.leaf_names([leaf]))} it went from {was} to {now}"],
+            help=["unless that part has converged, its output is saturated; try a lower learning rate"],
+        )
 
     def _finding(self, objective: Objective, backward: BackwardPass, layers: list[_Layer]) -> Finding:
         first, last = layers[0], layers[-1]
@@ -115,7 +145,33 @@ def _layers(backward: BackwardPass) -> list[_Layer]:
         if weight is not None and weight.size and weight in backward.gradients:
             size = backward.gradients[weight] / backward.loss_scale / math.sqrt(weight.size)
             found.setdefault(weight, _Layer(call, weight, size))
-    return list(found.values())
+    layers = list(found.values())
+    sizes = [each.size for each in layers] or [0.0]
+    return _chain(layers) if min(sizes) < SHRUNK * max(sizes) else []
+
+
+def _chain(layers: list[_Layer]) -> list[_Layer]:
+    """Those that lead to the last one by one. A skip connection or a branch ends it."""
+    by_call, chain = {each.call: each for each in layers}, layers[-1:]
+    while True:
+        inputs = [each for each in chain[0].call.inputs if each.requires_grad]
+        behind = lineage.walk(inputs, lambda value: value.requires_grad and value not in by_call)
+        before = [by_call[each] for each in behind if each in by_call]
+        if len(before) != 1:
+            return chain
+        chain.insert(0, before[0])
+
+
+def _faded(first: BackwardPass, last: BackwardPass) -> list[Leaf]:
+    """The largest leaf of each layer speaks for it: a bias can have no gradient by design."""
+    most, largest = max(last.gradients.values()), dict[ModuleRecord | None, Leaf]()
+    for leaf in sorted(last.gradients, key=lambda leaf: leaf.size):
+        largest[leaf.module] = leaf
+    return [
+        leaf
+        for module, leaf in largest.items()
+        if module and 0 < last.gradients[leaf] < FADED * min(most, first.gradients.get(leaf, 0.0))
+    ]
 
 
 def _vanishes(layers: list[_Layer]) -> bool:

@@ -126,6 +126,7 @@ class Leaf:
     `rewritten` is set once something other than its own gradient has written to it;
     `written_in` is the last step in which anything but an update did. `frozen_at` is where it
     last stopped requiring grad. It `is_replicated` if DistributedDataParallel wraps it.
+    `marked_frozen` names a module around it that has an attribute `requires_grad` of False.
     """
 
     is_parameter: bool
@@ -143,6 +144,7 @@ class Leaf:
     is_buffer: bool = False
     frozen_at: Site | None = None
     is_replicated: bool = False
+    marked_frozen: str | None = None
     alive: Callable[[], object] = lambda: None
 
 

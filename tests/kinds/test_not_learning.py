@@ -58,11 +58,15 @@ class Net(nn.Module):
             "return (h * self.scale * keep * 2).tanh()",
         ],
         [
+            "keep = torch.from_numpy(self.rng.random((len(h), 1)) > 0.5).float()  # culprit",
+            "return h + self.layers[0](h) * keep",
+        ],
+        [
             "keep = torch.rand(len(h), generator=self.generator) > 0.5  # culprit",
             "return h + self.encoder(h[None][:, keep]).mean(1)",
         ],
     ],
-    ids=["layer", "numpy", "generator"],
+    ids=["layer", "numpy", "last-call", "generator"],
 )
 def test_a_checkpoint_is_blamed_where_its_two_runs_part(lines, tmp_path):
     code = checkpointed(*lines)
@@ -250,3 +254,123 @@ def test_a_rate_or_a_loss_that_becomes_zero_is_reported(change, kind, tmp_path):
         """,
     )
     assert [found for _, found in kinds(code, tmp_path)] == [kind]
+
+
+def test_requires_grad_on_a_module_freezes_nothing(tmp_path):
+    code = source(
+        DATA,
+        """
+        model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.Linear(8, 4))
+        model[0].requires_grad = False  # culprit
+        fit(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        """,
+    )
+    assert "model[0][0].weight" in diagnosed(code, tmp_path, "frozen-moves", is_edited=True).names
+
+
+def test_a_flag_that_a_class_keeps_for_itself_is_no_freeze(tmp_path):
+    code = """
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(8, 4)
+                self.requires_grad = False
+    """
+    quiet(source(DATA, code, FIT), tmp_path)
+
+
+def scaled(*lines):
+    body = "".join(f"    {line}\n" for line in lines)
+    return source(
+        DATA,
+        f"""
+trunk, head, scaler = nn.Linear(8, 8), nn.Linear(8, 4), torch.amp.GradScaler("cpu")
+first, second = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (trunk, head))
+for _ in range(5):
+    first.zero_grad()
+    second.zero_grad()
+    scaler.scale(F.cross_entropy(head(trunk(x)), y)).backward()
+    scaler.unscale_(first)
+    nn.utils.clip_grad_norm_(trunk.parameters(), 1.0)
+{body}
+    scaler.step(first)
+    scaler.step(second)
+    scaler.update()
+""",
+    )
+
+
+@pytest.mark.parametrize("clip", ["clip_grad_norm_", "clip_grad_value_"])
+def test_each_optimizer_has_to_be_unscaled_before_its_clip(clip, tmp_path):
+    code = scaled(f"nn.utils.{clip}(head.parameters(), 0.5)  # culprit")
+    diagnosed(code, tmp_path, "dropped-gradient", is_edited=True)
+
+
+@pytest.mark.parametrize("limit", ["float('inf')", "torch.inf", "1e30", "scaler.get_scale()"])
+def test_a_clip_that_only_measures_or_allows_for_the_scale_is_fine(limit, tmp_path):
+    quiet(scaled(f"norm = nn.utils.clip_grad_norm_(head.parameters(), {limit})"), tmp_path)
+
+
+def test_a_new_optimizer_for_each_stage_is_a_warning_if_each_sets_the_loss_back(tmp_path):
+    code = source("""
+        times = torch.linspace(-1, 1, 128)[:, None]
+        net = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+        for stage in range(24):
+            optimizer = torch.optim.Adam(net.parameters(), lr=0.02)  # culprit
+            for _ in range(10):
+                optimizer.zero_grad()
+                F.mse_loss(net(times), (3 * times).sin()).backward()
+                optimizer.step()
+    """)
+    diagnosed(code, tmp_path, "optimizer-state-lost")
+
+
+def test_a_rate_that_the_program_itself_spends_at_once_is_a_warning(tmp_path):
+    code = source(
+        DATA,
+        """
+        model = nn.Linear(8, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(60):
+            optimizer.param_groups[0]["lr"] = 0.1 * 0.3**step
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()  # culprit
+        """,
+    )
+    diagnosed(code, tmp_path, "schedule-misuse")
+
+
+def test_a_starved_branch_beside_a_skip_connection_is_no_vanishing_gradient(tmp_path):
+    code = source(
+        DATA,
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stem, self.head = nn.Linear(8, 8), nn.Linear(8, 4)
+                self.branch = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(8, 8), nn.Sigmoid())))
+
+            def forward(self, h):
+                return self.head(self.branch(h) + self.stem(h))
+
+        model = Net()
+        fit(model, torch.optim.SGD(model.parameters(), lr=0.01), 30)
+        """,
+    )
+    quiet(code, tmp_path)
+
+
+@pytest.mark.parametrize("optimizer", ["Adam(net.parameters(), lr=0.3)", "SGD(net.parameters(), lr=3.0)"])
+def test_a_rate_that_kills_every_unit_is_named_once(optimizer, tmp_path):
+    code = source(f"""
+        shapes, digits = torch.rand(10, 64), torch.randint(10, (1920,))
+        images = (shapes[digits] + 0.3 * torch.randn(1920, 64)).clamp(0, 1)
+        net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+        optimizer = torch.optim.{optimizer}
+        for inputs, labels in list(zip(images.split(32), digits.split(32))) * 2:
+            optimizer.zero_grad()
+            F.cross_entropy(net(inputs), labels).backward()
+            optimizer.step()
+    """)
+    (finding,) = run(code, tmp_path).alarms
+    assert finding.kind == "dead-units" and "at a learning rate of" in " ".join(finding.notes)

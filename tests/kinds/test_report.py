@@ -2,6 +2,9 @@
 
 import pytest
 
+from gradviz.model.findings import Finding
+from gradviz.model.places import Place
+from gradviz.report import Report, Symptom
 from tests.kinds.loops import train
 from tests.kinds.programs import run
 
@@ -29,3 +32,22 @@ def test_ignored_findings_are_counted(comment, ignore, shown, tmp_path):
     code = train(f"model(x).sum().backward()\noptimizer.step()  {comment}")
     trace = run(code, tmp_path, ignore=ignore).trace.to_dict()
     assert (len(trace["findings"]), trace["ignored"]) == (shown, 1 - shown)
+
+
+@pytest.mark.parametrize(
+    ("yields_to", "shown"),
+    [
+        ({"a": "b", "b": "a"}, "ac"),
+        ({"a": "b", "b": "c", "c": "a"}, "a"),
+        ({"a": "b", "b": "c"}, "c"),
+        ({"c": "b", "b": "a"}, "a"),
+    ],
+)
+def test_findings_that_yield_to_one_another_leave_one(yields_to, shown):
+    report = Report()
+    for kind in "abc":
+        finding = Finding(id="", kind=kind, severity="warning", title="", culprit=Place())
+        report.add((kind, 0), lambda finding=finding: finding, None)
+        report.explain((kind, 0), Symptom.NO_STEPS.of(kind))
+        report.yield_to((kind, 0), Symptom.NO_STEPS.of(yields_to.get(kind, "")))
+    assert "".join(finding.kind for finding in report.findings()) == shown

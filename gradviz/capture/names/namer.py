@@ -122,6 +122,11 @@ class Namer:
 
     def _name_members(self, module: torch.nn.Module, path: str, hidden_by: str | None) -> None:
         record, (parameters, buffers) = self._modules.record_of(module), api.own_tensors(module)
+        if api.state_of(module).get("requires_grad") is False:
+            inside = [each for part in api.modules_in(module) for each in api.own_tensors(part)[0].values()]
+            if all(not is_lazy(each) and each.requires_grad for each in inside):
+                for leaf in self._values.leaves.leaves_of(inside):
+                    leaf.marked_frozen = leaf.marked_frozen or path
         for buffer in buffers.values():
             self._values.leaves.note_buffer(buffer)
         for name, tensor in (parameters | buffers).items():

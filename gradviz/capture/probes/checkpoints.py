@@ -1,8 +1,10 @@
 """Compares a checkpointed function's second run with the records of its first."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradviz.capture.clock import Clock
@@ -74,6 +76,9 @@ class Checkpoints:
         return is_first and COMPILED not in self._outlet.blind_spots
 
     def note(self, repetition: Repetition, op: Operator, call: Call, result: object) -> None:
+        if result is None and op.has(Trait.PRODUCT) and not op.in_place:  # the run often ends at a mask
+            with torch.no_grad(), suppress(RuntimeError):
+                result = call.func(*call.args, **call.kwargs)
         tensor = result if isinstance(result, Tensor) else next(iter(tensors_in(result)), None)
         if len(repetition.calls) >= MAX_CALLS or (tensor is None and result is not None):
             return

@@ -15,6 +15,7 @@ MIN_STEPS = 5
 MIN_STEPS_AFTER = 8
 RUNAWAY = 1000
 HOPELESS = 1e8
+FAR_PAST_CHANCE = 100
 STEADY = 0.9
 SWEEP = 30
 NOTABLE_SPIKE = 5
@@ -81,6 +82,10 @@ def _cause(objective: Objective, spike: Spike | None, kick: Kick | None, growth:
         return Cause.BATCH if spike.outlier.was_alone else Cause.UNKNOWN
     if kick:
         return Cause.RATE
+    if (
+        objective.root and objective.root.op.is_loss and objective.chance and growth > FAR_PAST_CHANCE
+    ):  # no choice of labels makes a loss so high
+        return Cause.RUNAWAY
     later = objective.losses[len(objective.losses) // 2 :]
     is_steady = sum(a < b for a, b in pairwise(later)) >= STEADY * (len(later) - 1)
     return Cause.RUNAWAY if growth > (RUNAWAY if is_steady else HOPELESS) else Cause.UNKNOWN

@@ -12,7 +12,7 @@ from gradviz.model.places import Fix
 from gradviz.model.records import NO_NODE, Site
 from gradviz.source import edits, flow
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, calls_in, following, receiver, words_in
+from gradviz.source.search import called, calls_in, following, keyword, parts, receiver
 from gradviz.source.syntax import innermost
 
 _CLIPS = ("clip_grad_norm_", "clip_grad_value_")
@@ -31,33 +31,53 @@ class EarlyClip(NamedTuple):
 
 
 def between(scaled: BackwardPass, later: BackwardPass) -> EarlyClip | None:
-    clip = None
+    """Each optimizer's gradients are unscaled by themselves, so they are told apart by their memory."""
+    unscaled: set[int] = set()
+    clipped: dict[int, Site] = {}
     for value in takewhile(lambda each: each.first_node == NO_NODE, later.recent):
         site = value.site
-        if clip is None and site.passes_through("GradScaler.unscale_"):
-            return None
-        if clip is None and any(map(site.passes_through, _CLIPS)):
-            clip = site
-        elif clip is not None and site.passes_through("GradScaler.step"):
-            found = EarlyClip(clip, site, scaled)
-            return found if math.isfinite(found.norm) and not _allows_for_scale(clip) else None
+        gradients = [each.address for each in value.inputs[:1] if value.op.in_place and each.address]
+        if site.passes_through("GradScaler.unscale_") and not site.passes_through("GradScaler.step"):
+            unscaled.update(gradients)
+        elif any(map(site.passes_through, _CLIPS)):
+            clipped |= {address: site for address in gradients if address not in unscaled}
+        elif site.passes_through("GradScaler.step") and clipped:
+            own = next((clipped[each] for each in gradients if each in clipped), None)
+            # An optimizer whose gradients were unscaled too late has them in both.
+            late = next((clip for address, clip in clipped.items() if address in unscaled), None)
+            if clip := own or late:
+                found = EarlyClip(clip, site, scaled)
+                return found if math.isfinite(found.norm) and _may_bind(found) else None
     return None
 
 
-def _allows_for_scale(clip: Site) -> bool:
-    call = innermost(clip)
-    return (
-        call is None
-        or called(call) not in _CLIPS
-        or any("get_scale" in words_in(s) for s in flow.sources(call))
+def _may_bind(early: EarlyClip) -> bool:
+    """A limit can allow for the scale, or be so high that the call only measures."""
+    call = innermost(early.site)
+    if call is None or called(call) not in _CLIPS:
+        return False
+    limit = keyword(call, "max_norm") or keyword(call, "clip_value") or next(iter(call.arguments[1:]), call)
+    seen = [part for each in flow.sources(limit) for part in parts(each)]
+    is_high = isinstance(number := getattr(limit.node, "value", None), int | float) and number >= early.norm
+    return not is_high and not any(
+        part.text.strip("'\"").rpartition(".")[2] in ("inf", "get_scale") for part in seen
     )
 
 
 def unscale_first(early: EarlyClip) -> Fix:
     clip, step, patch = call_at(early.site).statement, call_at(early.step), Patch()
     later = following(clip)
-    require(step.statement in later and called(step) == "step")
-    for misplaced in calls_in(later[: later.index(step.statement)], "unscale_"):
+    require(step.statement in later and called(step) == "step" and isinstance(clip.node, ast.Expr))
+    late = calls_in(later[: later.index(step.statement)], "unscale_")
+    require(all(first_of(each.arguments).text == first_of(step.arguments).text for each in late))
+    require(
+        not any(
+            first_of(each.arguments).text == first_of(step.arguments).text
+            for each in calls_in(clip.block, "unscale_")
+            if each not in late
+        )
+    )
+    for misplaced in late:
         require(isinstance(misplaced.parent.node, ast.Expr) and misplaced.statement in later)
         patch.delete(misplaced.statement)
     patch.insert_before(clip, f"{receiver(step)}.unscale_({edits.source(first_of(step.arguments))})")

@@ -6,6 +6,7 @@ from gradviz.analysis import naming, settings, words
 from gradviz.analysis.rewrites.locate import call_at
 from gradviz.analysis.rewrites.offer import changing, need, offers, require
 from gradviz.kinds.base import Rule
+from gradviz.kinds.frozen_moves import marks
 from gradviz.kinds.frozen_moves.statistics import Drift, Statistics
 from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
 from gradviz.model.findings import Finding
@@ -16,7 +17,7 @@ from gradviz.model.training import ModeSwitch, Scaled
 from gradviz.report import Report
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, is_constant, receiver
-from gradviz.source.syntax import location
+from gradviz.source.syntax import Span, location
 
 MAX_PARTS = 3
 
@@ -26,6 +27,8 @@ class FrozenMoves(Rule):
 
     An optimizer goes by `.grad`, not by `requires_grad`. A frozen parameter whose gradient is zeros, and not
     None, is still moved by momentum and weight decay. The culprit is the step.
+
+    `module.requires_grad = False` freezes nothing: it only sets an attribute. The culprit is that line.
 
     Batch normalisation updates its running statistics whenever it runs in training mode, and `train()` on a
     model undoes an `eval()` on any part of it. The culprit is that `train()`. Where only the weights were
@@ -47,6 +50,7 @@ class FrozenMoves(Rule):
         self._adapting: set[ModuleRecord | None] = set()
         self._scaled: dict[Hashable, tuple[list[Leaf], list[Leaf]]] = {}
         self._scaled_in = -1
+        self._marked: set[Leaf] = set()
 
     def needs(self) -> Detail:
         return Detail.GRADIENTS if self._statistics.wants_pass else Detail.SUMMARY
@@ -63,6 +67,28 @@ class FrozenMoves(Rule):
             moved = [use for use in fact.leaves if use.is_frozen and self._is_moved_unasked(use)]
             if moved:
                 self.add(location(fact.site), partial(self._stepped, fact, moved))
+            self._note_marks(fact)
+
+    def _note_marks(self, update: Update) -> None:
+        moved = [use.leaf for use in update.leaves if use.leaf.marked_frozen and use.changed]
+        for module in dict.fromkeys(need(leaf.marked_frozen) for leaf in moved if leaf not in self._marked):
+            if statement := marks.assignment(module, update):
+                self.add(statement, partial(self._only_marked, update, statement, module), count=1)
+        self._marked.update(moved)
+
+    def _only_marked(self, update: Update, statement: Span, module: str) -> Finding:
+        held = naming.leaf_names(use.leaf for use in update.leaves if use.leaf.marked_frozen == module)
+        return self.finding(
+            "warning",
+            f"{words.code(module)} is still trained: on a module, `requires_grad` is only an attribute",
+            statement,
+            label="freezes nothing",
+            step=update.step,
+            names=naming.one_per_layer(held),
+            related=[naming.mention(update.site, "step", f"changes {naming.parameters(held)}")],
+            help=["call `requires_grad_(False)`, which reaches its parameters"],
+            fixes=partial(offers, partial(marks.call_instead, statement, update)),
+        )
 
     def _is_moved_unasked(self, use: LeafUpdate) -> bool:
         """One that was frozen between its backward and the step is meant to move."""

@@ -3,6 +3,7 @@
 import math
 from enum import Enum, auto
 from fractions import Fraction
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -42,8 +43,9 @@ def of_objective(objective: Objective, scheduler: Scheduler | None) -> Misuse | 
     rates = [rate or 0.0 for rate in objective.rates]
     if objective.count < MIN_STEPS or not objective.is_finite or None in objective.rates or not any(rates):
         return None
-    if scheduler and "mode" in scheduler.settings:
-        return _of_plateau(objective, scheduler, rates)
+    is_plateau = scheduler is not None and "mode" in scheduler.settings
+    if scheduler and is_plateau and (misuse := _of_plateau(objective, scheduler, rates)):
+        return misuse
     floor = DEAD * max(rates)
     alive = max(at for at, rate in enumerate(rates) if rate >= floor) + 1
     dead_share = 1 - alive / len(rates)
@@ -51,7 +53,12 @@ def of_objective(objective: Objective, scheduler: Scheduler | None) -> Misuse | 
         since = course_of(objective.losses[alive:])
         if since.trend == "falling" and since.last < 0.8 * since.first:  # its peak was what was wrong
             return None
-        is_hasty = scheduler is not None and (dead_share >= 0.8 or is_stepped_per_batch(scheduler))
+        if is_plateau and progress.has_converged(objective):
+            return None
+        if scheduler is None:  # nothing shows what was planned, so it takes more harm
+            is_hasty = dead_share >= 0.8 and since.last > objective.losses[0] / 2 > 0
+        else:
+            is_hasty = not is_plateau and (dead_share >= 0.8 or is_stepped_per_batch(scheduler))
         is_sure = is_hasty and dead_share >= 0.5 and not progress.has_converged(objective)
         return Misuse(Cause.DIED, objective, scheduler, objective.sampled[alive], is_sure)
     return scheduler and _of_plan(objective, scheduler)
@@ -103,9 +110,12 @@ def _of_plateau(objective: Objective, scheduler: Scheduler, rates: list[float]) 
         return None
     badness = metrics if scheduler.settings["mode"] == "min" else [-each for each in metrics]
     began, ended = min(badness[:2]), median(badness[-len(badness) // 2 :])
-    if min(badness[2:]) < began or ended - began < 0.1 * abs(began):
+    is_steady = all(earlier <= later + 1e-6 * abs(later) for earlier, later in pairwise(badness))
+    is_large = ended - began >= 0.1 * abs(began)
+    if min(badness[2:]) < began or not (is_large or (is_steady and ended > began)):
         return None
-    is_sure = scheduler.settings["mode"] == "max" or _are_shares(metrics) or course.last > course.first / 2
+    is_early = course.last > course.first / 2 and (is_large or rates[-1] < DEAD * rates[0])
+    is_sure = scheduler.settings["mode"] == "max" or _are_shares(metrics) or is_early
     cut = next(at for at, rate in enumerate(rates) if rate < rates[0])
     return Misuse(Cause.WRONG_WAY, objective, scheduler, objective.sampled[cut], is_sure)
 

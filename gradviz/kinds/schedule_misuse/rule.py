@@ -11,7 +11,7 @@ from gradviz.model.records import OptimizerRecord
 from gradviz.model.training import Review, Scheduler
 from gradviz.report import Report, Symptom
 
-_PER_EPOCH = "if its settings count epochs, step it after the loop over the batches"
+_PER_EPOCH = "if its settings count epochs, give them in batches, or step it after the loop over the batches"
 
 
 class ScheduleMisuse(Rule):
@@ -25,7 +25,7 @@ class ScheduleMisuse(Rule):
     - a plan that is as long as the run's batches is stepped for every epoch;
     - `ReduceLROnPlateau` cuts the rate while its metric does nothing but follow the falling loss.
 
-    A rate that dies with no such evidence, or by the program's own hand, is a note. One that reaches 0 at the
+    A rate that dies with no such evidence is a note. One that reaches 0 at the
     end, warm restarts, and cuts after convergence are not reported.
 
     The culprit is the scheduler's step, or its construction where the mode is wrong.
@@ -92,7 +92,7 @@ def _wording(misuse: Misuse) -> tuple[str, str | None, str]:
         return (
             f"the learning rate {spent}",
             f"it fell {fall}",
-            "check the line that sets it in `param_groups`",
+            "none of torch's schedulers set it, so look at your own or a library's: does it count epochs?",
         )
     name, planned = words.code(scheduler.kind), causes.planned_steps(scheduler)
     pace = f"it was stepped {scheduler.steps:,} times in {words.counted(scheduler.optimizer.steps, 'update')}"
@@ -112,4 +112,7 @@ def _wording(misuse: Misuse) -> tuple[str, str | None, str]:
             title = f"{name} is planned for {planned:,} steps, and gets through only {scheduler.steps:,}"
             return title, pace, "step it after every update, inside the loop over the batches"
         case _:
-            return f"{name} takes the learning rate {fall}: it {spent}", pace, _PER_EPOCH
+            advice = (
+                "check its `mode`, `patience` and `min_lr`" if "mode" in scheduler.settings else _PER_EPOCH
+            )
+            return f"{name} takes the learning rate {fall}: it {spent}", pace, advice
