@@ -14,6 +14,7 @@ import { EveryCellSwitch } from './EveryCellSwitch';
 import { labHost } from './host';
 import type { NotebookTraces } from './NotebookTraces';
 import type { OpenTrace } from './traces';
+import { traceDeeply } from './traceCell';
 
 interface Options {
   label: string;
@@ -66,6 +67,7 @@ function Body(props: Options & { view: Signal<View> }) {
         fit: 'panel',
         goTo: (place) => goTo(notebook, place),
         controlsFor: controlsIn(trace, () => notebook.panel),
+        traceDeeply: () => void traceDeeply(notebook.panel, trace),
       }),
     [notebook, trace, view, goTo, controlsIn],
   );

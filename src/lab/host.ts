@@ -6,7 +6,7 @@ const script = async () => (await import('built:workbench-text')).default;
 
 export function labHost(
   { feed, selection }: OpenTrace,
-  own: Pick<Host, 'view' | 'fit' | 'goTo' | 'controlsFor'>,
+  own: Pick<Host, 'view' | 'fit' | 'goTo' | 'controlsFor' | 'traceDeeply'>,
 ): Host {
   return { feed, selection, maxBoxes: settings.maxGraphNodes, script, ...own };
 }

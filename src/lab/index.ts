@@ -19,7 +19,7 @@ import { Notebooks } from './Notebooks';
 import { goTo } from './places';
 import { rendererFactory } from './renderer';
 import { followSettings } from './settings';
-import { traceCell } from './traceCell';
+import { traceCell, traceDeeply } from './traceCell';
 import { registerTraceFiles } from './traceFile';
 import { TracePanel } from './TracePanel';
 
@@ -114,6 +114,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     renderers.addFactory(
       rendererFactory({
         controlsAt: (trace, output) => controlsIn(trace, () => notebooks.around(output)),
+        traceDeeply: (trace, output) => void traceDeeply(notebooks.around(output), trace),
         onUse: (trace, output) => notebooks.choose(trace, output),
       }),
     );

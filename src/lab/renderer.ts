@@ -12,6 +12,7 @@ import { MIME_TYPE, traceFromOutput, type OpenTrace } from './traces';
 
 interface Options {
   controlsAt: (trace: OpenTrace, output: Element) => ControlsFor;
+  traceDeeply: (trace: OpenTrace, output: Element) => void;
   /** The user has turned to this output. */
   onUse: (trace: OpenTrace, output: Element) => void;
 }
@@ -36,7 +37,9 @@ class TraceOutput extends Widget implements IRenderMime.IRenderer {
       this.trace = trace;
       const view = signal<View>('findings');
       const controlsFor = this.options.controlsAt(trace, this.node);
-      const host = labHost(trace, { view, fit: 'inline', goTo: goToFrom(this.node), controlsFor });
+      const traceDeeply = () => this.options.traceDeeply(trace, this.node);
+      const goTo = goToFrom(this.node);
+      const host = labHost(trace, { view, fit: 'inline', goTo, controlsFor, traceDeeply });
       this.cleanups = [mountWorkbench(this.node, host), keepWhenStalled(trace, model)];
     }
     return Promise.resolve();

@@ -1,5 +1,7 @@
 import { Dialog, showDialog } from '@jupyterlab/apputils';
+import type { Cell } from '@jupyterlab/cells';
 import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
+import type { OpenTrace } from './traces';
 
 const HOW_TO_INSTALL =
   'Install the package jupyterlab-gradviz in this kernel’s environment: run ' +
@@ -55,11 +57,23 @@ export async function tracesEveryCell(panel: NotebookPanel): Promise<boolean> {
 }
 
 /** Runs the active cell as if it began with %%gradtrace, and leaves its text alone. */
-export async function traceCell(panel: NotebookPanel): Promise<void> {
+export function traceCell(panel: NotebookPanel): Promise<void> {
+  return runTraced(panel, panel.content.activeCell, 'trace_next_cell()');
+}
+
+/** Runs a trace's cell again, as if it began with %%gradtrace --deep. */
+export async function traceDeeply(panel: NotebookPanel | null, { feed }: OpenTrace): Promise<void> {
+  const id = feed.trace.peek()?.cell_id;
+  const cell = panel?.content.widgets.find(({ model }) => model.id === id);
+  await (panel && cell
+    ? runTraced(panel, cell, 'trace_next_cell(deep=True)')
+    : explain('That cell is no longer in the notebook', 'Put %%gradtrace --deep on another.'));
+}
+
+async function runTraced(panel: NotebookPanel, cell: Cell | null, arm: string): Promise<void> {
   const { sessionContext, content: notebook } = panel;
-  const cell = notebook.activeCell;
   // An empty cell is never sent, so the cell after it would be traced instead.
   if (cell?.model.type !== 'code' || cell.model.sharedModel.getSource().trim() === '') return;
-  if (!(await callGradviz(panel, 'trace_next_cell()')) || cell.isDisposed) return;
+  if (!(await callGradviz(panel, arm)) || cell.isDisposed) return;
   await NotebookActions.runCells(notebook, [cell], sessionContext);
 }

@@ -28,7 +28,7 @@ function thinHistory({ history, ...rest }: TraceData): TraceData {
 
 const CUTS: [lost: string, cut: (trace: TraceData) => TraceData][] = [
   ['some steps of the plots', thinHistory],
-  ['the ordinary step', (trace) => ({ ...trace, graph: null, timelines: [] })],
+  ['the ordinary step', (trace) => ({ ...trace, graph: null, timelines: [], recording: null })],
   [
     'the graphs of findings',
     (trace) => ({ ...trace, findings: trace.findings.map((each) => ({ ...each, graph: null })) }),

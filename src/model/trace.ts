@@ -8,6 +8,7 @@
  * `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
  * One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
  * `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
+ * A deep trace that has ended sums up its `recording`.
  */
 export interface TraceData {
   format: 1;
@@ -37,6 +38,7 @@ export interface TraceData {
   unseen_backward_calls: number;
   failed_rules: FailedRule[];
   health: Health;
+  recording: RecordingSummary | null;
 }
 /**
  * One root cause.
@@ -310,6 +312,7 @@ export interface Health {
   summary: Remark[];
   advice: Remark[];
   replica: Replica | null;
+  terms: LossTerm[];
 }
 /**
  * What one optimizer descends. `first` and `last` are null if they are not finite.
@@ -337,4 +340,40 @@ export interface Replica {
   names: string[];
   steps: number[];
   checksums: number[];
+}
+/**
+ * A part of a loss in one step, and the norm of the gradient that it gives each layer that gets any.
+ */
+export interface LossTerm {
+  name: string;
+  place: Place;
+  step: number;
+  value: number;
+  layers: {
+    [k: string]: number;
+  };
+}
+export interface RecordingSummary {
+  step: number;
+  tensors: TensorSummary[];
+}
+/**
+ * `recording[key]` fetches it. A call's result has the call's `op`, `place` and `module`.
+ *
+ * `counts` is a histogram of the finite elements, from `low` to `high`, and `bad` has the indices of the
+ * first that are not finite. Of several `calls` at one place, it is the first with any, or the last.
+ */
+export interface TensorSummary {
+  key: string;
+  shape: number[];
+  op: string | null;
+  place: Place | null;
+  module: string | null;
+  calls: number;
+  low: number | null;
+  high: number | null;
+  counts: number[];
+  nan: number;
+  inf: number;
+  bad: number[][];
 }

@@ -19,6 +19,8 @@ export interface Host {
   goTo?: (place: Place) => void;
   /** Applies and verifies fixes. */
   controlsFor?: ControlsFor;
+  /** Runs the traced cell again, with `--deep`. */
+  traceDeeply?: () => void;
   /** The standalone workbench's text, for exporting a page. */
   script?: () => Promise<string | null>;
 }

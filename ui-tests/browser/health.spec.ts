@@ -1,6 +1,6 @@
 import { test as plainTest, type Locator } from '@playwright/test';
 import { expect, test } from '../support/lab';
-import { openPage } from '../support/workbench';
+import { graphIn, openPage } from '../support/workbench';
 
 const DATA = `%load_ext gradviz
 import torch
@@ -36,7 +36,7 @@ test('a flat loss gets no all-clear, and a diverging one trains after Apply', as
       ).toBeVisible();
       await expect(workbench.locator('.gv-icon-ok')).toHaveCount(0);
       await expect(objectives(workbench)).toHaveText([/flat at .* ln 10.* → .* in 60 steps/]);
-      await expect(advice(workbench).getByRole('term')).toHaveText(['ruled out', 'next']);
+      await expect(advice(workbench).getByRole('term')).toHaveText(['ruled out', 'next', 'deeper']);
       // An output's own styles must not squeeze the headings.
       await expect(workbench.getByRole('term').first()).toHaveCSS('float', 'none');
     }
@@ -44,6 +44,25 @@ test('a flat loss gets no all-clear, and a diverging one trains after Apply', as
     await objectives(lab.sidebar).getByRole('button').press('Enter');
     await expect(lab.editor(1)).toBeFocused();
     await expect(page.getByText(/^Ln 7, Col/)).toBeVisible();
+  });
+
+  await test.step('a button traces it deeply, and a node then shows its values', async () => {
+    const deeply = { name: 'Run the cell again with --deep' };
+    await expect(advice(lab.sidebar).getByRole('button', deeply)).toBeVisible();
+    await advice(lab.output).getByRole('button', deeply).click();
+    await expect(lab.output.getByText('the loss agrees bit for bit')).toBeVisible();
+    await expect(lab.output.getByRole('button', deeply)).toBeHidden();
+    const graph = await graphIn(lab.output);
+    await graph.getByRole('button', { name: /cross_entropy/ }).click();
+    await expect(lab.output.getByRole('group', { name: 'Values' })).toContainText(
+      /In step 59.*recording\["loss"\]/,
+    );
+    await lab.output
+      .getByRole('region', { name: 'Node details' })
+      .locator('.gv-links button')
+      .first()
+      .click();
+    await expect(lab.output.getByRole('img', { name: /^Histogram/ })).toBeVisible();
   });
 
   await test.step('a cause takes the place of the advice, and its fix trains', async () => {

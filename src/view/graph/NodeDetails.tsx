@@ -1,15 +1,19 @@
+import { summaryOf } from '../../model/recording';
 import type { Graph, Node, SavedTensor } from '../../model/trace';
 import { formatBytes, formatNumber, formatShape } from '../format';
 import { useHost } from '../host';
 import { IconButton } from '../parts/Icon';
 import { LibraryFrames, PlaceLink, SourceLine } from '../parts/Source';
 import { isOverwritten, nodeTitle, placeOf, PROGRESS_WORDS } from './captions';
+import { Values } from './Values';
 
 const MAX_NEIGHBOURS = 12;
 
 export function NodeDetails({ node, graph }: { node: Node; graph: Graph }) {
-  const { selection } = useHost();
+  const { selection, feed } = useHost();
   const place = placeOf(node, graph);
+  const recording = feed.trace.value?.recording;
+  const values = recording && summaryOf(recording, node, place);
   const { shape, dtype, device, gradient } = node;
   const norm =
     gradient && (gradient.norm === null ? 'NaN or Inf' : `norm ${formatNumber(gradient.norm)}`);
@@ -42,6 +46,7 @@ export function NodeDetails({ node, graph }: { node: Node; graph: Graph }) {
           <Fact term={term} value={value} />
         ))}
       </dl>
+      {recording && values && <Values summary={values} step={recording.step} />}
       {!conflicted && saved}
       <dl>
         <Neighbours term="From" ids={new Set(sources)} graph={graph} />
