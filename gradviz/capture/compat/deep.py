@@ -52,7 +52,7 @@ def unwatch_functions(listener: Around) -> None:
     if listener in _appliers:
         _appliers.remove(listener)
     if not _appliers and getattr(vars(_OWNER).get("apply"), "__func__", None) is apply:
-        if _OWNER is function.Function:
+        if _IS_IN_C:
             _OWNER.apply = _APPLY
         else:
             del _OWNER.apply

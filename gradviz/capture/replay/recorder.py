@@ -16,9 +16,9 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, deep
 from gradviz.capture.compat.chains import root_of
 from gradviz.capture.record import Call, Leaves, Sites, Where, asks_to_write, tensors_in
-from gradviz.capture.replay import batches, budget, modes
+from gradviz.capture.replay import batches, budget, modes, updates
 from gradviz.capture.replay.slots import Foreign, Origin, Origins, Slots
-from gradviz.capture.replay.tape import Applied, Backward, Compiled, Op, Pass, Slot, Stepped, Tape, Unplayable
+from gradviz.capture.replay.tape import Applied, Backward, Compiled, Op, Pass, Slot, Tape, Unplayable
 from gradviz.model.operators import Operator, Trait
 from gradviz.source.syntax import location
 
@@ -223,29 +223,11 @@ class Recorder:
         return close
 
     def before_step(self, optimizer: Optimizer) -> Sequel:
-        """The optimizer's state is the first thing to be left out when the budget is short."""
-        states: dict[Tensor, dict[str, Any]] = {}
-        if type(optimizer).__module__.startswith("torch.optim") and self.tape.problem is None:
-            size = self.tape.size
-            try:
-                for group in optimizer.param_groups:
-                    for each in group["params"]:
-                        states[each] = self._copied(optimizer.state.get(each, {}))
-            except Unplayable:
-                states, self.tape.size = {}, size
+        states = updates.states_of(optimizer, self.tape, self._slots)
 
         def close(_: Any) -> None:
-            slots, self.tape.has_stepped = self._slots, True
-            self.tape.step = min(self.tape.step, self._clock.step)
-            for group in optimizer.param_groups:
-                settings = self._copied({name: item for name, item in group.items() if name != "params"})
-                for each in group["params"]:
-                    slot, gradient = slots.known(each), None if each.grad is None else slots.known(each.grad)
-                    if slot and gradient and each in states:
-                        self.tape.updates.append(
-                            Stepped(type(optimizer), settings, slot, gradient, states[each])
-                        )
-                    slots.forget(each)
+            self.tape.has_stepped, self.tape.step = True, min(self.tape.step, self._clock.step)
+            self.tape.updates += updates.after_step(optimizer, states, self._slots)
 
         return close
 
@@ -353,11 +335,6 @@ class Recorder:
 
     def _copies(self, items: Any) -> list[Tensor | None]:
         return [self._slots.copy(each) if isinstance(each, Tensor) else None for each in items]
-
-    def _copied(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: self._slots.copy(item) if isinstance(item, Tensor) else item for name, item in state.items()
-        }
 
     def _before_compiled(self) -> Sequel | None:
         if (found := deep.compiled_call()) is None:
