@@ -12,7 +12,7 @@ from gradviz.model.operators import Trait
 from gradviz.model.places import Place, Related
 from gradviz.model.records import Document, Leaf, Site, Value
 from gradviz.source import cells, documents, names, packages, places
-from gradviz.source.search import called, calls_of, receiver
+from gradviz.source.search import called, calls_of, keyword, receiver
 from gradviz.source.syntax import Span, innermost, span_of
 
 Where = Value | Site | Span | Place
@@ -145,7 +145,8 @@ def assigned_at(site: Site) -> set[str]:
 def is_in_closure(site: Site) -> bool:
     """Whether a site is in a function that was handed to an optimizer's `step`."""
     calls = (span_of(caller) for inner, caller in pairwise(site.frames) if inner.code.co_name != "step")
-    return any(call and call.arguments and called(call) == "step" and receiver(call) for call in calls)
+    given = (call for call in calls if call and (call.arguments or keyword(call, "closure")))
+    return any(called(call) == "step" and receiver(call) for call in given)
 
 
 def documents_near(site: Site, more: Iterable[Document] = ()) -> list[Document]:

@@ -1,10 +1,11 @@
 import ast
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
-from gradviz.analysis.rewrites.locate import stored_items
+from gradviz.analysis.rewrites import stores
 from gradviz.analysis.rewrites.offer import need, require, safe
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardPass, End, Fact, Holder, RetainedGraphs
@@ -14,7 +15,7 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Site
 from gradviz.report import Report, Symptom
 from gradviz.source import names
-from gradviz.source.edits import Patch
+from gradviz.source.edits import NoEdit, Patch
 from gradviz.source.search import applies, calls_in, calls_of, following, parts, reads, receiver
 from gradviz.source.syntax import Span
 
@@ -95,9 +96,13 @@ class GraphGrowth(Rule):
             self.amend(holder.name, lambda _: self._finding(holder, graphs, per_batch))
             self.add(holder.name, partial(self._finding, holder, graphs, per_batch), graphs)
 
+    def _grows(self, holder: Holder) -> bool:
+        return holder.name not in self._bounded and len(holder.steps) >= GRAPHS_AT_END and not holder.losses
+
     def _finding(self, holder: Holder, graphs: int, per_batch: bool) -> Finding:
         newest, store = holder.newest, _store(holder)
         kept, unit = naming.text_of(newest), "batch" if per_batch else "step"
+        others = [each for each in self._last.values() if each.name != holder.name and self._grows(each)]
         chained = holder.tensors < graphs
         nodes = words.counted(round(holder.nodes / graphs), "node")
         each = f"{words.size_in_bytes(holder.bytes / graphs)} of tensors and {nodes}"
@@ -115,7 +120,7 @@ class GraphGrowth(Rule):
                 "run the loop under `torch.no_grad()` if it only evaluates" if per_batch else None,
                 "store `.item()` or `.detach()`; the numbers stay the same, and so does training",
             ],
-            fixes=partial(_store_detached, holder, store),
+            fixes=partial(_store_detached, holder, others),
             **Drawing(None, [newest]).showing([newest], lineage.nearest(5, [newest])),
         )
 
@@ -152,13 +157,30 @@ def _keeps_graph(store: Span, variables: set[str]) -> bool:
     return any(read.node not in stripped for name in variables for read in reads(store, name))
 
 
-def _store_detached(holder: Holder, store: Span | None) -> tuple[Fix, ...]:
-    statement, patch = need(store), Patch()
-    name = names.stored_in(statement)[0].text
-    # A variable that backward is called on later needs its graph.
-    later = following(statement.statement)
-    require(not any(reads(each, name) for each in later if calls_in([each], "backward")))
-    for tensor in stored_items(statement, holder.newest):
-        patch.append(tensor, ".detach()")
+def _store_detached(holder: Holder, others: list[Holder]) -> tuple[Fix, ...]:
+    """The graphs live on while any of the `others` has them."""
+    patch = Patch()
+    items = _stored_items(holder)
+    for other in others:
+        with suppress(NoEdit):
+            items |= _stored_items(other)
+    for item, nesting in items.items():
+        stores.detach(item, nesting, patch)
     effect = "The numbers and the training stay the same, and each graph is freed."
     return (safe(patch, "Store it without its graph", effect),)
+
+
+def _stored_items(holder: Holder) -> dict[Span, stores.Nesting]:
+    """Where each of the holder's tensors goes into it."""
+    first, found = need(_store(holder)), dict[Span, stores.Nesting]()
+    name = names.stored_as(holder.name, first)[0].text
+    beside = (each for each in names.bindings(name, [first.document]) if each.scope is first.scope)
+    others = [each for each in beside if each != first and not names.is_fresh_start(each)]
+    for value, holding in holder.latest:
+        items = [stores.item_of(each, value, holding, each == first) for each in (first, *others)]
+        require(any(items))
+        found.update(filter(None, items))
+    # A variable that backward is called on later needs its graph.
+    later = (each for item in found for each in following(item.statement))
+    require(not any(reads(each, name) for each in later if calls_in([each], "backward")))
+    return found

@@ -3,24 +3,28 @@ import textwrap
 from dataclasses import replace
 from enum import unique
 from functools import partial
+from itertools import takewhile
 
 from gradviz import operators
 from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.analysis.rewrites import out_of_place
 from gradviz.analysis.rewrites.locate import call_at, own_call
-from gradviz.analysis.rewrites.offer import first_of, need, offers, require, safe
+from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.analysis.words import Cause
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import Fact, FailedCall
 from gradviz.model.findings import Finding
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix, Related
 from gradviz.model.records import Site, Value
 from gradviz.report import raised
-from gradviz.source import edits, names, packages
+from gradviz.source import edits, names, packages, scopes
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, following, keyword, parts, words_in
+from gradviz.source.search import called, calls_in, following, involves, keyword, parts, words_in
+from gradviz.source.syntax import Span
 
+_Repeated = ast.For | ast.While | ast.FunctionDef
 _PASS_A_COPY = "the library writes to what it is given, so pass it a `.clone()` of {name}"
 _ABOUT_WRITING = ("in-place", "inplace", "out=", "single memory location", "cannot resize variables")
 _COPY = "compute a new tensor in place of the write, or `clone()` first; gradients then flow through it"
@@ -144,45 +148,114 @@ def _fixes(objection: Objection, write: Value, owner: Value) -> tuple[Fix, ...]:
     anew = partial(out_of_place.for_writes, [write]), partial(_copy_first, write)
     if objection not in (Objection.TRAINED_LEAF, Objection.COLLECTING_LEAF):
         return offers(*anew, most=1)
-    leaf, target = owner.leaf, names.written(write.site)
+    leaf = owner.leaf
     if write.op is operators.OUTSIDE and leaf is None:  # nothing is known of it but the line
         return (_under_no_grad(write.site),) if "grad" in words_in(call_at(write.site).statement) else ()
-    if _is_update(write) or (leaf and (leaf.is_parameter or leaf.optimizer or leaf.gradient_read)):
-        in_forward = write.module is not None or call_at(write.site).function_name == "forward"
-        if in_forward and not (target and isinstance(target.node, ast.Attribute)):
-            return offers(*anew, most=1)
+    if _is_update(write):
         return (_under_no_grad(write.site),)
+    if leaf and (leaf.is_parameter or leaf.optimizer or leaf.gradient_read):
+        if not _is_in_forward(write):
+            return (_under_no_grad(write.site, is_meant=_follows_backward(write) or _initialises(write)),)
+        # Bound to a new tensor, the only name of a leaf would lose it.
+        target = names.written(write.site)
+        is_local = target and isinstance(target.node, ast.Name) and target.function_name
+        return offers(*(anew if is_local else ()), partial(_advise_new_tensor, write), most=1)
     collects = any(source.requires_grad for source in write.inputs[1:])
     return offers(*([partial(_plain_accumulator, owner)] if collects else []), *anew, most=1)
 
 
 def _is_update(write: Value) -> bool:
-    return any(
-        each.op in (operators.GRADIENT, operators.AUTOGRAD_GRAD) for each in lineage.nearest(16, write.inputs)
+    """A step along gradients that have a graph of their own is there to be differentiated."""
+    near = lineage.nearest(16, write.inputs)
+    gradients = [each for each in near if each.op in (operators.GRADIENT, operators.AUTOGRAD_GRAD)]
+    return bool(gradients) and not any(each.requires_grad for each in gradients)
+
+
+def _passes_around(write: Value) -> tuple[bool, bool]:
+    """Whether the innermost loop or function that calls backward does so before the write, and after it."""
+    for span in naming.spans_of(write.site):
+        for outer in (span.at(node) for node in span.ancestors() if isinstance(node, _Repeated)):
+            if passes := [call for call in calls_in([outer], "backward") if call.scope is span.scope]:
+                before = any(call.node.lineno < span.node.lineno for call in passes)
+                # Weights may be set anew for each run of an inner loop.
+                is_set_up = all(call.loop and not call.loop.contains(span) for call in passes)
+                return before, not before and not (is_set_up and (_fills(write) or span.loop is None))
+    return False, False
+
+
+def _is_in_forward(write: Value) -> bool:
+    is_in_module = write.module is not None or call_at(write.site).function_name == "forward"
+    return is_in_module or _passes_around(write)[1]
+
+
+def _follows_backward(write: Value) -> bool:
+    return _passes_around(write)[0]
+
+
+def _fills(write: Value) -> bool:
+    return write.op.has(Trait.CONSTANT, Trait.FILL, Trait.OVERWRITES)
+
+
+def _initialises(write: Value) -> bool:
+    """Whether it only gives a parameter its values, and no gradient could have been meant to pass it."""
+    is_weight = lineage.is_parameter(lineage.first_state(write.inputs[0])) if write.inputs else True
+    is_computed = any(each.requires_grad and not each.leaf for each in write.inputs[1:])
+    is_once = any(span.function_name == "__init__" for span in naming.spans_of(write.site))
+    return is_weight and (is_once or _fills(write)) and not is_computed
+
+
+def _advise_new_tensor(write: Value) -> Fix:
+    title = (
+        f"Compute a new tensor from {words.code(need(names.written(write.site)).text)}, under another name"
     )
+    effect = (
+        "The write is part of the forward pass: under `no_grad` it would change the leaf itself each time, "
+        "and no gradient would pass through it."
+    )
+    return Fix(title=title, safety="advice", effect=effect)
 
 
 def _copy_first(write: Value) -> Fix:
     target, patch = need(names.written(write.site)), Patch()
     require(isinstance(target.node, ast.Name) and not target.loop)
     call = call_at(write.site) if write.op is operators.OUTSIDE else own_call(write)
+    require(out_of_place.is_read_again(target) or not _is_for_its_effect(call))
     patch.insert_before(call.statement, f"{target.text} = {target.text}.clone()")
-    return safe(patch, f"Write to a copy of {words.code(target.text)}")
+    title = f"Write to a copy of {words.code(target.text)}"
+    return out_of_place.judged(patch, title, out_of_place.other_readers(target, write.site, is_rebound=True))
 
 
-def _under_no_grad(site: Site) -> Fix:
-    """Takes in the neighbouring writes as well, which would fail next."""
+def _is_for_its_effect(write: Span) -> bool:
+    return not isinstance(write.node, ast.Call) or isinstance(write.parent.node, ast.Expr)
+
+
+def _under_no_grad(site: Site, is_meant: bool = True) -> Fix:
+    """Takes in the neighbouring writes to leaves as well, which would fail next."""
     statement, patch = call_at(site).statement, Patch()
-    run = [statement]
-    for later in following(statement):
-        in_place = isinstance(later.node, ast.Expr) and called(later.at(later.node.value)).endswith("_")
-        if not (in_place or (type(later.node) is type(statement.node) is ast.AugAssign)):
-            break
-        run.append(later)
+    run = [statement, *takewhile(_writes_to_leaf, following(statement))]
     body = textwrap.indent("".join(map(edits.lines_of, run)), edits.indent_unit(statement.document))
     patch.replace_lines(statement, run[-1], f"with torch.no_grad():\n{body}")
     effect = "The values change, and the tensor goes on being trained from them."
-    return safe(patch, "Write under `no_grad`", effect)
+    if is_meant:
+        return safe(patch, "Write under `no_grad`", effect)
+    effect = "The tensor itself changes each time that this runs, and no gradient passes through the write."
+    return changing(patch, "Write under `no_grad`", effect)
+
+
+def _writes_to_leaf(statement: Span) -> bool:
+    value = statement.part("value")
+    if value and isinstance(statement.node, ast.Expr) and called(value).endswith("_"):
+        written = names.operand(value, 0)
+    else:
+        written = next(
+            (each for each in names.targets(statement) if isinstance(each.node, ast.Subscript)), None
+        )
+        written = statement.part("target") if isinstance(statement.node, ast.AugAssign) else written
+    if written is None:
+        return False
+    made = names.bindings(names.without_index(written).text, scopes.sharing_globals(statement.document))
+    is_leaf = any(involves(each, Trait.FLAG_ONLY) or "Parameter" in words_in(each) for each in made)
+    return is_leaf or "grad" in words_in(statement) or not words_in(written).isdisjoint(("weight", "bias"))
 
 
 def _plain_accumulator(owner: Value) -> Fix:

@@ -8,7 +8,7 @@ from typing import Literal, final
 
 from msgspec import Struct
 
-from gradviz.model.records import Document, Leaf, OptimizerRecord, Site, Taint, Value, Write
+from gradviz.model.records import Document, Holding, Leaf, OptimizerRecord, Site, Taint, Value, Write
 from gradviz.model.steps import Detail, StepSummary
 
 
@@ -270,7 +270,8 @@ class Mutation:
 class Holder:
     """A variable that keeps graphs alive: those of `steps`, or `losses` that await a backward.
 
-    Unless the count is `complete`, `steps` are only the latest of them.
+    Unless the count is `complete`, `steps` are only the latest of them. `latest` has the newest tensor
+    of each call that it holds results of.
     """
 
     name: str
@@ -283,6 +284,7 @@ class Holder:
     full: bool
     documents: tuple[Document, ...]
     complete: bool = True
+    latest: tuple[tuple[Value, Holding], ...] = ()
 
 
 @final

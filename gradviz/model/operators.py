@@ -72,6 +72,7 @@ class Trait(IntEnum):
     POWER = auto()
     MAGNITUDE = auto()
     """Given one tensor alone, it can make an error out of a difference."""
+    NEVER_NEGATIVE = auto()
     TOTAL = auto()
     MEAN = auto()
     MATRIX_PRODUCT = auto()
@@ -106,6 +107,7 @@ class Trait(IntEnum):
     ROUTES = auto()
     """The whole gradient can go to one of its operands."""
     GIVES_INDICES = auto()
+    DRAWS = auto()
 
     # Probabilities, and what losses take.
     SIGMOID = auto()
@@ -126,6 +128,7 @@ class Trait(IntEnum):
     ASSIGNS_ITEM = auto()
     LOOKS_UP = auto()
     SELECTS = auto()
+    REPLACES_NONFINITE = auto()
     REPEATS_NUMBER = auto()
     RANDOM = auto()
     ZEROS = auto()

@@ -116,7 +116,8 @@ class OptimizerRecord:
 class Leaf:
     """A tensor that collects gradients.
 
-    `unregistered` is the attribute that hides it from its model's `parameters()`, if one does.
+    `unregistered` is the attribute that hides it from its model's `parameters()`, if one does. It
+    `fits_container` if one of torch's lists or dicts would take all that this attribute holds.
     `site` is where it was made or first seen. `gradient_read` means by the user's own code.
     `rewritten` is set once something other than its own gradient has written to it;
     `written_in` is the last step in which anything but an update did. `frozen_at` is where it
@@ -130,6 +131,7 @@ class Leaf:
     module: ModuleRecord | None = None
     optimizer: OptimizerRecord | None = None
     unregistered: str | None = None
+    fits_container: bool = False
     first_use: tuple[Operator, int] | None = None
     site: Site | None = None
     rewritten: bool = False

@@ -78,6 +78,9 @@ FAMILIES: dict[Trait, str] = {
     Trait.REFLECTED: "rdiv rtruediv rpow rsub rmatmul",
     Trait.POWER: "pow",
     Trait.MAGNITUDE: "pow square abs mul",
+    Trait.NEVER_NEGATIVE: """
+        abs square sqrt exp relu relu6 sigmoid softmax softplus std var norm linalg_norm *vector_norm
+        *dist*""",
     Trait.TOTAL: "sum",
     Trait.MEAN: "mean",
     Trait.MATRIX_PRODUCT: "matmul",
@@ -109,6 +112,7 @@ FAMILIES: dict[Trait, str] = {
         matmul bmm einsum where max min maximum minimum setitem index_add index_put scatter scatter_add
         lerp""",
     Trait.GIVES_INDICES: "argmax argmin argsort max min topk sort multinomial",
+    Trait.DRAWS: "multinomial",
     Trait.SIGMOID: "sigmoid",
     Trait.PLAIN_SOFTMAX: "softmax",
     Trait.LOG_SOFTMAX: "log_softmax",
@@ -125,6 +129,7 @@ FAMILIES: dict[Trait, str] = {
     Trait.ASSIGNS_ITEM: "setitem",
     Trait.LOOKS_UP: "embedding",
     Trait.SELECTS: "where masked_fill getitem masked_select nan_to_num",
+    Trait.REPLACES_NONFINITE: "nan_to_num",
     Trait.REPEATS_NUMBER: "full full_like new_full",
     Trait.RANDOM: "*rand*",
     Trait.ZEROS: "zeros",

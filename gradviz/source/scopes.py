@@ -3,13 +3,15 @@
 import ast
 import builtins
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import count, takewhile
 
 from gradviz.model.records import Document
 from gradviz.source import cells, documents
-from gradviz.source.syntax import Function, Tree, parse
+from gradviz.source.syntax import Function, Span, Tree, parse
 
 _Moment = tuple[int, int]
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -40,6 +42,20 @@ def imported(expression: ast.expr, document: Document) -> object | None:
     for name in (*path, *attributes):
         item = None if item is None else inspect.getattr_static(item, name, None)
     return item
+
+
+def is_hidden(variable: Span, scope: ast.AST) -> bool:
+    """Whether a function or comprehension below this scope has a variable of its own by this name."""
+    inner = takewhile(lambda node: node is not scope, variable.ancestors())
+    root = re.split(r"\W", variable.text)[0]
+    return any(isinstance(node, _Deferred | _Comprehension) and root in _bindings(node) for node in inner)
+
+
+def unused_name(wanted: str, document: Document) -> str:
+    """A name for a new variable, which no code that shares this one's globals has in it."""
+    text = "\n".join(each.code for each in sharing_globals(document))
+    candidates = (f"{wanted}{number if number > 1 else ''}" for number in count(1))
+    return next(name for name in candidates if not re.search(rf"(?<![\w.]){name}\b", text))
 
 
 def _resolves(name: ast.Name, tree: Tree, document: Document, top: int) -> bool:

@@ -77,24 +77,6 @@ def side_by_side(first: Site, second: Site) -> tuple[Span, Span]:
     raise NoEdit
 
 
-def stored_items(statement: Span, kept: Value) -> list[Span]:
-    """What a statement stores: the whole expression, or the item of a tuple or record that is `kept`."""
-    stored = statement if isinstance(statement.node, ast.Call) else need(statement.part("value"))
-    if isinstance(statement.node, ast.Expr | ast.Call):
-        stored = argument(stored, len(stored.arguments) - 1)
-    node = stored.node
-    if isinstance(node, ast.Tuple | ast.List | ast.Dict):
-        items = node.values if isinstance(node, ast.Dict) else node.elts
-    elif isinstance(node, ast.Call) and (called(stored)[:1].isupper() or called(stored) == "dict"):
-        items = [*node.args, *(each.value for each in node.keywords)]
-    else:
-        return [stored]
-    made, known = naming.spans_of(kept.site), naming.assigned_at(kept.site)
-    found = [span for span in map(statement.at, items) if span.text in known or span in made]
-    require(found)
-    return found
-
-
 def layer_constructions(value: Value) -> list[Span]:
     """Where the layer that made a call was built; all of its class if its name does not tell."""
     require(not packages.is_beneath(value.site))

@@ -6,13 +6,14 @@ from functools import partial
 
 from gradviz.analysis import carriers, lineage, naming, words
 from gradviz.analysis.carriers import Carrier
-from gradviz.analysis.rewrites import recompute
-from gradviz.analysis.rewrites.locate import call_at, step_after, stored_items
+from gradviz.analysis.rewrites import recompute, stores
+from gradviz.analysis.rewrites.locate import call_at, step_after
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.model.facts import BackwardNode, BackwardPass
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
-from gradviz.model.records import MIXED, Holding, Leaf
-from gradviz.source import edits, names
+from gradviz.model.records import Holding, Leaf, Value
+from gradviz.source import edits, names, uses
 from gradviz.source.edits import NoEdit, Patch
 from gradviz.source.search import (
     called,
@@ -28,22 +29,64 @@ from gradviz.source.search import (
 from gradviz.source.syntax import Span, span_of, statements
 
 WINDOW = 4
-MAX_NESTING = 16
 _RESET = " Before you run this cell again, run the one that first sets the state, to drop its dead graph."
 
 
 def for_carriers(backward: BackwardPass, found: list[Carrier]) -> tuple[Fix, ...]:
     if not carriers.is_remade(found[0], backward):
-        detach, again = (partial(attempt, backward, found) for attempt in (_detach_once, _recompute))
-        direct = _reached_directly(backward, found)
-        if _would_starve(backward, direct):
-            return offers(again)
-        return offers(again, detach) if _stands_for_parameters(found, direct) else offers(detach, again)
+        return _for_cached(backward, found)
     if carriers.is_running_total(found[0]):
         return offers(partial(_reset, backward, found[0]))
     if any(isinstance(span.statement.node, ast.Expr) for each in found for span in each.spans[:1]):
-        return offers(partial(_detach_once, backward, found))  # it is put into a collection
+        # It is put into a collection.
+        return offers(partial(_detach_once, backward, found), partial(_truncate, backward, found), most=1)
     return offers(partial(_truncate, backward, found), partial(_train_across, backward, found))
+
+
+def _for_cached(backward: BackwardPass, found: list[Carrier]) -> tuple[Fix, ...]:
+    """A tensor that was computed once stands in for what made it, or else is a snapshot to compare with."""
+    direct = _reached_directly(backward, found)
+    is_beside_source = any(leaf in direct and leaf.optimizer for leaf in _behind(backward, found))
+    is_compared = any(_is_compared(each, backward) for each in found)
+    is_trained = any(leaf.optimizer for leaf in _behind(backward, found))
+    detach = partial(_detach_once, backward, found)
+    again = partial(_recompute, backward, found, is_beside_source or (is_compared and is_trained))
+    if is_compared:
+        return offers(detach, again, most=1 if is_beside_source else 2)
+    if _would_starve(backward, direct):
+        return offers(again)
+    return offers(again, detach) if _stands_for_parameters(found, direct) else offers(detach, again)
+
+
+def _behind(backward: BackwardPass, found: list[Carrier]) -> set[Leaf]:
+    old = _nodes_of(found)
+    pending = [node for node in backward.nodes if node.leaf is None and (node.number in old or node.freed)]
+    seen = set(pending)
+    for node in pending:
+        pending += [child for child in node.children if child and child not in seen]
+        seen.update(filter(None, node.children))
+    return {node.leaf for node in seen if node.leaf}
+
+
+def _nodes_of(found: list[Carrier]) -> set[int]:
+    return {each.value.first_node for each in found} | {each.value.last_node - 1 for each in found}
+
+
+def _is_compared(carrier: Carrier, backward: BackwardPass) -> bool:
+    """Whether a loss measures how far something that this step computed is from it."""
+    for value in backward.recent:
+        gap = value.inputs[0] if value.inputs and value.op.has(Trait.MAGNITUDE, Trait.LENGTH) else value
+        is_gap = gap is not value and gap.op.has(Trait.SUBTRACTION) and len(set(value.inputs)) == 1
+        if is_gap or value.op.has(Trait.LOSS, Trait.UNIT_LENGTH):
+            sides = [each for each in (gap if is_gap else value).inputs[:2] if each.requires_grad]
+            kept = [carrier.value in lineage.walk([each], _has_one_source) for each in sides]
+            if sorted(kept) == [False, True]:
+                return True
+    return False
+
+
+def _has_one_source(value: Value) -> bool:
+    return len(value.inputs) == 1
 
 
 def _truncate(backward: BackwardPass, found: list[Carrier]) -> Fix:
@@ -56,8 +99,8 @@ def _truncate(backward: BackwardPass, found: list[Carrier]) -> Fix:
     if early and loop is not None and isinstance(loop.node, ast.For | ast.While):
         patch.insert_before(loop.at(loop.node.body[0]), lines)
     else:
-        stores = {span.statement for each in found for span in each.spans} & set(following(statement))
-        last = max([step_after(statement) or statement, *stores], key=lambda span: span.node.lineno)
+        stored = {span.statement for each in found for span in each.spans} & set(following(statement))
+        last = max([step_after(statement) or statement, *stored], key=lambda span: span.node.lineno)
         patch.insert_after(_last_use(statement, found) or last, lines)
     extras = _tidy(backward, patch)
     title = f"Detach {carriers.listed(found)} between steps{extras}"
@@ -67,17 +110,17 @@ def _truncate(backward: BackwardPass, found: list[Carrier]) -> Fix:
 
 def _last_use(statement: Span, found: list[Carrier]) -> Span | None:
     """The line that stores plain variables, if nothing in the rest of the loop can need their graph."""
-    stores = [span for each in found for span in each.spans[:1]]
-    if len(stores) < len(found) or statement.parent != statement.loop:
+    stored = [span for each in found for span in each.spans[:1]]
+    if len(stored) < len(found) or statement.parent != statement.loop:
         return None
-    store = stores[0].statement
-    if any(each.statement != store or not isinstance(each.node, ast.Name) for each in stores):
+    store = stored[0].statement
+    if any(each.statement != store or not isinstance(each.node, ast.Name) for each in stored):
         return None
     if store not in statement.block or any(each.name != each.spans[0].text for each in found):
         return None
     functions = [each for each in statements(store.document) if isinstance(each.node, ast.FunctionDef)]
     users = [*following(store), *(each for each in functions if not each.contains(store))]
-    free = (use for each in users for span in stores for use in reads(each, span.text))
+    free = (use for each in users for span in stored for use in reads(each, span.text))
     return None if any(use.scope is store.scope or not is_argument(use) for use in free) else store
 
 
@@ -136,7 +179,7 @@ def _detaching(backward: BackwardPass, found: list[Carrier]) -> tuple[Span, str]
             continue
         held = [_holding(each, span, frame.code) for each in found]
         if all(held):
-            lines = (f"{each.name} = {_detached(each.name, each.nesting)}\n" for each in held if each)
+            lines = (f"{each.name} = {stores.detached(each.name, each.nesting)}\n" for each in held if each)
             return span.statement, "".join(dict.fromkeys(lines))
     raise NoEdit
 
@@ -149,23 +192,6 @@ def _holding(carrier: Carrier, span: Span, code: object) -> Holding | None:
             return holding
     own = (target for target in carrier.spans if target.scope is span.scope)
     return next((Holding(target.text, (), None) for target in own if not carrier.value.holdings), None)
-
-
-def _detached(name: str, nesting: tuple[str, ...]) -> str:
-    require(len(nesting) <= MAX_NESTING)
-    if not nesting:
-        return f"{name}.detach()"
-    if nesting == (MIXED,):
-        return f"{name}.detach() if torch.is_tensor({name}) else {name}"
-    depth = len(nesting) - (nesting[-1] == MIXED)
-    item = "part" if depth == 1 else "parts" if depth == 2 else "group"
-    inner = _detached(item, nesting[1:])
-    forms = {
-        "tuple": f"tuple({inner} for {item} in {name})",
-        "list": f"[{inner} for {item} in {name}]",
-        "dict": f"{{key: {inner} for key, {item} in {name}.items()}}",
-    }
-    return need(forms.get(nesting[0]))
 
 
 def _tidy(backward: BackwardPass, patch: Patch) -> str:
@@ -199,7 +225,7 @@ def _reset(backward: BackwardPass, total: Carrier) -> Fix:
 
 def _reached_directly(backward: BackwardPass, found: list[Carrier]) -> set[Leaf]:
     """The leaves that would still get gradients if the carriers were detached."""
-    old = {each.value.first_node for each in found} | {each.value.last_node - 1 for each in found}
+    old = _nodes_of(found)
     direct: set[Leaf] = set()
     pending, seen = backward.nodes[:1], set[BackwardNode]()
     for node in pending:
@@ -229,16 +255,14 @@ def _detach_once(backward: BackwardPass, found: list[Carrier]) -> Fix:
     patch = Patch()
     for carrier in found:
         target = first_of(carrier.spans)
-        node = target.statement.node
-        word = names.last_word(target.text)
-        nesting = next((h.nesting for h in carrier.value.holdings if names.last_word(h.name) == word), ())
-        if isinstance(node, ast.Assign) and node.targets[0] is target.node and not nesting:
-            patch.append(target.at(node.value), ".detach()")
-        elif isinstance(node, ast.Expr):
-            for stored in stored_items(target.statement, carrier.value):
-                patch.append(stored, ".detach()")
+        holding, statement = _holding_of(carrier, target), target.statement
+        if isinstance(statement.node, ast.Expr) or len(names.targets(statement)) == 1:
+            item, nesting = need(stores.item_of(statement, carrier.value, holding))
+            require(not _is_read_back(item, target, carrier, backward))
+            stores.detach(item, nesting, patch)
         else:
-            patch.insert_after(target.statement, f"{target.text} = {_detached(target.text, nesting)}")
+            require(holding.name.count("[") == target.text.count("["))
+            patch.insert_after(statement, f"{target.text} = {stores.detached(target.text, holding.nesting)}")
     extras = _tidy(backward, patch)
     named, (it, are) = carriers.listed(found), ("it", "is") if len(found) == 1 else ("they", "are")
     made = words.agreeing(found, "it", "them")
@@ -246,10 +270,33 @@ def _detach_once(backward: BackwardPass, found: list[Carrier]) -> Fix:
     return changing(patch, f"Detach {named} once, where {it} {are} made{extras}", effect)
 
 
-def _recompute(backward: BackwardPass, found: list[Carrier]) -> Fix:
+def _holding_of(carrier: Carrier, target: Span) -> Holding:
+    """A variable that has the tensor only among its attributes, as a distribution does, cannot be detached."""
+    value, word = carrier.value, names.last_word(target.text)
+    seen = value.holdings or [Holding(name, (), None) for name in value.names]
+    own = [each for each in seen if names.last_word(each.name) == word]
+    require(own or not any(word in each.name.split(".") for each in seen))
+    return own[0] if own else Holding(target.text, (), None)
+
+
+def _is_read_back(item: Span, holder: Span, carrier: Carrier, backward: BackwardPass) -> bool:
+    """Whether this step's loss has its own new tensor from the collection, and so needs it with its graph."""
+    made = (node.value for node in backward.nodes if node.value and node.value.serial > carrier.value.serial)
+    if not any(value.step > carrier.value.step and value.site.is_like(carrier.value.site) for value in made):
+        return False
+    statement = item.statement
+    later = uses.reads_after(statement, names.without_index(holder).text)
+    sources = uses.sources_of(item) if isinstance(item.node, ast.Name) else []
+    others = [read for source in sources for read in uses.reads_after(source, item.text) if read != item]
+    return not others and any(read.statement != statement for read in later)
+
+
+def _recompute(backward: BackwardPass, found: list[Carrier], may_be_snapshot: bool) -> Fix:
     patch = Patch()
     for carrier in found:
         recompute.in_every_step(carrier, backward, patch)
-    extras = _tidy(backward, patch)
+    title = f"Compute {carriers.listed(found)} in every step{_tidy(backward, patch)}"
+    if may_be_snapshot:
+        return changing(patch, title, "It then follows the weights as they change, and is no longer fixed.")
     effect = "Every step then builds its own graph, and the parameters behind it go on learning."
-    return safe(patch, f"Compute {carriers.listed(found)} in every step{extras}", effect)
+    return safe(patch, title, effect)

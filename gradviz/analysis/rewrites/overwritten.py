@@ -35,7 +35,8 @@ def for_conflict(backward: BackwardPass, node: BackwardNode, saved: Saved, write
         return offers(copy) if write.op.has(Trait.RENORMS_TABLE) else offers(move, copy)
     if write.unversioned:
         return offers(copy, move, most=1)
-    return offers(partial(_write_elsewhere, backward, conflicts), copy, move)
+    found = offers(partial(_write_elsewhere, backward, conflicts), copy, move)
+    return tuple(sorted(found, key=lambda fix: fix.safety != "safe"))
 
 
 def _write_elsewhere(backward: BackwardPass, conflicts: list[Conflict]) -> Fix:

@@ -75,8 +75,22 @@ def _move_down(carrier: Carrier, backward: BackwardPass, patch: Patch) -> None:
     for statement in ordered:
         makes_leaf = calls_in([statement], "Parameter") or involves(statement, Trait.FLAG_ONLY)
         require(isinstance(statement.node, ast.Assign) and not makes_leaf)
+        require(not involves(statement, Trait.RANDOM) and not _has_other_inputs(statement, moved, top))
         patch.delete(statement)
     patch.insert_before(top, "".join(map(edits.lines_of, ordered)))
+
+
+def _has_other_inputs(statement: Span, moved: set[Span], top: Span) -> bool:
+    """Whether a variable that it reads is bound anew further on, up to the end of what it moves into."""
+    read = {part.text for part in parts(need(statement.part("value")))}
+    own = statement.document is top.document
+    later = [each for each in statements(statement.document) if each.node.lineno > statement.node.lineno]
+    later += [] if own else statements(top.document)
+    end = top.enclosing[-1].node.end_lineno or 0
+    until = (each for each in later if each.document is not top.document or each.node.lineno <= end)
+    beside = (each for each in until if each not in moved and each.scope in (statement.scope, top.scope))
+    rebinding = (each for each in beside if not isinstance(each.node, ast.AugAssign))
+    return any(target.text in read for each in rebinding for target in names.targets(each))
 
 
 def _repeated_body(use: Span, made: Span) -> Span | None:

@@ -29,6 +29,7 @@ class Namer:
     def __post_init__(self) -> None:
         self._carriers: dict[tuple[Site, ModuleRecord | None, int, Site], tuple[Holding, ...]] = {}
         self._dead_frames: list[FrameType] = []
+        self._misfits: set[str] = set()
         self._looks = 0
         self.is_behind = False
 
@@ -112,6 +113,7 @@ class Namer:
 
     def _name_members(self, module: torch.nn.Module, path: str, hidden_by: str | None) -> None:
         record, (parameters, buffers) = self._modules.record_of(module), api.own_tensors(module)
+        self._misfits.update(f"{path}.{name}" for name in variables.misfits(module))
         for buffer in buffers.values():
             self._values.leaves.note_buffer(buffer)
         for name, tensor in (parameters | buffers).items():
@@ -132,6 +134,7 @@ class Namer:
             return
         if leaf.name is None:
             leaf.name, leaf.unregistered = path, hidden_by
+            leaf.fits_container = hidden_by not in self._misfits
 
     def _enrol(self, optimizer: torch.optim.Optimizer, path: str) -> None:
         record = self._optimizers.with_settings(optimizer)

@@ -82,7 +82,9 @@ def shape_of(found: Found) -> tuple[str, ...]:
     """A tensor's `Holding.nesting`."""
     items = [found.collection]
     for kind in found.nesting if found.collection is not None else ():
-        if not all(type(each).__name__ == kind and type(each) in (list, tuple, dict) for each in items):
+        if not all(
+            type(each).__name__ == kind and type(each) in (list, tuple, dict, deque) for each in items
+        ):
             return *found.nesting, FIXED
         parts = (each.values() if type(each) is dict else each for each in items)
         items = [*islice(chain.from_iterable(parts), MAX_VISITS)]
@@ -91,6 +93,23 @@ def shape_of(found: Found) -> tuple[str, ...]:
     return (
         found.nesting if found.collection is None or all(map(is_tensor, items)) else (*found.nesting, MIXED)
     )
+
+
+def misfits(module: torch.nn.Module) -> Iterator[str]:
+    """Its plain lists and dicts that hold more than layers alone or tensors alone, or have unfit keys."""
+    for name, held in api.members(module).items():
+        if type(held) in (list, dict):
+            keys, items = (held, held.values()) if type(held) is dict else ((), held)
+            kinds = {type(each) for each in islice(items, MAX_ITEMS) if each is not None}
+            is_alike = any(
+                all(issubclass(kind, base) for kind in kinds) for base in (torch.nn.Module, Tensor)
+            )
+            if not is_alike or not all(map(_is_fit_key, islice(keys, MAX_ITEMS))):
+                yield name
+
+
+def _is_fit_key(key: object) -> bool:
+    return type(key) is str and bool(key) and "." not in key and not hasattr(torch.nn.ModuleDict, key)
 
 
 def is_tensor(item: object) -> bool:

@@ -15,7 +15,7 @@ from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Codes, Values, Walk, saved_by
 from gradviz.capture.schedule import Schedule
 from gradviz.model.facts import Holder, RetainedGraphs
-from gradviz.model.records import NO_NODE, Value
+from gradviz.model.records import MIXED, NO_NODE, Holding, Value
 
 MIN_GRAPHS = 3
 MAX_LINEAGE = 20_000
@@ -79,7 +79,15 @@ class GraphCount:
             full,
             self._codes.documents,
             complete,
+            self._latest(name, group),
         )
+
+    def _latest(self, name: str, group: list[variables.Found]) -> tuple[tuple[Value, Holding], ...]:
+        known = ((value, found) for found in group if (value := self._values.known(found.item)))
+        calls = {(value.site, value.index): (value, found) for value, found in known}
+        # How alike its items are is not looked into, so a fix has to allow for others beside tensors.
+        marks = (MIXED,) if group[0].collection is not None else ()
+        return tuple((value, Holding(name, found.nesting + marks, None)) for value, found in calls.values())
 
     def _span(self, held: Iterable[Value]) -> tuple[tuple[int, ...], tuple[Value, ...], bool]:
         """The steps whose graphs these keep alive, the results that await a backward, and if that is all."""

@@ -5,6 +5,7 @@ from enum import unique
 
 from gradviz import operators
 from gradviz.analysis import naming
+from gradviz.analysis.rewrites import updates
 from gradviz.analysis.words import Cause
 from gradviz.kinds.graph_cut.cuts import is_discrete
 from gradviz.model.operators import Trait
@@ -42,6 +43,10 @@ class Cut(Cause):
     STATE_DICT = "gives the values without their graph", "use `named_parameters()`"
     DETACH = "gives the values without their graph", "remove it, and stay in torch up to the loss"
     LEFT_OFF = "switches gradients off for good", "use `with torch.no_grad():`, which ends"
+    REBOUND = (
+        "makes a new tensor, which does not require grad, in place of the one that is trained",
+        "update it in place, with `-=` under `torch.no_grad()`, and clear its gradient after each step",
+    )
     NO_GRAD = "runs while gradients are switched off", "run it with gradients on"
     INDICES = (
         "gives indices, which have no gradient",
@@ -71,6 +76,7 @@ def of_cut(cut: Value) -> Cut:
         Cut.NEW_TENSOR: op.has(Trait.FROM_PYTHON),
         Cut.STATE_DICT: "state_dict" in inside,
         Cut.DETACH: op.has(Trait.DETACHES),
+        Cut.REBOUND: cut.no_grad and updates.is_by_rebinding(cut),
         Cut.LEFT_OFF: cut.no_grad and not grad_switch(cut) and left_switched_off(cut),
         Cut.NO_GRAD: cut.no_grad,
         Cut.INDICES: op.has(Trait.GIVES_INDICES),

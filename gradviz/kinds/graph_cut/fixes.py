@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Callable, Sequence
 
-from gradviz.analysis import lineage, words
+from gradviz.analysis import lineage, naming, words
+from gradviz.analysis.rewrites import updates
 from gradviz.analysis.rewrites.arguments import detach_for, not_reentrant
 from gradviz.analysis.rewrites.locate import argument, call_at, operand, own_call
 from gradviz.analysis.rewrites.offer import changing, need, require
@@ -13,17 +14,21 @@ from gradviz.model.facts import BackwardPass
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
-from gradviz.source import edits, flow, names, packages
+from gradviz.source import edits, flow, names, packages, uses
 from gradviz.source.edits import Patch
 from gradviz.source.search import applies, called, calls_in, following, is_argument, parts, prefix, receiver
-from gradviz.source.syntax import Span
+from gradviz.source.syntax import Span, innermost
 
+_Shown = ast.FormattedValue | ast.Compare
+_TAKE_BOTH = ("print", "format", "len", "append", "clear", "backward", "item")
 _FLOWS_AGAIN = "The values stay the same, and gradients reach what came before this line."
 
 
 def for_cut(cause: Cut, cut: Value, backward: BackwardPass, revived: Value | None) -> tuple[Fix, ...]:
     if cause is Cut.CHECKPOINT:
         return (not_reentrant(cuts.site_of(cut)),)
+    if cause is Cut.REBOUND:
+        return (updates.in_place(cut.site),)
     require(cause in (Cut.NO_GRAD, Cut.LEFT_OFF) or not packages.is_beneath(cut.site))
     patch = Patch()
     title = need(_MENDS.get(cause))(cut, backward, patch)
@@ -99,6 +104,7 @@ def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
         return "Keep it a tensor"
     require(applies(span, Trait.GIVES_NUMBERS))
     patch.unwrap(span, need(names.operand(span, 0)))
+    _keep_numbers_elsewhere(span, cut, backward, patch)
     for value in _reentries(cut, backward):
         if value.op.has(Trait.FROM_PYTHON):
             numbers = [each for each in backward.escapes if each.site is cut.site]
@@ -106,6 +112,40 @@ def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
                 own_call(value), bool(value.shape), value, [each.inputs[0] for each in numbers], patch
             )
     return "Keep it a tensor"
+
+
+def _keep_numbers_elsewhere(number: Span, cut: Value, backward: BackwardPass, patch: Patch) -> None:
+    """A tensor can stand in for the number on its way into torch. Other uses of the variable get the number."""
+    stack = naming.spans_of(cut.site)
+    taken = {innermost(value.site) for value in backward.recent if not value.op.has(Trait.TO_PYTHON)}
+
+    def passes_on(span: Span) -> bool:
+        is_sum = called(span) == "sum" and not receiver(span)
+        return span not in taken and (
+            is_sum or isinstance(span.node, ast.BinOp | ast.UnaryOp | ast.Subscript)
+        )
+
+    onward = uses.Onward(stack, naming.documents_near(backward.site, [number.document]), passes_on, taken)
+
+    def is_sound(start: Span) -> bool:
+        """Whether it is only shown or given to torch, and kept only for torch."""
+        spans = onward.all([start])
+        kept = (each for each in spans if onward.is_added(each))
+        is_used = all(any(uses.applied_to(end) in taken for end in onward.ends([each])) for each in kept)
+        ends = (uses.applied_to(end) for end in onward.ends([start]))
+        return is_used and all(
+            end in taken or isinstance(end.node, _Shown) or called(end) in _TAKE_BOTH for end in ends
+        )
+
+    for read in (onward.next(number) or []) if names.assigned_to(number) else [number]:
+        if not is_sound(read):
+            require(isinstance(read.node, ast.Name) and uses.is_only_from(number.statement, read))
+            # Past other functions too, as the cut would only move to one such as `math.sqrt`.
+            anyhow = uses.Onward(
+                stack, [number.document], lambda span: isinstance(span.node, ast.expr), taken
+            )
+            require(not any(uses.applied_to(end) in taken for end in anyhow.ends([read])))
+            patch.append(read, ".tolist()" if applies(number, Trait.TO_LIST) else ".item()")
 
 
 def _unwrap(cut: Value, backward: BackwardPass, patch: Patch) -> str:
@@ -180,6 +220,7 @@ def _switch_on(cut: Value, backward: BackwardPass, patch: Patch) -> str:
         body = [holder.at(each) for each in holder.node.body]
         # Updates under the same `no_grad` need it.
         require(not any(called(part).endswith("_") for each in body for part in parts(each)))
+        require(not any(getattr(part.node, "attr", "") == "grad" for part in parts(holder)))
         patch.replace_lines(holder, holder, "".join(map(edits.lines_of, body)))
         _keep_off_earlier_losses(under, holder, patch)
     else:

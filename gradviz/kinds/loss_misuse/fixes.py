@@ -1,9 +1,11 @@
 """Fixes that give a loss the input it expects."""
 
+import ast
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from gradviz import operators
 from gradviz.analysis import naming
 from gradviz.analysis.rewrites.arguments import set_axis
 from gradviz.analysis.rewrites.locate import call_at, definitions, layer_constructions, operand
@@ -13,9 +15,10 @@ from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
 from gradviz.operators import table
-from gradviz.source import edits
+from gradviz.source import edits, uses
 from gradviz.source.edits import Patch
-from gradviz.source.search import called, keyword, prefix, receiver
+from gradviz.source.search import applies, called, keyword, prefix, receiver
+from gradviz.source.syntax import Span
 
 _RIGHT_LOSS = (
     "The loss then measures what it is meant to, and its values are not comparable with those before."
@@ -26,12 +29,13 @@ def for_misuse(misuse: Misuse, loss: Value) -> tuple[Fix, ...]:
     prepared, axis = misuse.prepared, misuse.axis
     prepare, other_axis = partial(_prepare_input, loss), partial(_class_axis, loss, prepared, axis)
     take_log = partial(prepare, ".clamp(min=1e-12).log()", "Take the logarithm")
-    unsquash = partial(_unsquashed, prepared)
+    unsquash = partial(_unsquashed, loss, prepared)
+    undo = partial(_undo_squashing, loss, prepared)
     attempts: dict[Flaw, list[Callable[[], Fix]]] = {
         Flaw.SCORES_FOR_LOGS: [partial(prepare, f".log_softmax(dim={axis})", "Normalise the scores")],
         Flaw.CLASSES_LAST: [partial(prepare, ".movedim(-1, 1)", "Put the classes on axis 1")],
-        Flaw.PROBABILITIES_FOR_LOGS: [partial(_log_softmax, prepared), take_log],
-        Flaw.PROBABILITIES_FOR_SCORES: [partial(_plain_binary_loss, loss, prepared), unsquash],
+        Flaw.PROBABILITIES_FOR_LOGS: [partial(_log_softmax, loss, prepared), take_log],
+        Flaw.PROBABILITIES_FOR_SCORES: [partial(_plain_binary_loss, loss, prepared), unsquash, undo],
         Flaw.LOGS_OVER_OTHER_AXIS: [other_axis],
         Flaw.SCORES_OVER_OTHER_AXIS: [other_axis],
         Flaw.SWAPPED: [partial(_swap, loss)],
@@ -58,7 +62,37 @@ def _renamed(value: Value, forms: dict[str, str], unless: Iterable[str] = ()) ->
     return patch
 
 
-def _log_softmax(prepared: Value | None) -> Fix:
+def _is_only_for(loss: Value, prepared: Value) -> bool:
+    """Whether all else that the code does with the probabilities goes by their order alone."""
+    stack, taker = naming.spans_of(prepared.site), call_at(loss.site)
+    nearby = naming.documents_near(loss.site, (span.document for span in stack))
+    onward = uses.Onward(stack, nearby, _rearranges)
+    starts = onward.calls(called(stack[0])) if naming.in_library_module(prepared) else stack[:1]
+    for end in onward.ends(starts):
+        user = uses.applied_to(end)
+        is_ranked = applies(user, Trait.GIVES_INDICES) and not applies(user, Trait.DRAWS)
+        if not (is_ranked or uses.is_about_layout(end) or (called(user) and called(user) == called(taker))):
+            return False
+    return True
+
+
+def _rearranges(span: Span) -> bool:
+    word = getattr(span.node, "attr", "") or called(span)
+    traits = Trait.VIEW, Trait.COPY, Trait.CAST, Trait.SHARES_WITH_NUMPY
+    return isinstance(span.node, ast.Subscript) or operators.operator(word).has(*traits)
+
+
+def _undo_squashing(loss: Value, prepared: Value | None) -> Fix:
+    """The logarithms of a softmax are its scores, but for a shift that the loss removes."""
+    if need(prepared).op.has(Trait.SIGMOID):
+        require(loss.op.has(Trait.BINARY_LOSS))
+        return _prepare_input(loss, ".logit(1e-7)", "Give the loss the scores back")
+    require(loss.op.has(Trait.CROSS_ENTROPY))
+    return _prepare_input(loss, ".clamp(min=1e-12).log()", "Give the loss the logarithms")
+
+
+def _log_softmax(loss: Value, prepared: Value | None) -> Fix:
+    require(_is_only_for(loss, need(prepared)))
     patch = _renamed(need(prepared), table.LOG_FORMS)
     effect = (
         "The loss is then right; other users of this result now get log-probabilities, with the same argmax."
@@ -82,8 +116,9 @@ def _plain_binary_loss(loss: Value, prepared: Value | None) -> Fix:
     return changing(patch, "Use the loss that takes probabilities", _RIGHT_LOSS)
 
 
-def _unsquashed(prepared: Value | None) -> Fix:
+def _unsquashed(loss: Value, prepared: Value | None) -> Fix:
     maker, patch = need(prepared), Patch()
+    require(_is_only_for(loss, maker))
     if naming.in_library_module(maker):
         calls = layer_constructions(maker)
         require(len(calls) == 1 and receiver(calls[0]))

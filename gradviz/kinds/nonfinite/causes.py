@@ -54,7 +54,7 @@ class Origin(Cause):
     ZERO_BY_ZERO = "0 divided by 0", _DIVISOR
     BY_ZERO = "division by 0", _DIVISOR
     ARC = "{function} of {operand}, outside (-1, 1)", "clamp it to just inside -1 and 1"
-    POWER_OF_NEGATIVE = "a negative number to a fractional power", _CLAMP
+    POWER_OF_NEGATIVE = "a negative number to a fractional power", _NEGATIVE
     POWER_OF_ZERO = "0 to a negative power", _CLAMP
     SPREAD = "the {function} of a single value is 0/0", "pass `correction=0`, or drop batches of one"
     ALL_IGNORED = (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
-from gradviz.analysis import words
+from gradviz.analysis import lineage, words
 from gradviz.analysis.constructions import optimizer_construction
 from gradviz.analysis.rewrites.locate import (
     call_at,
@@ -21,10 +21,11 @@ from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.facts import Damage
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
+from gradviz.model.records import Value
 from gradviz.source import names, packages
 from gradviz.source.edits import Patch
-from gradviz.source.search import applies, called, calls_in, involves, keyword, parts, receiver
-from gradviz.source.syntax import Span
+from gradviz.source.search import applies, called, calls_in, involves, keyword, parts, receiver, words_in
+from gradviz.source.syntax import Span, innermost
 
 ROUNDING = 1e-3
 _NEAR_THE_EDGE = "Only values at the very edge change, and those get no gradient through it."
@@ -53,18 +54,62 @@ def for_divergence(damage: Damage, series: list[float]) -> tuple[Fix, ...]:
 
 
 def _clamp_above_zero(scene: Scene) -> Fix:
-    op, lowest = scene.call.op, scene.stop.samples[0].low if scene.stop.samples else None
-    # Values well below 0 are a mistake further up, unless their branch is not used anyway.
-    require(scene.stop.phase == "backward" or op.has(Trait.POWER) or lowest is None or lowest > -ROUNDING)
+    op, position = scene.call.op, int(scene.call.op.has(Trait.WEIGHTED_LOG))
+    given, source = own_operand(scene.call, position), scene.call.inputs[position]
     require(not op.has(Trait.LOG_OF_ONE_PLUS))
-    patch, clamp = Patch(), f".clamp(min={scene.epsilon})"
-    patch.append(own_operand(scene.call, int(op.has(Trait.WEIGHTED_LOG))), clamp)
+    require(_is_left_unused(scene) or (_is_at_the_edge(scene, source) and not _is_learned(source)))
+    guarded, variables = {call_at(scene.call.site): given}, words_in(given)
     # The other half of a hand-written cross entropy, `log(1 - p)` beside `log(p)`, would fail next.
-    for twin in parts(call_at(scene.call.site).statement) if op.has(Trait.NATURAL_LOG) else ():
-        given = names.operand(twin, 0) if applies(twin, Trait.NATURAL_LOG) else None
-        if given and receiver(twin) not in ("math", "np", "numpy") and not involves(given, Trait.CLAMP):
-            patch.append(given, clamp)
+    for twin in parts(given.statement) if op.has(Trait.NATURAL_LOG) else ():
+        other = names.operand(twin, 0) if applies(twin, Trait.NATURAL_LOG) else None
+        if other and receiver(twin) not in ("math", "np", "numpy") and not involves(other, Trait.CLAMP):
+            is_related = words_in(other) <= variables or variables <= words_in(other)
+            guarded |= {twin: other} if is_related else {}
+    require(all(innermost(each.site) in guarded for each in _births_from(source, scene)))
+    patch = Patch()
+    for each in guarded.values():
+        patch.append(each, f".clamp(min={scene.epsilon})")
     return changing(patch, f"Keep the argument of {words.code(op.name)} above 0", _NEAR_THE_EDGE)
+
+
+def _is_left_unused(scene: Scene) -> bool:
+    """Whether the bad results are not picked. Those that are only replaced would come out otherwise."""
+    own = scene.call.taint
+    picker = (own and own.healed_by) or scene.stop.masked_by
+    return (
+        scene.stop.phase == "backward" and picker is not None and not picker.op.has(Trait.REPLACES_NONFINITE)
+    )
+
+
+def _is_at_the_edge(scene: Scene, source: Value) -> bool:
+    """Whether no value is further below 0 than rounding explains. Others are a mistake further up."""
+    own = scene.call.taint
+    samples = (*(own.samples if own else ()), *scene.stop.samples)
+    seen = next((each for each in samples if each.source is source and each.low is not None), None)
+    if seen is None:
+        return not (own and own.has_nan)
+    return -(seen.low or 0) <= max(1e-6, (1e-2 if scene.is_half else 1e-4) * (seen.high or 0))
+
+
+def _is_learned(value: Value) -> bool:
+    """Nothing keeps a parameter in a range, and beyond a clamp it would never move again."""
+    return any(each.leaf and (each.leaf.is_parameter or each.leaf.optimizer) for each in lineage.terms(value))
+
+
+def _births_from(source: Value, scene: Scene) -> list[Value]:
+    """The calls that have made NaN or Inf from this tensor, and would go on doing so."""
+    recent = scene.damage.backward.recent if scene.damage.backward else []
+    born = (
+        value for value in recent if value.taint and not value.taint.parent and not value.taint.written_out
+    )
+    return [value for value in born if source in lineage.nearest(8, value.inputs)]
+
+
+def _advise_positive(scene: Scene) -> Fix:
+    require(_is_learned(scene.call.inputs[0]))
+    title = f"Learn the logarithm of {words.code(own_operand(scene.call).text)}, and use its `exp()`"
+    effect = "It then stays positive whatever the step; a clamp would stop it from learning at the edge."
+    return Fix(title=title, safety="advice", effect=effect)
 
 
 def _target_above_zero(scene: Scene) -> Fix:
@@ -78,15 +123,26 @@ def _safe_divisor(scene: Scene) -> Fix:
     require(len(call.inputs) == 2 or call.op.has(Trait.RECIPROCAL, Trait.NUMBER_OVER_TENSOR))
     given = own_operand(call, 0 if call.op.has(Trait.RECIPROCAL) else 1)
     lows = (each.low for each in scene.stop.samples if each.source is divisor or each.label == "other")
-    least = "1" if "int" in str(divisor.dtype) else scene.epsilon
-    if (next(lows, None) or 0) >= 0:
-        patch.append(given, f".clamp(min={least})")
-    else:
-        patch.wrap(given, "(", f" + {least})")
+    # No epsilon keeps a divisor from 0 that can have either sign.
+    require((next(lows, None) or 0) >= 0 and not _may_change_sign(divisor))
+    patch.append(given, f".clamp(min={'1' if 'int' in str(divisor.dtype) else scene.epsilon})")
     effect = "Those results are then finite but can be huge; if they mean nothing, leave them out instead."
     if scene.stop.has_nan:
         effect = "0 divided by 0 gives 0, and other results stay as they are."
     return changing(patch, "Keep the divisor away from 0", effect)
+
+
+def _may_change_sign(value: Value) -> bool:
+    """Whether a trained tensor reaches it by a way that leaves the sign open."""
+
+    def is_open(each: Value) -> bool:
+        is_square = each.op.has(Trait.MAGNITUDE) and each.inputs[1:] == each.inputs[:1] * (
+            len(each.inputs) - 1
+        )
+        is_scaled = each.op.has(Trait.MULTIPLICATION) and len(each.inputs) == 1
+        return each.requires_grad and not each.op.has(Trait.NEVER_NEGATIVE) and (is_scaled or not is_square)
+
+    return any(each.leaf for each in lineage.walk([value], is_open))
 
 
 def _inside_unit(scene: Scene) -> Fix:
@@ -209,6 +265,7 @@ _MENDS: dict[Callable[[Scene], Fix], set[Origin]] = {
         Origin.INF_BY_INF,
     },
     _clamp_above_zero: {*_LOGS, *_ROOTS, Origin.POWER_OF_NEGATIVE, Origin.POWER_OF_ZERO},
+    _advise_positive: {*_LOGS, *_ROOTS},
     _target_above_zero: {Origin.TARGET_SLOPE},
     _safe_divisor: {Origin.ZERO_BY_ZERO, Origin.BY_ZERO, Origin.DIVISION_SLOPE},
     _inside_unit: {Origin.ARC, Origin.ARC_SLOPE},

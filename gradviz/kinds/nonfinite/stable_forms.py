@@ -7,15 +7,18 @@ from typing import NamedTuple
 from gradviz.analysis import lineage, naming
 from gradviz.analysis.rewrites.locate import call_at, operand, own_call, own_operand
 from gradviz.analysis.rewrites.offer import first_of, need, require, safe
-from gradviz.model.facts import Damage
+from gradviz.model.facts import BackwardPass, Damage
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Taint, Value
 from gradviz.operators import table
-from gradviz.source import edits, names
+from gradviz.source import edits, names, scopes, uses
 from gradviz.source.edits import Patch
-from gradviz.source.search import applies, called, keyword, numbers_in, parts, reads
+from gradviz.source.search import applies, called, keyword, numbers_in, parts, receiver
 from gradviz.source.syntax import Span
+
+_PLAIN = (Trait.VIEW, Trait.CAST, Trait.ARITHMETIC, Trait.MAGNITUDE, Trait.ROOT, Trait.QUERY)
+_KEEPS_A_FACTOR = (Trait.VIEW, Trait.CAST, Trait.TOTAL, Trait.MULTIPLICATION, Trait.MATRIX_PRODUCT)
 
 
 class Scene(NamedTuple):
@@ -57,20 +60,49 @@ def log_abs_det(scene: Scene) -> Fix:
 
 
 def log_of_squashed(scene: Scene) -> Fix:
+    """The log is taken where the scores are, since they may differ by the time of the old one."""
     call, inner = own_call(scene.call), scene.call.inputs[0]
     require(scene.call.op.has(Trait.NATURAL_LOG))
     made, patch = own_call(inner), Patch()
-    require(made.scope is call.scope)
-    scores = operand(inner, 0)
     if inner.op.has(Trait.PLAIN_SOFTMAX):
         owner = need(made.part("func", "value"))  # or else the new name might not be imported
         given = edits.source(made).removeprefix(edits.source(need(made.part("func"))))
         stable = f"{edits.atom(owner)}.{need(table.LOG_FORMS.get(called(made)))}{given}"
     else:
-        stable = f"torch.nn.functional.logsigmoid({edits.source(scores)})"
-    require(not any(reads(scores, target.text) for target in names.assigned_to(made)))
-    patch.replace(call, stable)
+        require(not naming.in_library_module(inner) or len(made.arguments) == 1)
+        stable = f"torch.nn.functional.logsigmoid({edits.source(operand(inner, 0))})"
+    if (probability := operand(scene.call, 0)) == made:
+        patch.replace(call, stable)
+    else:
+        require(isinstance(probability.node, ast.Name) and made.statement.part("value") == made)
+        _log_first(made, probability.text, stable, call, patch)
     return safe(patch, "Use the stable form", "It is the same function, computed without the underflow.")
+
+
+def _log_first(made: Span, variable: str, stable: str, failed: Span, patch: Patch) -> None:
+    name, statement = scopes.unused_name(f"log_{variable}", made.document), made.statement
+    logs = []
+    for read in uses.reads_after(statement, variable):
+        around = (read.at(node) for node in read.ancestors() if isinstance(node, ast.Call))
+        if (log := next((each for each in around if applies(each, Trait.LOG)), None)) is not None:
+            # Another log, such as that of `1 - p`, would fail next.
+            require(log == uses.applied_to(read) and applies(log, Trait.NATURAL_LOG))
+            require(uses.is_only_from(statement, read) and receiver(log) not in ("math", "np", "numpy"))
+            logs.append(log)
+    require(failed in logs)
+    patch.insert_before(statement, f"{name} = {stable}")
+    patch.replace(made, f"{name}.exp()")
+    for log in logs:
+        patch.replace(log, name)
+
+
+def _twice(span: Span, name: str) -> tuple[str, str]:
+    """Code for an expression, and for its value again. Only what cannot differ is evaluated a second time."""
+    calls = (part for part in parts(span) if isinstance(part.node, ast.Call | ast.NamedExpr))
+    if all(applies(call, *_PLAIN) and not called(call).endswith("_") for call in calls):
+        return edits.atom(span), edits.atom(span)
+    name = scopes.unused_name(name, span.document)
+    return f"({name} := {edits.source(span)})", name
 
 
 def stable_exp(scene: Scene) -> Fix:
@@ -104,16 +136,48 @@ def _has_one(span: Span, sign: type[ast.operator], *sides: str) -> bool:
 
 def shifted_exp(scene: Scene) -> Fix:
     """A hand-written softmax is the same after subtracting the largest score."""
-    recent = scene.damage.backward.recent if scene.damage.backward else []
-    users = [value for value in recent if scene.call in value.inputs]
-    total = first_of(value for value in users if value.op.has(Trait.TOTAL))
-    ratios = [v for v in recent if v.op.has(Trait.DIVISION) and total in lineage.nearest(4, v.inputs[1:])]
-    require(ratios and all(user is total or user in lineage.nearest(6, ratios) for user in users))
-    summed, exponent, patch = own_call(total), own_operand(scene.call), Patch()
-    axis = keyword(summed, "dim") or next(iter(numbers_in(summed)), None)
-    largest = f"amax({axis.text}, keepdim=True)" if axis else "max()"
-    patch.replace(exponent, f"({edits.atom(exponent)} - {edits.atom(exponent)}.{largest})")
+    totals = map(own_call, _totals_in_ratios(scene.call, need(scene.damage.backward)))
+    axes = (
+        keyword(each, "dim") or keyword(each, "axis") or next(iter(numbers_in(each)), None) for each in totals
+    )
+    largest = {f"amax({axis.text}, keepdim=True)" if axis else "max()" for axis in axes}
+    require(len(largest) == 1)
+    exponent, patch = own_operand(scene.call), Patch()
+    scores, again = _twice(exponent, "scores")
+    patch.replace(exponent, f"{scores} - {again}.{largest.pop()}")
     return safe(patch, "Subtract the largest score first", "The ratios stay the same, and nothing overflows.")
+
+
+def _totals_in_ratios(power: Value, backward: BackwardPass) -> list[Value]:
+    """The sums over a tensor, provided that a factor on it cancels out of all that is computed from it."""
+    scaled, has_ratio = {power: None}, False
+    for value in backward.recent:
+        if not (given := [each in scaled for each in value.inputs]).count(True):
+            continue
+        if value.op.has(Trait.DIVISION) and given == [True, True]:
+            # With a mask on the sum, the largest score may not be in it, and all the rest underflow.
+            require(not any(each.op.has(Trait.MULTIPLICATION) for each in _since(power, value.inputs[1])))
+            has_ratio = True
+            continue
+        is_divided = value.op.has(Trait.DIVISION) and given[0] and not value.op.has(Trait.REFLECTED)
+        require(
+            given.count(True) == 1 and (value.op.has(*_KEEPS_A_FACTOR) or is_divided or _adds_epsilon(value))
+        )
+        scaled[value] = None
+    require(has_ratio and not any(root in scaled for root in backward.roots))
+    return [value for value in scaled if value.op.has(Trait.TOTAL)]
+
+
+def _since(start: Value, end: Value) -> list[Value]:
+    behind = lineage.walk([end], lambda value: value.serial > start.serial)
+    return [value for value in behind if value.serial > start.serial]
+
+
+def _adds_epsilon(value: Value) -> bool:
+    added = (
+        getattr(getattr(call_at(value.site).node, side, None), "value", None) for side in ("left", "right")
+    )
+    return value.op.has(Trait.ADDITION) and any(isinstance(each, float) and each <= 1e-5 for each in added)
 
 
 def mean_of_nothing(scene: Scene) -> Fix:
@@ -123,23 +187,31 @@ def mean_of_nothing(scene: Scene) -> Fix:
         and call.arguments in ([], [selected])
         and not getattr(call.node, "keywords", ())
     ):
-        patch.replace(call, f"({edits.atom(selected)}.sum() / max({edits.atom(selected)}.numel(), 1))")
+        first, again = _twice(selected, "selected")
+        patch.replace(call, f"({first}.sum() / max({again}.numel(), 1))")
     else:
         require(scene.call.op.is_loss)
-        patch.set_keyword(call, "reduction", '"sum"')
-        patch.wrap(call, "(", f" / max({edits.atom(operand(scene.call, 1))}.numel(), 1))")
+        _sum_over(scene.call, "max({}.numel(), 1)", patch)
     effect = "Such batches add nothing to this term, and the others are unchanged."
     return safe(patch, "Count an empty selection as 0", effect)
 
 
 def mean_of_ignored(scene: Scene) -> Fix:
-    call, patch = own_call(scene.call), Patch()
-    require(len(scene.call.inputs) == 2 and not keyword(call, "reduction"))
-    ignored = given.text if (given := keyword(call, "ignore_index")) else "-100"
-    patch.set_keyword(call, "reduction", '"sum"')
-    patch.wrap(call, "(", f" / ({edits.atom(operand(scene.call, 1))} != {ignored}).sum().clamp(min=1))")
+    given, patch = keyword(own_call(scene.call), "ignore_index"), Patch()
+    _sum_over(scene.call, f"({{}} != {given.text if given else -100}).sum().clamp(min=1)", patch)
     effect = "Such batches add no gradient, and the others are unchanged."
     return safe(patch, "Count a batch with no targets as 0", effect)
+
+
+def _sum_over(loss: Value, count: str, patch: Patch) -> None:
+    """Turns a plain mean into a sum over a `count` of the targets."""
+    call, target = own_call(loss), operand(loss, 1)
+    require(len(loss.inputs) == 2 and not keyword(call, "reduction"))
+    first, again = _twice(target, "targets")
+    if first != again:
+        patch.replace(target, first)
+    patch.set_keyword(call, "reduction", '"sum"')
+    patch.wrap(call, "(", f" / {count.replace('{}', again, 1)})")
 
 
 def finite_mask(scene: Scene) -> Fix:

@@ -1,6 +1,5 @@
 """Follows what becomes of each leaf's gradients, to find the leaves that never change."""
 
-import ast
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -9,12 +8,11 @@ from typing import NamedTuple
 
 from gradviz.analysis import lineage
 from gradviz.analysis.constructions import TORCH_OPTIMIZERS
+from gradviz.analysis.rewrites import updates
 from gradviz.model.facts import BackwardPass, GradientDropped, LeafUpdate, Update
 from gradviz.model.operators import Trait
-from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
+from gradviz.model.records import Leaf, OptimizerRecord, Site
 from gradviz.model.steps import Detail
-from gradviz.source import names
-from gradviz.source.search import reads
 
 STEPS_ROUNDED = 8
 PASSES_AT_END = 3
@@ -170,7 +168,7 @@ class UsageLog:
             for child in node.children if held else ():
                 if child and child.leaf and (usage := self._usages.get(child.leaf)):
                     usage.alias = min(held, key=lambda name: name.startswith("self."))
-        for value in filter(_is_update_by_rebinding, backward.recent):
+        for value in filter(updates.is_by_rebinding, backward.recent):
             if (leaf := lineage.producer(value.inputs[0]).leaf) and (usage := self._usages.get(leaf)):
                 usage.rebound_at = value.site
                 usage.replaced |= any(node.value is value for node in backward.nodes)
@@ -212,17 +210,6 @@ class UsageLog:
         if usage.is_variable or usage.passed_over < 2 or is_fixed or leaf.is_buffer or _is_data(leaf):
             return None
         return Cause(Gap.MISSING, None, usage.passed_over_by)
-
-
-def _is_update_by_rebinding(value: Value) -> bool:
-    """Whether this is `p = p - lr * p.grad`, or the same with its result dropped."""
-    if not value.op.has(Trait.ADDITION, Trait.SUBTRACTION) or value.op.in_place or len(value.inputs) != 2:
-        return False
-    if not lineage.is_from_gradient(value.inputs[1:], 8):
-        return False
-    old = names.argument(value.site, 0)
-    dropped = old is not None and isinstance(old.statement.node, ast.Expr)
-    return dropped or any(old and reads(old, new.text) for new in names.receivers(value.site))
 
 
 def _is_data(leaf: Leaf) -> bool:

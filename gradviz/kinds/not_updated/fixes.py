@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gradviz.analysis import naming, words
+from gradviz.analysis.rewrites import updates
 from gradviz.analysis.rewrites.locate import argument, call_at, step_after
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require
 from gradviz.kinds.not_updated.causes import Gap
@@ -27,7 +28,6 @@ from gradviz.source.search import (
     reads,
     receiver,
     uncalled,
-    words_in,
 )
 from gradviz.source.syntax import Span, statements
 
@@ -60,7 +60,7 @@ def for_neglect(gap: Gap, neglect: Neglect) -> tuple[Fix, ...]:
         Gap.RECREATED: [_build_once],
         Gap.CLEARED: [lambda each: _clear_elsewhere(need(each.site), each.backward)],
         Gap.NO_STEP: [lambda each: _add_step(need(need(each.optimizer).name), each.backward)],
-        Gap.REBOUND: [lambda each: _update_in_place(need(each.site))],
+        Gap.REBOUND: [lambda each: updates.in_place(need(each.site))],
     }
     return offers(*(partial(attempt, neglect) for attempt in attempts.get(gap, [])), most=1)
 
@@ -122,6 +122,7 @@ def _register(neglect: Neglect) -> Fix:
         patch.unwrap(value, inner)
     elif isinstance(value.node, ast.List | ast.ListComp | ast.Dict | ast.DictComp):
         layers = all(leaf.name and not leaf.name.endswith("]") for leaf in neglect.leaves)
+        require(all(leaf.fits_container for leaf in neglect.leaves))
         shape = "Dict" if isinstance(value.node, ast.Dict | ast.DictComp) else "List"
         patch.wrap(value, f"{nn}.{'Module' if layers else 'Parameter'}{shape}(", ")")
     else:
@@ -244,15 +245,3 @@ def _add_step(optimizer: str, backward_site: Site) -> Fix:
         if local is None:
             patch.insert_before(backward, f"{optimizer}.zero_grad()")
     return changing(patch, "Take the step", "The gradients are then applied.")
-
-
-def _update_in_place(site: Site) -> Fix:
-    span, patch = call_at(site), Patch()
-    statement = span.statement
-    require(isinstance(statement.node, ast.Assign) and statement.part("value") == span)
-    sign = "-" if isinstance(getattr(span.node, "op", None), ast.Sub) else "+"
-    update = f"{names.targets(statement)[0].text} {sign}= {edits.source(need(span.part('right')))}"
-    if not any("no_grad" in words_in(outer) for outer in statement.enclosing[1:]):
-        update = f"with torch.no_grad():\n{edits.indent_unit(span.document)}{update}"
-    patch.replace_lines(statement, statement, update)
-    return changing(patch, "Update in place", "The parameter itself then changes.")

@@ -13,6 +13,7 @@ from gradviz.model.records import Site
 from gradviz.model.steps import Stepping
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, parts, receiver, uncalled
+from gradviz.source.syntax import span_of
 
 Step = Update | Stepping
 
@@ -25,6 +26,8 @@ def for_leftover(leftover: Leftover) -> tuple[Fix, ...]:
 
 def for_reuse(update: Step, passes: list[Site]) -> tuple[Fix, ...]:
     """`passes` are the backward calls since the step before."""
+    if any(map(naming.is_in_closure, passes)):
+        return offers(partial(_clear_in_closure, update, passes))
     first, after = partial(_clear_first, update, passes), partial(_clear_after, update)
     return offers(partial(_add_brackets, update), first, after, most=1)
 
@@ -43,6 +46,16 @@ def _cleared(patch: Patch) -> Fix:
 def _add_brackets(update: Step) -> Fix:
     patch = Patch()
     patch.wrap(need(uncalled(call_at(update.site).statement.block, "zero_grad")), "", "()")
+    return _cleared(patch)
+
+
+def _clear_in_closure(update: Step, passes: list[Site]) -> Fix:
+    """An optimizer may call its closure many times in one step, and each call needs its own gradients."""
+    depth = len(update.site.frames) + 1
+    require(all(len(site.frames) >= depth for site in passes))
+    first, patch = need(span_of(passes[0].frames[-depth])), Patch()
+    require(first.function_name)
+    patch.insert_before(first.statement.enclosing[-1], f"{_stepper(update)}.zero_grad()")
     return _cleared(patch)
 
 
