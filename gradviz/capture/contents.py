@@ -1,5 +1,7 @@
 """What each of a notebook's variables holds, as far as running a cell again depends on it."""
 
+import io
+import itertools
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -10,10 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from gradviz.capture.compat import api
-from gradviz.capture.measure import numbers
+from gradviz.capture.measure import layout, numbers
 from gradviz.capture.names import variables
 from gradviz.capture.record import groups_of, parameters_in
 from gradviz.model.contents import Contents
@@ -36,9 +39,13 @@ def survey(namespace: Mapping[str, Any], *, with_values: bool) -> dict[str, Cont
 
 def _contents(name: str, item: Any, with_values: bool) -> Contents:
     contents = Contents(is_data=_is_data(item), definitions=set(_definitions(item)))
+    contents.is_used_up = _is_used_up(item)
+    if type(item).__module__ == "numpy" and hasattr(item, "ctypes"):
+        contents.memory.add(getattr(item.base, "ctypes", item.ctypes).data)
     for found in variables.search([{name: item}]):
         if issubclass(type(found.item), torch.optim.Optimizer):
             contents.stepped.update(map(id, parameters_in(groups_of(found.item))))
+            contents.is_used_up |= _has_changed_rate(found.item)
             kept = (each for state in found.item.state.values() for each in state.values())
             contents.is_nonfinite |= with_values and _any_nonfinite([*filter(variables.is_tensor, kept)])
         elif variables.is_tensor(found.item):
@@ -63,6 +70,27 @@ def _note_tensor(path: str, tensor: Tensor, contents: Contents, with_values: boo
         contents.parameters.add(id(tensor))
         own = [tensor] if tensor.grad is None else [tensor, tensor.grad]
         contents.is_nonfinite |= with_values and _any_nonfinite(own)
+    elif tensor.layout is torch.strided and layout.address_of(tensor):
+        contents.memory.add(tensor.untyped_storage().data_ptr())
+
+
+def _is_used_up(item: Any) -> bool:
+    kind = type(item)
+    if issubclass(kind, LRScheduler | ReduceLROnPlateau):
+        return bool(vars(item).get("last_epoch", 1) > 0)
+    if (
+        "lightning" in kind.__module__ and kind.__name__ == "Trainer"
+    ):  # it counts epochs across calls of `fit`
+        return True
+    return hasattr(kind, "__next__") and not issubclass(kind, itertools.cycle | io.IOBase)
+
+
+def _has_changed_rate(optimizer: torch.optim.Optimizer) -> bool:
+    """A new scheduler would start from the rate at which the last one ended."""
+    groups = groups_of(optimizer)
+    default = vars(optimizer).get("defaults", {}).get("lr") if len(groups) == 1 else None
+    pairs = ((group.get("lr"), group.get("initial_lr", default)) for group in groups)
+    return any(first is not None and bool(now != first) for now, first in pairs)
 
 
 def _any_nonfinite(tensors: list[Tensor]) -> bool:

@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+MAX_LINKS = 40
+
 
 class Mirror:
     """Takes resolved absolute paths. Those under `exempt` are used as they are.
@@ -29,9 +31,20 @@ class Mirror:
         drive, *rest = path.relative_to(self._root).parts
         return Path(os.sep if drive == "root" else f"{drive}:{os.sep}", *rest)
 
+    def resolve(self, path: Path, links: int = MAX_LINKS) -> Path:
+        """Follows links as they are in this view. The disk would lead from a new link to an old file."""
+        found = Path(path.anchor)
+        for part in self.original(path).parts[1:]:
+            found = found.parent if part == ".." else found / part
+            if (link := self.to_read(found)).is_symlink():
+                if not links:
+                    raise _error(errno.ELOOP, path)
+                found = self.resolve(found.parent / link.readlink(), links - 1)
+        return self.original(found)
+
     def to_read(self, path: Path) -> Path:
         copy = self._copy_of(path)
-        is_shadowed = os.path.lexists(copy) and not (copy.is_dir() and path.is_dir())
+        is_shadowed = os.path.lexists(copy) and not (_is_folder(copy) and _is_folder(path))
         return copy if is_shadowed or self._is_removed(path) else path
 
     def to_write(self, path: Path, *, keeps: bool) -> Path:
@@ -39,7 +52,7 @@ class Mirror:
         copy, source = self._copy_of(path), self.to_read(path)
         if self.to_read(path.parent).is_dir():
             copy.parent.mkdir(parents=True, exist_ok=True)
-        if source != copy and source.is_dir():
+        if source != copy and _is_folder(source):
             copy.mkdir(exist_ok=True)
         elif source != copy and keeps and os.path.lexists(source):
             shutil.copy2(source, copy, follow_symlinks=False)
@@ -61,7 +74,7 @@ class Mirror:
         source, copy = self.to_read(path), self._copy_of(path)
         if not os.path.lexists(source):
             raise _error(errno.ENOENT, path)
-        if is_folder != (source.is_dir() and not source.is_symlink()):
+        if is_folder != _is_folder(source):
             raise _error(errno.ENOTDIR if is_folder else errno.EISDIR, path)
         if is_folder and self.entries(path):
             raise _error(errno.ENOTEMPTY, path)
@@ -81,14 +94,20 @@ class Mirror:
         if not os.path.lexists(source):
             raise _error(errno.ENOENT, path)
         self.to_write(path, keeps=True)
-        for entry in self.entries(path) if source.is_dir() and not source.is_symlink() else ():
+        for entry in self.entries(path) if _is_folder(source) else ():
             self._copy_whole(path / entry.name)
 
     def _copy_of(self, path: Path) -> Path:
+        if self.is_exempt(path):
+            return path
         return self._root.joinpath(path.drive.strip(":\\") or "root", *path.parts[1:])
 
     def _is_removed(self, path: Path) -> bool:
         return bool(self._removed) and not self._removed.isdisjoint((path, *path.parents))
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _error(number: int, path: Path) -> OSError:

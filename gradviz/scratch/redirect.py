@@ -98,8 +98,12 @@ class Redirect(threading.local):
             return None
         whole = self._mirror.original(whole)
         keeps_name = not follows and whole.name != ".."
-        found = self._mirror.original(whole.parent.resolve() / whole.name if keeps_name else whole.resolve())
-        return None if self._mirror.is_exempt(found) or found.is_fifo() else found
+        followed = whole.parent if keeps_name else whole
+        end = self._mirror.resolve(followed)
+        found = end / whole.name if keeps_name else end
+        # The disk does not have the links that this process has made.
+        is_exempt = self._mirror.is_exempt(found) and end == followed.resolve()
+        return None if is_exempt or found.is_fifo() else found
 
     def _for_flags(self, path: Path, flags: int) -> Path:
         if not flags & _WRITING:
@@ -115,7 +119,8 @@ class Redirect(threading.local):
                 return real(file, mode, *arguments, **options)
         flags = {"w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_APPEND, "+": os.O_RDWR}
         target = self._for_flags(path, sum(flag for letter, flag in flags.items() if letter in mode))
-        return real(file if target == path else str(target), mode, *arguments, **options)
+        is_direct = target == Path(os.fsdecode(file)).resolve()
+        return real(file if is_direct else str(target), mode, *arguments, **options)
 
     def _open_descriptor(
         self, real: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None

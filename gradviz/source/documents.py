@@ -63,9 +63,11 @@ def as_loaded(document: Document, code: CodeType, variables: Mapping[str, object
         if earlier is not None and running.is_source_of(code, earlier):
             return _outdated(earlier)
         return _outdated(document, has_text=False) if document.code else document
-    others = running.functions_of(code.co_filename, variables or {})
-    if not all(running.is_source_of(c, document) for c in others if running.defines(document.code, c)):
-        return _outdated(document)
+    for other in running.functions_of(code.co_filename, variables or {}):
+        if running.defines(document.code, other.__code__) and not (
+            running.is_source_of(other.__code__, document) and running.has_defaults_of(other, document.code)
+        ):
+            return _outdated(document)
     if document.file not in _last_sound and len(_last_sound) >= MAX_REMEMBERED:
         del _last_sound[next(iter(_last_sound))]
     _last_sound[document.file] = document

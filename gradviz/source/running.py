@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 from gradviz.model.records import Document
-from gradviz.source.syntax import parse
+from gradviz.source.syntax import Function, parse
 
 _PLAIN = (str, bytes, int, float, type(None))
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst})
@@ -32,15 +32,61 @@ def is_source_of(code: CodeType, document: Document) -> bool:
     return len(twins) == 1
 
 
-def functions_of(filename: str, variables: Mapping[str, object]) -> Iterator[CodeType]:
-    """The code from this file behind a module's functions and the methods of its classes."""
+def functions_of(filename: str, variables: Mapping[str, object]) -> Iterator[FunctionType]:
+    """A module's functions and the methods of its classes, as far as they are from this file."""
     pending = list(variables.values())
     classes = (each for each in pending if issubclass(type(each), type))
     own = [each for each in classes if vars(each).get("__module__") == variables.get("__name__")]
     for item in (*pending, *(member for each in own for member in vars(each).values())):
-        function = vars(item).get("__wrapped__", item) if type(item) is FunctionType else None
+        plain = item.__func__ if type(item) in (staticmethod, classmethod) else item  # type: ignore[attr-defined]
+        function = vars(plain).get("__wrapped__", plain) if type(plain) is FunctionType else None
         if type(function) is FunctionType and function.__code__.co_filename == filename:
-            yield function.__code__
+            yield function
+
+
+def has_defaults_of(function: FunctionType, text: str) -> bool:
+    """Default arguments are no part of a function's code, so they are compared with those written."""
+    code = function.__code__
+    positional = reversed(code.co_varnames[: code.co_argcount])
+    own = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+    own |= function.__kwdefaults__ or {}
+    candidates = _defaults(text).get(code.co_name, [])
+    return not candidates or any(
+        written.keys() == own.keys() and all(_may_give(written[name], own[name], function) for name in own)
+        for written in candidates
+    )
+
+
+@lru_cache(maxsize=64)
+def _defaults(text: str) -> dict[str, list[dict[str, ast.expr]]]:
+    found: dict[str, list[dict[str, ast.expr]]] = {}
+    for node in parse(text).parents:
+        if isinstance(node, Function):
+            positional = reversed([*node.args.posonlyargs, *node.args.args])
+            pairs = [
+                *zip(positional, reversed(node.args.defaults), strict=False),
+                *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True),
+            ]
+            found.setdefault(node.name, []).append({name.arg: value for name, value in pairs if value})
+    return found
+
+
+def _may_give(written: ast.expr, value: object, function: FunctionType) -> bool:
+    """Only constants and a module's functions and classes tell, since the rest may have changed by running."""
+    with suppress(ValueError, TypeError):
+        hash(constant := ast.literal_eval(written))
+        return type(constant) is type(value) and constant == value
+    owner, *path = ast.unparse(written).split(".")
+    item = function.__globals__.get(owner)
+    for name in path:
+        item = vars(item).get(name) if type(item) is ModuleType else None
+    # By name, as a library may have wrapped or reloaded it since.
+    return not (path and callable(item)) or _name_of(item) == _name_of(value)
+
+
+def _name_of(item: object) -> object:
+    is_named = issubclass(type(item), type | FunctionType | BuiltinFunctionType)
+    return getattr(item, "__name__", None) if is_named else None
 
 
 def defines(text: str, code: CodeType) -> bool:

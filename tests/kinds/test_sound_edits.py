@@ -232,6 +232,27 @@ def test_a_file_that_changed_after_its_import_is_not_edited(module, change, show
     assert "this file changed since it was imported" in finding.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "is_changed"),
+    [
+        ("scale=1", "scale=2", True),
+        ("scale=1", "scale=True", True),
+        ("*, size=(1, 2)", "*, size=(1, 3)", True),
+        ("a=1, b=2", "a, b=2", True),
+        ("act=math.exp", "act=math.log", True),
+        ("scale=-1.0, act=math.exp", "scale = -1., act=math.exp", False),
+        ("seen=[], size=SIZE", "seen=[], size=SIZE", False),
+    ],
+)
+def test_a_changed_default_argument_is_a_change(module, old, new, is_changed):
+    text = "import math\nSIZE = 1\n" + FORWARD.replace("other()", "other({})") + "SIZE = 2\n"
+    net = module(text.format(old))
+    if "seen" in old:
+        net.other.__defaults__[0].append(1)
+    finding = failing(module(text.format(new)))
+    assert (bool(finding.culprit.is_outdated), not finding.fixes) == (is_changed, is_changed)
+
+
 def test_the_old_text_is_shown_if_an_earlier_trace_read_it_and_a_reload_ends_that(module):
     net = module(FORWARD)
     (fixed,) = edited_files(failing(net).fixes[0]).values()

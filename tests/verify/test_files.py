@@ -13,6 +13,23 @@ assert torch.load("best.pt").tolist() == torch.load("best.pt", mmap=True).tolist
 torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), "link.pt")
 assert torch.jit.load("kept/old.txt").weight.shape == (1, 1)
 
+os.symlink(os.path.abspath("best.pt"), "absolute.pt")
+os.symlink("../best.pt", "kept/relative.pt")
+os.remove("link.pt")
+os.symlink("absolute.pt", "link.pt")
+for step, link in enumerate(["absolute.pt", "kept/relative.pt", "link.pt"]):
+    torch.save(step, "best.pt")
+    assert torch.load(link) == step
+    torch.save(-1, link)
+    assert torch.load("best.pt") == -1
+for folder in ("kept", "runs/6"):
+    os.symlink(folder, "draft")
+    os.replace("draft", "newest")
+    assert os.readlink("newest") == folder and os.path.isfile("newest/old.txt")
+assert open("newest/old.txt").read() == open("newest/../6/old.txt").read() == "old"
+os.symlink("loop", "loop")
+assert os.path.islink("loop") and not os.path.exists("loop")
+
 with open("log.txt", "a") as log:
     log.write("new")
 assert pathlib.Path("log.txt").read_text() == "oldnew"
@@ -69,6 +86,7 @@ def worked_in(folder, code, *arguments):
         (folder / name).write_text("old")
     (folder / "study.db").touch()
     (folder / "link.pt").symlink_to("kept/old.txt")
+    (folder / "newest").symlink_to("runs")
     before = contents(folder)
     command = [sys.executable, "-c", textwrap.dedent(code), *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

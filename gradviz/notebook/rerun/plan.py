@@ -1,5 +1,6 @@
 """Works out the cells to run again, from the live objects and from what each cell does."""
 
+import ast
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -7,13 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gradviz.analysis.words import code, listed_code
+from gradviz.kinds import KINDS
 from gradviz.model.contents import Contents
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
-from gradviz.notebook.rerun import modules, staleness
+from gradviz.notebook.rerun import carried, checkpoints, modules, staleness
 from gradviz.notebook.rerun.shown import Shown, replaced_definitions, shown_as
 from gradviz.source.cells import written_by
-from gradviz.verify.cells.effects import effects_of
+from gradviz.verify.cells.effects import effects_of, statements_of
 from gradviz.verify.cells.needed import needed_cells
 from gradviz.verify.cells.notebook import Notebook
 from gradviz.verify.program import Execution
@@ -69,9 +71,12 @@ class _Planner:
     ) -> None:
         self._finding, self._cells, self._live = finding, cells, live
         self._effects = {cell: effects_of(cell.text) for cell in cells}
+        self._statements = {cell: statements_of(cell.text) for cell in cells}
         self._history = [(run, cell) for run in history if (cell := shown_as(run, cells))]
         self._data = [name for name, held in live.items() if held.is_data]
         self._notebook = Notebook([self._effects[cell] for _, cell in self._history], self._data)
+        ran = (statement for _, cell in self._history for statement in self._statements[cell])
+        self._definitions = {each.name: each for each in ran if isinstance(each, carried.Definition)}
         self._traced = shown_as(traced, cells)
         # Under `%gradtrace on`, backward and the step may each have a cell of their own.
         places = [each for each in finding.related if each.role in ("backward", "step") and not each.function]
@@ -129,8 +134,22 @@ class _Planner:
 
     def _uses(self, cell: Shown) -> set[str]:
         """The variables that a cell takes from the kernel as it runs."""
-        does = self._effects[cell]
-        return (self._notebook.reachable(does.uses | does.calls) - does.binds) | (does.uses & does.reads)
+        does, reached = self._effects[cell], self._reached(cell)
+        return (reached - does.binds) | (does.uses & does.reads)
+
+    def _reached(self, cell: Shown) -> set[str]:
+        """The names that a cell looks up, also through the functions and the objects' methods that it calls."""
+        found, more = set[str](), self._effects[cell].uses | self._effects[cell].calls
+        while more:
+            found |= self._notebook.reachable(more)
+            held = (self._live[name] for name in found & self._live.keys() - self._effects[cell].binds)
+            classes = {name for each in held for _, name in each.definitions if name in self._definitions}
+            more = self._notebook.reachable(classes) - classes - found
+        return found
+
+    def _called(self, cell: Shown) -> dict[str, carried.Definition]:
+        reached = self._reached(cell)
+        return {name: each for name, each in self._definitions.items() if name in reached}
 
     def _renew(self) -> None:
         for cell in self._run.keys() - self._targets:
@@ -152,6 +171,7 @@ class _Planner:
 
     def _stale(self, old: set[tuple[str, str]]) -> Iterator[tuple[str, str]]:
         readers = {name: cell for cell in self._ordered(self._run)[::-1] for name in self._uses(cell)}
+        spoiled, carried_over = self._spoiled_parameters(), dict(self._carried_over())
         for name, held in self._live.items():
             reader = readers.get(name)
             why = staleness.of_parameters(name, self._live, self._renewed, is_wanted=reader is not None)
@@ -159,13 +179,32 @@ class _Planner:
                 why = (
                     staleness.of_contents(held, old)
                     or staleness.of_graphs(name, held, reader.text, self._finding)
-                    or why
+                    or ("has weights that the fault has spoiled" if held.parameters & spoiled else why)
+                    or carried_over.get(name)
                 )
-                does = self._effects[reader]
-                if reader not in self._targets and name in does.reads & does.binds and self._maker(name):
-                    why = why or "is changed each time that a later cell runs"
             if why:
                 yield name, why
+
+    def _spoiled_parameters(self) -> set[int]:
+        if not KINDS[self._finding.kind].spoils_weights:
+            return set()
+        used = set[str]().union(*map(self._uses, self._targets)) & self._live.keys()
+        return set[int]().union(*(self._live[name].parameters for name in used))
+
+    def _carried_over(self) -> Iterator[tuple[str, str]]:
+        """The variables that the chosen cells would find as their last run left them."""
+        counting = {name for name, each in self._definitions.items() if carried.keeps_count(each)}
+        wanted = set[str]().union(*map(self._uses, self._run)) & self._live.keys() - self._definitions.keys()
+        for cell in self._run:
+            changes = carried.by_cell(self._statements[cell], self._called(cell))
+            for name in filter(self._maker, self._uses(cell) & wanted):
+                held = self._live[name]
+                if why := staleness.of_changes(name, held, changes, is_training=cell in self._targets):
+                    yield name, why
+                elif any(kind in counting for _, kind in held.definitions):
+                    yield name, "keeps a count, and would go on from where it stopped"
+                if why is staleness.IN_PLACE:  # a new view would show the old numbers
+                    yield from ((other, why) for other in wanted if held.memory & self._live[other].memory)
 
     def _maker(self, name: str) -> Shown | None:
         """The cell that last bound a variable without building on its old value."""
@@ -194,12 +233,34 @@ class _Planner:
         return list(found)
 
     def _steps(self, chosen: Mapping[Shown, str]) -> list[Step]:
-        return [
-            Step(
-                cell=cell.id,
-                why=chosen[cell],
-                is_optional=cell not in self._run,
-                is_traced=cell == self._traced,
-            )
-            for cell in self._ordered(chosen)
-        ]
+        saved = [path for cell in self._targets for path in checkpoints.saved_by(self._code_of(cell))]
+        is_spoiled = bool(self._spoiled_parameters()) or any(
+            each.is_nonfinite for each in self._live.values()
+        )
+        steps = []
+        for cell in self._ordered(chosen):
+            why, is_optional = chosen[cell], cell not in self._run
+            if path := checkpoints.resumed_by(self._code_of(cell), saved):
+                why += (
+                    f"; it loads {code(ast.unparse(path))}: if the faulty run saved that, move it away first"
+                )
+                is_saved = any(checkpoints.is_same(path, each) for each in saved)
+                is_optional |= is_saved and is_spoiled and self._only_loads(cell)
+            steps.append(Step(cell=cell.id, why=why, is_optional=is_optional, is_traced=cell == self._traced))
+        return steps
+
+    def _code_of(self, cell: Shown) -> list[ast.stmt]:
+        """What it runs itself, with each function before the statement that calls it."""
+        called, found = self._called(cell), list[ast.stmt]()
+        for statement in self._statements[cell]:
+            if not isinstance(statement, carried.Definition):
+                names = self._notebook.reachable(effects_of(ast.unparse(statement)).calls)
+                found += [*(each for name, each in called.items() if name in names), statement]
+        return found
+
+    def _only_loads(self, cell: Shown) -> bool:
+        """Whether the other cells can do without it, as they did before there was a file to resume from."""
+        others = [each for each in self._run if each != cell]
+        lacking = self._effects[cell].binds.difference(*(self._effects[each].binds for each in others))
+        is_needed = any(lacking & self._uses(each) for each in others)
+        return not (is_needed or cell.is_edited or cell in self._targets)

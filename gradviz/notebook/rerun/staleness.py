@@ -8,15 +8,32 @@ from gradviz.analysis.words import code
 from gradviz.model.contents import Contents
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
+from gradviz.notebook.rerun.carried import Carried
 from gradviz.source.names import last_word
 from gradviz.verify.cells.effects import statements_of
+
+
+IN_PLACE = "is changed in place each time that a later cell runs"
 
 
 def of_contents(held: Contents, old: Set[tuple[str, str]]) -> str | None:
     """`old` are the definitions that the fix replaces. A module is reloaded where it is."""
     if outdated := sorted(name for _, name in held.definitions & old if name):
         return f"has the old code of {code(outdated[0])}"
-    return "holds NaN or Inf" if held.is_nonfinite else None
+    if held.is_nonfinite:
+        return "holds NaN or Inf"
+    return "has been used, and would go on from where it stopped" if held.is_used_up else None
+
+
+def of_changes(name: str, held: Contents, changes: Carried, is_training: bool) -> str | None:
+    """Training is meant to go on from the weights that it left, and `of_graphs` judges a carried state."""
+    is_module = any(not defined for _, defined in held.definitions)
+    is_plain = not (held.parameters or held.stepped or held.graphs or is_module)
+    if is_plain and (name in changes.written or (held.memory and name in changes.shifted)):
+        return IN_PLACE
+    if name in changes.counted or (name in changes.rebound and (is_plain or not is_training)):
+        return "is changed each time that a later cell runs"
+    return None
 
 
 def of_parameters(name: str, live: Mapping[str, Contents], renewed: Set[str], is_wanted: bool) -> str | None:

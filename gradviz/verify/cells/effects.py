@@ -101,6 +101,8 @@ class _Reader(ast.NodeVisitor):
             self.visit(node.value)
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 self.visit(target)
+                if isinstance(node.value, ast.Lambda) and isinstance(target, ast.Name):
+                    self.effects.later[target.id] = _free_names(node.value)
                 if _is_constant(node.value):
                     self.effects.constants |= _names(target) - self.effects.stores
 
@@ -158,7 +160,9 @@ class _Reader(ast.NodeVisitor):
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
         self.effects.later[node.name] = _free_names(node)
-        for eager in (*node.decorator_list, *getattr(node, "bases", ())):
+        signatures = (each for each in (node, *node.body) if isinstance(each, _Function))
+        defaults = (each for f in signatures for each in (*f.args.defaults, *f.args.kw_defaults) if each)
+        for eager in (*node.decorator_list, *getattr(node, "bases", ()), *defaults):
             self.effects.uses |= _names(eager) - self.effects.binds
         self.effects.reads |= _free_names(node) - self.effects.binds
         self.effects.constants.add(node.name)
