@@ -87,6 +87,7 @@ class Tracer:
         schedule = Schedule(clock, needs)
 
         codes, modules, optimizers, log = Codes(outlet), Modules(), Optimizers(), CallLog(schedule)
+        self._log = log
         sites = Sites(codes, modules, schedule)
         values = Values(clock, schedule, outlet, sites, log)
         writes = WriteLog(clock, values)
@@ -252,7 +253,8 @@ class Tracer:
         self._damage.finish(site)
         self._graphs.take()
         self._rounds.finish()
-        self._outlet.report(End(self._clock.step))
+        is_on_none = type(error) in (AttributeError, TypeError) and "'NoneType'" in str(error)
+        self._outlet.report(End(self._clock.step, site, tuple(self._log.recent) if is_on_none else ()))
 
 
 def _halt_in_child() -> None:

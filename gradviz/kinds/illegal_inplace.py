@@ -8,7 +8,7 @@ from itertools import takewhile
 from gradviz import operators
 from gradviz.analysis import lineage, naming, words
 from gradviz.analysis.drawing import Drawing
-from gradviz.analysis.rewrites import out_of_place
+from gradviz.analysis.rewrites import out_of_place, updates
 from gradviz.analysis.rewrites.locate import call_at, own_call
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.analysis.words import Cause
@@ -152,6 +152,7 @@ def _fixes(objection: Objection, write: Value, owner: Value) -> tuple[Fix, ...]:
     if write.op is operators.OUTSIDE and leaf is None:  # nothing is known of it but the line
         return (_under_no_grad(write.site),) if "grad" in words_in(call_at(write.site).statement) else ()
     if _is_update(write):
+        require(not updates.may_differentiate(call_at(write.site).statement))
         return (_under_no_grad(write.site),)
     if leaf and (leaf.is_parameter or leaf.optimizer or leaf.gradient_read):
         if not _is_in_forward(write):
@@ -251,7 +252,7 @@ def _writes_to_leaf(statement: Span) -> bool:
             (each for each in names.targets(statement) if isinstance(each.node, ast.Subscript)), None
         )
         written = statement.part("target") if isinstance(statement.node, ast.AugAssign) else written
-    if written is None:
+    if written is None or updates.may_differentiate(statement):
         return False
     made = names.bindings(names.without_index(written).text, scopes.sharing_globals(statement.document))
     is_leaf = any(involves(each, Trait.FLAG_ONLY) or "Parameter" in words_in(each) for each in made)

@@ -314,9 +314,14 @@ class NonfiniteState:
 @final
 @dataclass(slots=True, eq=False)
 class End:
-    """The traced code has ended."""
+    """The traced code has ended.
+
+    If it died of a `None`, `last_calls` are those since the last backward, and it did so at `site`.
+    """
 
     steps: int
+    site: Site | None = None
+    last_calls: tuple[Value, ...] = ()
 
 
 Fact = (

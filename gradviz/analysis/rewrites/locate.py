@@ -10,7 +10,7 @@ from gradviz.model.operators import Trait
 from gradviz.model.records import Site, Value
 from gradviz.source import flow, names, packages
 from gradviz.source.edits import NoEdit
-from gradviz.source.search import called, calls_in, following
+from gradviz.source.search import called, calls_in, following, words_in
 from gradviz.source.syntax import Span, innermost, span_of
 
 
@@ -22,7 +22,7 @@ def call_at(site: Site) -> Span:
 def own_call(value: Value) -> Span:
     """The user's expression, if it is the very operator that ran, and not something that called it."""
     call = call_at(value.site)
-    require(packages.is_direct(value.site))
+    require(packages.is_direct(value.site) and not _calls_several(call))
     # With no frame between them, the callee may be a builtin such as `sum`.
     require(
         operators.is_called(value.op, called(call))
@@ -32,10 +32,21 @@ def own_call(value: Value) -> Span:
     return call
 
 
+def _calls_several(call: Span) -> bool:
+    """As `layer(x)` does in a loop over layers. An edit of it would change them all."""
+    function = call.part("func")
+    if function is None or isinstance(function.node, ast.Attribute):
+        return False
+    loops = (each for outer in call.ancestors() for each in (outer, *getattr(outer, "generators", ())))
+    targets = (call.at(each.target) for each in loops if isinstance(each, ast.For | ast.comprehension))
+    return any(not words_in(function).isdisjoint(words_in(target)) for target in targets)
+
+
 def operand(value: Value, position: int) -> Span:
     """The expression for a tensor given to an operator, or to the layer that passed it straight on."""
     if naming.in_library_module(value):
         require(not packages.is_beneath(value.site) and position < len(value.inputs))
+        require(not _calls_several(call_at(value.site)))
         source = value.inputs[position]
         require(source.op is operators.OUTSIDE or not source.site.is_like(value.site) or not source.module)
         return need(names.argument(value.site, position))

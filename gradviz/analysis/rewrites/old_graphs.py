@@ -48,11 +48,13 @@ def _for_cached(backward: BackwardPass, found: list[Carrier]) -> tuple[Fix, ...]
     direct = _reached_directly(backward, found)
     is_beside_source = any(leaf in direct and leaf.optimizer for leaf in _behind(backward, found))
     is_compared = any(_is_compared(each, backward) for each in found)
-    is_trained = any(leaf.optimizer for leaf in _behind(backward, found))
     detach = partial(_detach_once, backward, found)
-    again = partial(_recompute, backward, found, is_beside_source or (is_compared and is_trained))
+    again = partial(_recompute, backward, found, is_beside_source or is_compared)
     if is_compared:
-        return offers(detach, again, most=1 if is_beside_source else 2)
+        return offers(
+            detach, again, most=2 if _would_starve(backward, direct) and not is_beside_source else 1
+        )
+
     if _would_starve(backward, direct):
         return offers(again)
     return offers(again, detach) if _stands_for_parameters(found, direct) else offers(detach, again)
@@ -75,6 +77,11 @@ def _nodes_of(found: list[Carrier]) -> set[int]:
 def _is_compared(carrier: Carrier, backward: BackwardPass) -> bool:
     """Whether a loss measures how far something that this step computed is from it."""
     for value in backward.recent:
+        if value.op.has(Trait.SUBTRACTION, Trait.DIVISION) and carrier.value in value.inputs:
+            # Against its own kind, as an old policy's probabilities are against the new one's.
+            others = (each for each in value.inputs if each is not carrier.value)
+            if any(each.op is carrier.value.op and each.requires_grad for each in others):
+                return True
         gap = value.inputs[0] if value.inputs and value.op.has(Trait.MAGNITUDE, Trait.LENGTH) else value
         is_gap = gap is not value and gap.op.has(Trait.SUBTRACTION) and len(set(value.inputs)) == 1
         if is_gap or value.op.has(Trait.LOSS, Trait.UNIT_LENGTH):

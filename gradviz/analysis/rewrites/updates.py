@@ -11,7 +11,7 @@ from gradviz.model.places import Fix
 from gradviz.model.records import Site, Value
 from gradviz.source import edits, names
 from gradviz.source.edits import Patch
-from gradviz.source.search import calls_in, following, parts, reads, words_in
+from gradviz.source.search import called, calls_in, following, parts, reads, receiver, words_in
 from gradviz.source.syntax import Span, statements
 
 
@@ -26,6 +26,19 @@ def is_by_rebinding(value: Value) -> bool:
     return dropped or any(old and reads(old, new.text) for new in names.receivers(value.site))
 
 
+def may_differentiate(statement: Span) -> bool:
+    """Whether it may run a forward pass of its own for its gradient, which `no_grad` would cut."""
+    for call in (part for part in parts(statement) if isinstance(part.node, ast.Call)):
+        if called(call) == "grad":
+            if any(
+                isinstance(part.node, ast.Call | ast.BinOp) for each in call.arguments for part in parts(each)
+            ):
+                return True
+        elif receiver(call) in ("", "self") and "grad" not in words_in(statement):
+            return True
+    return False
+
+
 def in_place(site: Site) -> Fix:
     """Takes in the updates beside it. Each new tensor began without a gradient; the leaf must be cleared."""
     statement, patch = call_at(site).statement, Patch()
@@ -36,7 +49,7 @@ def in_place(site: Site) -> Fix:
     between = [first, *following(first)][: statement.block.index(last) - statement.block.index(first) + 1]
     decorators = map(statement.at, getattr(statement.scope, "decorator_list", ()))
     is_off = any("no_grad" in words_in(outer) for outer in (*statement.enclosing[1:], *decorators))
-    require(is_off or between == list(updates))
+    require(is_off or (between == list(updates) and not any(map(may_differentiate, updates))))
     lines = [_augmented(each) if each in updates else edits.lines_of(each) for each in between]
     lines += [f"{name}.grad.zero_()\n" for each, name in updates.items() if _needs_clearing(each, name)]
     body = "".join(lines)

@@ -97,12 +97,13 @@ def _is_learned(value: Value) -> bool:
 
 
 def _births_from(source: Value, scene: Scene) -> list[Value]:
-    """The calls that have made NaN or Inf from this tensor, and would go on doing so."""
+    """The calls that have made NaN or Inf from this tensor or what it is a function of, and would go on."""
+    sources = set(lineage.walk([source], lambda value: len(value.inputs) == 1))
     recent = scene.damage.backward.recent if scene.damage.backward else []
     born = (
         value for value in recent if value.taint and not value.taint.parent and not value.taint.written_out
     )
-    return [value for value in born if source in lineage.nearest(8, value.inputs)]
+    return [value for value in born if not sources.isdisjoint(lineage.nearest(8, value.inputs))]
 
 
 def _advise_positive(scene: Scene) -> Fix:
@@ -125,6 +126,7 @@ def _safe_divisor(scene: Scene) -> Fix:
     lows = (each.low for each in scene.stop.samples if each.source is divisor or each.label == "other")
     # No epsilon keeps a divisor from 0 that can have either sign.
     require((next(lows, None) or 0) >= 0 and not _may_change_sign(divisor))
+    require(all(each.site.is_like(call.site) for each in _births_from(divisor, scene)))
     patch.append(given, f".clamp(min={'1' if 'int' in str(divisor.dtype) else scene.epsilon})")
     effect = "Those results are then finite but can be huge; if they mean nothing, leave them out instead."
     if scene.stop.has_nan:

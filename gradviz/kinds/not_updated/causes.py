@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from gradviz.analysis.constructions import TORCH_OPTIMIZERS
 from gradviz.analysis.rewrites import updates
 from gradviz.model.facts import BackwardPass, GradientDropped, LeafUpdate, Update
 from gradviz.model.operators import Trait
-from gradviz.model.records import Leaf, OptimizerRecord, Site
+from gradviz.model.records import Leaf, OptimizerRecord, Site, Value
 from gradviz.model.steps import Detail
 
 STEPS_ROUNDED = 8
@@ -168,10 +169,14 @@ class UsageLog:
             for child in node.children if held else ():
                 if child and child.leaf and (usage := self._usages.get(child.leaf)):
                     usage.alias = min(held, key=lambda name: name.startswith("self."))
-        for value in filter(updates.is_by_rebinding, backward.recent):
+        self.note_rebinding(backward.recent, {node.value for node in backward.nodes})
+
+    def note_rebinding(self, calls: Iterable[Value], taken_up: Container[Value | None]) -> None:
+        """The results that are `taken_up` have come to stand for their leaves."""
+        for value in filter(updates.is_by_rebinding, calls):
             if (leaf := lineage.producer(value.inputs[0]).leaf) and (usage := self._usages.get(leaf)):
                 usage.rebound_at = value.site
-                usage.replaced |= any(node.value is value for node in backward.nodes)
+                usage.replaced |= value in taken_up
 
     def _note_discarded(self, leaf: Leaf, usage: Usage, site: Site) -> None:
         site = next((known for known in self._discarded if known.is_like(site)), site)

@@ -23,7 +23,7 @@ from gradviz.model.records import Leaf
 from gradviz.model.steps import Detail
 from gradviz.report import Report, Symptom
 from gradviz.source import names
-from gradviz.source.search import calls_in
+from gradviz.source.search import calls_in, words_in
 from gradviz.source.syntax import Span, innermost
 
 PASSES_BETWEEN_REVIEWS = 8
@@ -86,6 +86,9 @@ class NotUpdated(Rule):
             ) and idle.steps == PASSES_WHILE_RUNNING + 1:
                 self._review(PASSES_WHILE_RUNNING)
         elif isinstance(fact, End):
+            # The tensor that replaces a leaf has no `.grad`, which ends the run before a second pass.
+            if fact.site and (failed := innermost(fact.site)) and "grad" in words_in(failed.statement):
+                log.note_rebinding(fact.last_calls, fact.last_calls)
             self._review(PASSES_AT_END)
             if stall := self._stalls.lasting():
                 self.add(Stall, partial(self._stalled, stall), stall.length)
