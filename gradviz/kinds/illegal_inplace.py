@@ -22,7 +22,7 @@ from gradviz.report import raised
 from gradviz.source import edits, names, packages, scopes
 from gradviz.source.edits import Patch
 from gradviz.source.search import called, calls_in, following, involves, keyword, parts, words_in
-from gradviz.source.syntax import Span
+from gradviz.source.syntax import Span, statements
 
 _Repeated = ast.For | ast.While | ast.FunctionDef
 _PASS_A_COPY = "the library writes to what it is given, so pass it a `.clone()` of {name}"
@@ -154,15 +154,24 @@ def _fixes(objection: Objection, write: Value, owner: Value) -> tuple[Fix, ...]:
     if _is_update(write):
         require(not updates.may_differentiate(call_at(write.site).statement))
         return (_under_no_grad(write.site),)
-    if leaf and (leaf.is_parameter or leaf.optimizer or leaf.gradient_read):
+    target = names.written(write.site)
+    if leaf and (leaf.is_parameter or leaf.optimizer or leaf.gradient_read or _is_asked_for_gradient(target)):
         if not _is_in_forward(write):
             return (_under_no_grad(write.site, is_meant=_follows_backward(write) or _initialises(write)),)
         # Bound to a new tensor, the only name of a leaf would lose it.
-        target = names.written(write.site)
         is_local = target and isinstance(target.node, ast.Name) and target.function_name
+        is_local = is_local and not _is_asked_for_gradient(target)
         return offers(*(anew if is_local else ()), partial(_advise_new_tensor, write), most=1)
     collects = any(source.requires_grad for source in write.inputs[1:])
     return offers(*([partial(_plain_accumulator, owner)] if collects else []), *anew, most=1)
+
+
+def _is_asked_for_gradient(leaf: Span | None) -> bool:
+    """The run may have failed before it came to the line that reads `.grad`."""
+    if leaf is None:
+        return False
+    within = statements(leaf.document, leaf.scope)
+    return any(part.text == f"{leaf.text}.grad" for each in within for part in parts(each))
 
 
 def _is_update(write: Value) -> bool:

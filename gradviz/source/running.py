@@ -72,7 +72,7 @@ def _defaults(text: str) -> dict[str, list[dict[str, ast.expr]]]:
 
 
 def _may_give(written: ast.expr, value: object, function: FunctionType) -> bool:
-    """Only constants and a module's functions and classes tell, since the rest may have changed by running."""
+    """Only constants and a module's functions and classes tell; running may have changed the rest."""
     with suppress(ValueError, TypeError):
         hash(constant := ast.literal_eval(written))
         return type(constant) is type(value) and constant == value

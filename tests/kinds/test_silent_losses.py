@@ -16,7 +16,11 @@ def training(*lines):
     )
 
 
+EVALUATION = ["with torch.no_grad():", "    error = F.l1_loss(net(x), y)"]
 BROADCASTS = [
+    [*EVALUATION, "loss = F.mse_loss(net(x), y)  # culprit"],
+    ["loss = F.mse_loss(net(x), y)  # culprit", "if i == 9:", *(f"    {line}" for line in EVALUATION)],
+    ["loss = net(x).square().mean()", EVALUATION[0], f"{EVALUATION[1]}  # culprit"],
     ["loss = (net(x) - (y[:, None] + x[:, 0])).square().mean()  # culprit"],
     ["loss = ((net(x) - y) ** 2).mean().sqrt()  # culprit"],
     ["loss = torch.norm(net(x) - y)  # culprit"],

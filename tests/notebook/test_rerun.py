@@ -231,7 +231,8 @@ def test_data_is_not_scaled_twice(shell, scaling, is_in_training):
         ("def train(model=model, optimizer=optimizer):\n{}    return losses", "train()"),
         ("def fit(model, optimizer):\n{}    return losses\ntrain = lambda: fit(model, optimizer)", "train()"),
         (
-            "def fit():\n{}    return losses\nclass Job:\n    def run(self):\n        return fit()\njob = Job()",
+            "def fit():\n{}    return losses\n"
+            "class Job:\n    def run(self):\n        return fit()\njob = Job()",
             "job.run()",
         ),
     ],

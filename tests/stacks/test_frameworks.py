@@ -68,7 +68,7 @@ def test_an_overflow_under_trainer_has_the_users_line_and_the_module(name, tmp_p
     assert finding["culprit"]["module"].endswith("model." + PRETRAINED[name][1].replace(".3.", "[3]."))
 
 
-def with_lightning(trap, spoil=lambda model: None, **settings):
+def with_lightning(trap, spoil=lambda model: None, target_shape=(1,), **settings):
     import lightning
 
     class Regression(lightning.LightningModule):
@@ -93,7 +93,9 @@ def with_lightning(trap, spoil=lambda model: None, **settings):
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
     model = Regression()
-    loader = DataLoader(TensorDataset(torch.randn(4 * STEPS, 4), torch.randn(4 * STEPS, 1)), batch_size=4)
+    loader = DataLoader(
+        TensorDataset(torch.randn(4 * STEPS, 4), torch.randn(4 * STEPS, *target_shape)), batch_size=4
+    )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=1, **quiet, **settings)
     trainer.fit(model, loader, loader)
@@ -104,6 +106,13 @@ def with_lightning(trap, spoil=lambda model: None, **settings):
 @pytest.mark.parametrize("settings", [{}, {"accumulate_grad_batches": 2, "precision": "bf16-mixed"}])
 def test_lightning(phase, settings):
     check(lambda trap: with_lightning(trap, **settings), phase)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_broadcast_under_lightning_is_mended_in_validation_too():
+    (finding,) = run_both(lambda: with_lightning(Trap(None), target_shape=()))["findings"]
+    assert finding["kind"] == "loss-misuse"
+    assert "".join(edit["text"] for edit in finding["fixes"][0]["edits"]).count(".squeeze(1)") == 2
 
 
 def test_an_overflow_under_lightning_has_the_users_line_and_the_module():

@@ -278,7 +278,7 @@ def _detach_once(backward: BackwardPass, found: list[Carrier]) -> Fix:
 
 
 def _holding_of(carrier: Carrier, target: Span) -> Holding:
-    """A variable that has the tensor only among its attributes, as a distribution does, cannot be detached."""
+    """A variable that has the tensor only as an attribute, as a distribution does, cannot be detached."""
     value, word = carrier.value, names.last_word(target.text)
     seen = value.holdings or [Holding(name, (), None) for name in value.names]
     own = [each for each in seen if names.last_word(each.name) == word]

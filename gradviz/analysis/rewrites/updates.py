@@ -45,7 +45,7 @@ def in_place(site: Site) -> Fix:
     require(_updated(statement))
     alike = (each for each in statement.block if each == statement or "grad" in words_in(each))
     updates = {each: name for each in alike if (name := _updated(each))}
-    first, last = list(updates)[0], list(updates)[-1]
+    first, last = next(iter(updates)), next(reversed(updates))
     between = [first, *following(first)][: statement.block.index(last) - statement.block.index(first) + 1]
     decorators = map(statement.at, getattr(statement.scope, "decorator_list", ()))
     is_off = any("no_grad" in words_in(outer) for outer in (*statement.enclosing[1:], *decorators))

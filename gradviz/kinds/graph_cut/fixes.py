@@ -115,7 +115,7 @@ def _keep_tensor(cut: Value, backward: BackwardPass, patch: Patch) -> str:
 
 
 def _keep_numbers_elsewhere(number: Span, cut: Value, backward: BackwardPass, patch: Patch) -> None:
-    """A tensor can stand in for the number on its way into torch. Other uses of the variable get the number."""
+    """A tensor can stand in for the number on its way into torch. Other uses get the number."""
     stack = naming.spans_of(cut.site)
     taken = {innermost(value.site) for value in backward.recent if not value.op.has(Trait.TO_PYTHON)}
 

@@ -35,7 +35,8 @@ class Flaw(Enum):
 class Misuse(NamedTuple):
     """`prepared` gave the input its wrong form. The classes are on `axis`, not on `normalised`.
 
-    `also` are later calls that broadcast the same tensor, or what came of it.
+    `also` are later calls that broadcast the same tensor, or what came of it. Those that are
+    `evaluated` broadcast too, without a graph.
     """
 
     flaw: Flaw
@@ -44,6 +45,7 @@ class Misuse(NamedTuple):
     axis: int = 1
     normalised: int = 0
     also: tuple[Value, ...] = ()
+    evaluated: tuple[Value, ...] = ()
 
 
 def of_call(loss: LossCall) -> Misuse | None:

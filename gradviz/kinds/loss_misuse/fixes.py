@@ -31,6 +31,7 @@ def for_misuse(misuse: Misuse, loss: Value) -> tuple[Fix, ...]:
     take_log = partial(prepare, ".clamp(min=1e-12).log()", "Take the logarithm")
     unsquash = partial(_unsquashed, loss, prepared)
     undo = partial(_undo_squashing, loss, prepared)
+    same_shape = partial(_same_shape, loss, *misuse.also)
     attempts: dict[Flaw, list[Callable[[], Fix]]] = {
         Flaw.SCORES_FOR_LOGS: [partial(prepare, f".log_softmax(dim={axis})", "Normalise the scores")],
         Flaw.CLASSES_LAST: [partial(prepare, ".movedim(-1, 1)", "Put the classes on axis 1")],
@@ -40,7 +41,7 @@ def for_misuse(misuse: Misuse, loss: Value) -> tuple[Fix, ...]:
         Flaw.SCORES_OVER_OTHER_AXIS: [other_axis],
         Flaw.SWAPPED: [partial(_swap, loss)],
         Flaw.BATCH_AS_CLASSES: [partial(_binary_loss, loss)],
-        Flaw.BROADCAST: [partial(_same_shape, loss, *misuse.also)],
+        Flaw.BROADCAST: [partial(same_shape, *misuse.evaluated), same_shape],
         Flaw.LOG_TARGET: [partial(_log_target, loss, True)],
         Flaw.PLAIN_TARGET: [partial(_log_target, loss, False)],
     }

@@ -93,7 +93,7 @@ def _only_converts(target: ast.expr, value: ast.expr) -> bool:
     return ast.unparse(target) == ast.unparse(value)
 
 
-def _loop_heads(nodes: list[ast.AST]) -> list[ast.AST]:
+def _loop_heads(nodes: list[ast.AST]) -> list[ast.expr]:
     return [node.test for node in nodes if isinstance(node, ast.While)] + [
         node.iter for node in nodes if isinstance(node, ast.For) and "range(" in ast.unparse(node.iter)
     ]

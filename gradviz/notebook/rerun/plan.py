@@ -138,7 +138,7 @@ class _Planner:
         return (reached - does.binds) | (does.uses & does.reads)
 
     def _reached(self, cell: Shown) -> set[str]:
-        """The names that a cell looks up, also through the functions and the objects' methods that it calls."""
+        """The names that a cell looks up, also through the functions and methods that it calls."""
         found, more = set[str](), self._effects[cell].uses | self._effects[cell].calls
         while more:
             found |= self._notebook.reachable(more)

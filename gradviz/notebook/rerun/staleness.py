@@ -12,7 +12,6 @@ from gradviz.notebook.rerun.carried import Carried
 from gradviz.source.names import last_word
 from gradviz.verify.cells.effects import statements_of
 
-
 IN_PLACE = "is changed in place each time that a later cell runs"
 
 
