@@ -120,7 +120,7 @@ def _keep_numbers_elsewhere(number: Span, cut: Value, backward: BackwardPass, pa
     taken = {innermost(value.site) for value in backward.recent if not value.op.has(Trait.TO_PYTHON)}
 
     def passes_on(span: Span) -> bool:
-        is_sum = called(span) == "sum" and not receiver(span)
+        is_sum = applies(span, Trait.TOTAL) and not receiver(span)
         return span not in taken and (
             is_sum or isinstance(span.node, ast.BinOp | ast.UnaryOp | ast.Subscript)
         )

@@ -14,11 +14,11 @@ ADVICE_ONLY = {"speech_ctc_loud": "its data is badly scaled"}
 
 
 def damage(op, at=0.0, phase="forward", to="loss", nan=False, names=(), step=0):
-    script = Script(f"import torch\ny = x.{op}()\ny.backward()")
-    weight = script.parameter("x")
-    value = script.call(op, f"x.{op}()", weight)
+    script = Script(f"import torch\nx = w.tanh()\ny = x.{op}()\ny.backward()")
+    given = script.call("tanh", "w.tanh()", script.parameter("w"))
+    value = script.call(op, f"x.{op}()", given)
     bad = BadElements(nan, not nan, 3, (0,), math.inf, (), "float32")
-    samples, node = (Sample("", weight, at, at, at, (3,)),), "Node" if phase == "backward" else None
+    samples, node = (Sample("", given, at, at, at, (3,)),), "Node" if phase == "backward" else None
     taint = Taint(value, phase, step, bad=bad, has_nan=nan, samples=samples, node=node)
     return Damage(taint=taint, to=to, site=script.site("y.backward()"), step=step, names=names)
 
