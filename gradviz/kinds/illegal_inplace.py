@@ -160,8 +160,8 @@ def _fixes(objection: Objection, write: Value, owner: Value) -> tuple[Fix, ...]:
             return (_under_no_grad(write.site, is_meant=_follows_backward(write) or _initialises(write)),)
         # Bound to a new tensor, the only name of a leaf would lose it.
         is_local = target and isinstance(target.node, ast.Name) and target.function_name
-        is_local = is_local and not _is_asked_for_gradient(target)
-        return offers(*(anew if is_local else ()), partial(_advise_new_tensor, write), most=1)
+        may_rebind = is_local and not _is_asked_for_gradient(target)
+        return offers(*(anew if may_rebind else ()), partial(_advise_new_tensor, write), most=1)
     collects = any(source.requires_grad for source in write.inputs[1:])
     return offers(*([partial(_plain_accumulator, owner)] if collects else []), *anew, most=1)
 
