@@ -79,8 +79,14 @@ class HealthKeeper:
         )
 
     def _of_learning(self, objectives: Sequence[Objective]) -> str:
-        latest = self._gradients
-        learns = [(leaf, does and latest.get(leaf) != 0) for leaf, does in list(self._learns.items())]
+        latest, lost = (
+            self._gradients,
+            {leaf for each in objectives if not each.is_finite for leaf in each.leaves},
+        )
+        learns = [
+            (leaf, does and latest.get(leaf) != 0 and leaf not in lost)
+            for leaf, does in list(self._learns.items())
+        ]
         total, learning = (
             sum(leaf.size for leaf, _ in learns),
             sum(leaf.size for leaf, does in learns if does),

@@ -58,6 +58,8 @@ def as_loaded(document: Document, code: CodeType, variables: Mapping[str, object
     # A text with no time of modification was handed to linecache by whoever compiled it.
     if document.file is None or linecache.cache.get(code.co_filename, (None,) * 2)[1:2] in ((), (None,)):
         return document
+    if running.is_compilers(code):
+        return document
     if not running.is_source_of(code, document):
         earlier = _last_sound.get(document.file)
         if earlier is not None and running.is_source_of(code, earlier):

@@ -11,6 +11,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from gradviz.model.records import Document
 from gradviz.source.syntax import Function, parse
 
+_DYNAMO = ("torch_dynamo_resume_in", "__compiled_fn", "__resume_at", "__import_")
 _PLAIN = (str, bytes, int, float, type(None))
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst})
 
@@ -30,6 +31,11 @@ def is_source_of(code: CodeType, document: Document) -> bool:
         pairs = zip(own, _instructions(twins[0]), strict=True)
         document.moved[id(code)] = code, [(ours.offset, theirs.positions) for ours, theirs in pairs]
     return len(twins) == 1
+
+
+def is_compilers(code: CodeType) -> bool:
+    """`torch.compile` writes code of its own under the user's file name and lines."""
+    return any(name.startswith(_DYNAMO) for name in (code.co_name, *code.co_names))
 
 
 def functions_of(filename: str, variables: Mapping[str, object]) -> Iterator[FunctionType]:

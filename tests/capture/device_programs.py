@@ -61,7 +61,7 @@ def data_write_before_penalty(model, inputs, _):
 
 def nan_in_penalty(model, inputs, _):
     slope = slope_of(model(inputs) * (inputs[:, :1] > 0), inputs)
-    return slope.square().sum(1).sqrt().mean()  # culprit
+    return slope.square().sum(1).sqrt().mean() + model(inputs).mean()  # culprit
 
 
 def nan_before_an_assert(model, inputs, _):

@@ -141,7 +141,7 @@ def test_run_then_verify_then_write(name, command, tmp_path, monkeypatch):
     commands.gradviz("run", "--save", "run.gradtrace", name, cwd=tmp_path, env={"IPYTHONDIR": str(tmp_path)})
     status, out, said = command("fix", "run.gradtrace", "--verify", "--write", "--", name)
     assert status == 0, out + said
-    assert "Side effects happen again" in said
+    assert "That cannot catch other programs" in said
     assert (tmp_path / name).read_bytes() == saved(FIXED)
     assert "has changed since the trace" in command("fix", "run.gradtrace", "--write").err
 

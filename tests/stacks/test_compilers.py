@@ -106,6 +106,17 @@ def test_a_whole_compiled_step_compiles_at_most_once_more(warmed):
     assert (gradviz.last().findings, gradviz.last().to_dict()["fault"]) == ([], None)
 
 
+def test_code_that_the_compiler_rewrote_is_not_taken_for_an_edited_file():
+    def broken(inputs):
+        logs = (-inputs).log()
+        torch._dynamo.graph_break()
+        return logs * 2
+
+    with gradviz.trace() as trace:
+        torch.compile(broken, backend="eager")(torch.ones(3, requires_grad=True)).sum().backward()
+    assert trace.findings[0].culprit.source and "changed since" not in str(trace)
+
+
 def test_compiled_optimizer_step():
     def program(trap):
         model = body()

@@ -3,12 +3,12 @@
 import math
 from enum import Enum, auto
 from itertools import pairwise
-from statistics import median
+from statistics import median, quantiles
 from typing import NamedTuple
 
 from gradviz.analysis import progress
 from gradviz.analysis.progress import Kick
-from gradviz.analysis.trends import GROWN
+from gradviz.analysis.trends import GROWN, MIN_FLAT_STEPS
 from gradviz.model.training import Objective, Spike
 
 MIN_STEPS = 5
@@ -51,13 +51,15 @@ def of_objective(objective: Objective) -> Blowup | None:
     peak = max(*losses, *(each.peak for each in spikes))
     spike = _lasting(objective, end)
     is_ruined = peak > RUNAWAY * first and end > 0.9 * first
+    is_long = len(losses) >= MIN_FLAT_STEPS  # enough to know its noise
     if spike is None and end <= GROWN * first and not is_ruined:
-        notable = [each for each in spikes if each.outlier or each.peak > NOTABLE_SPIKE * first]
+        usual = max(first, quantiles(losses, n=10)[-1])
+        notable = [each for each in spikes if each.outlier or (is_long and each.peak > NOTABLE_SPIKE * usual)]
         worst = max((each for each in notable if each.is_over), key=lambda each: each.peak, default=None)
         return worst and Blowup(Cause.RECOVERED, objective, worst.level, worst.peak, end, worst)
     kick = progress.kick(objective)
     cause = _cause(objective, spike, kick, end / first)
-    if cause is Cause.UNKNOWN and end < progress.LEAP * first:
+    if cause is Cause.UNKNOWN and (end < progress.LEAP * first or not is_long):
         return None
     level = spike.level if spike and spike.level < first else first
     return Blowup(cause, objective, level, peak, end, spike, kick)

@@ -88,7 +88,9 @@ class WrongMode(Rule):
 
     def _review(self, backward: BackwardPass | None) -> None:
         self._review_spells()
-        is_sample = backward is not None and backward.step < 2
+        is_sample = (
+            backward is not None and backward.step < 2 and backward.accumulates and bool(backward.nodes)
+        )
         used = set(lineage.walk(backward.roots)) if backward and (self._scores or is_sample) else set()
         if is_sample:
             self._training_batches |= {each.site for each in used if not each.requires_grad}

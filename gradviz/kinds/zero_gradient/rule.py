@@ -64,7 +64,10 @@ class ZeroGradient(Rule):
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, Review):
-            spent = (each for each in fact.objectives if _has_ended_at_zero(each) and not self._reported)
+            idle = (
+                each for each in fact.objectives if each.is_finite and each.leaves <= self._streaks.keys()
+            )
+            spent = (each for each in idle if _has_ended_at_zero(each) and not self._reported)
             self.restate({each: partial(self._zero_loss, each) for each in spent})
             return
         if isinstance(fact, BackwardPass):
