@@ -9,7 +9,7 @@ from typing import Literal, final
 from msgspec import Struct
 
 from gradviz.model.experiments import Experiment
-from gradviz.model.records import Document, Leaf, OptimizerRecord, Site, Taint, Value, Write
+from gradviz.model.records import Document, Holding, Leaf, OptimizerRecord, Site, Taint, Value, Write
 from gradviz.model.steps import Detail, StepSummary
 from gradviz.model.training import Outlier, TrainingFact
 
@@ -276,7 +276,8 @@ class Mutation:
 class Holder:
     """A variable that keeps graphs alive: those of `steps`, or `losses` that await a backward.
 
-    Unless the count is `complete`, `steps` are only the latest of them.
+    Unless the count is `complete`, `steps` are only the latest of them. `latest` has the newest tensor
+    of each call that it holds results of.
     """
 
     name: str
@@ -289,6 +290,7 @@ class Holder:
     full: bool
     documents: tuple[Document, ...]
     complete: bool = True
+    latest: tuple[tuple[Value, Holding], ...] = ()
 
 
 @final
@@ -313,9 +315,14 @@ class NonfiniteState:
 @final
 @dataclass(slots=True, eq=False)
 class End:
-    """The traced code has ended."""
+    """The traced code has ended.
+
+    If it died of a `None`, `last_calls` are those since the last backward, and it did so at `site`.
+    """
 
     steps: int
+    site: Site | None = None
+    last_calls: tuple[Value, ...] = ()
 
 
 Fact = (

@@ -73,6 +73,7 @@ class Trait(IntEnum):
     POWER = auto()
     MAGNITUDE = auto()
     """Given one tensor alone, it can make an error out of a difference."""
+    NEVER_NEGATIVE = auto()
     TOTAL = auto()
     MEAN = auto()
     MATRIX_PRODUCT = auto()
@@ -107,6 +108,7 @@ class Trait(IntEnum):
     ROUTES = auto()
     """The whole gradient can go to one of its operands."""
     GIVES_INDICES = auto()
+    DRAWS = auto()
 
     # What depends on the mode, or on the layout.
     DROPOUT = auto()
@@ -144,6 +146,7 @@ class Trait(IntEnum):
     ASSIGNS_ITEM = auto()
     LOOKS_UP = auto()
     SELECTS = auto()
+    REPLACES_NONFINITE = auto()
     REPEATS_NUMBER = auto()
     RANDOM = auto()
     ZEROS = auto()
