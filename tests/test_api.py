@@ -66,7 +66,7 @@ def test_export_goes_by_the_file_s_ending(failed, tmp_path, name, start):
 
 
 def test_export_names_the_endings_it_knows(failed, tmp_path):
-    with pytest.raises(ValueError, match=r"\.html, \.dot or \.svg"):
+    with pytest.raises(ValueError, match=r"\.html, \.dot, \.svg or \.py"):
         failed.export(tmp_path / "a.png")
 
 

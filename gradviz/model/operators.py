@@ -118,7 +118,7 @@ class Trait(IntEnum):
     HAS_FLAT_PARTS = auto()
 
     # For deep traces.
-    DRAWS = auto()
+    MAY_DRAW = auto()
     """It may draw random numbers."""
     PICKS_ROWS = auto()
     BATCH_STATISTICS = auto()

@@ -94,7 +94,9 @@ class Recorder:
             self._lose_sight(not is_new, [])
             return None
         if not given or operator.operands == 0:
-            return lambda result: self._note_made(result, Origin(where[0], None, operator.has(Trait.DRAWS)))
+            return lambda result: self._note_made(
+                result, Origin(where[0], None, operator.has(Trait.MAY_DRAW))
+            )
         if written and is_new and (not has_graph or _module_of(call.func) == "torch.nn.init"):
             return None
         if operator.has(Trait.PICKS_ROWS) and self._is_store(call.args):
@@ -283,7 +285,7 @@ class Recorder:
         args = keep(call.args, tensors, reads)
         kwargs = {name: keep(item, tensors, reads) for name, item in call.kwargs.items()}
         op = Op(call.func, operator, args, kwargs, reads, *where, self._has_grad(), modes.autocast(reads))
-        if operator.has(Trait.DRAWS):
+        if operator.has(Trait.MAY_DRAW):
             op.random = modes.random_state(modes.device_of(reads))
         return op, tensors
 

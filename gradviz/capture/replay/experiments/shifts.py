@@ -85,7 +85,7 @@ def _matches(player: Player, seed: Slot, pairs: list[Scored]) -> Iterator[Shift]
                 ours, theirs = channel.movedim(layout.time, 0).cpu(), target.movedim(layout.time, 0).cpu()
                 by = next((by for by in range(MAX_SHIFT + 1) if _is_shifted(ours, theirs, by)), 0)
                 if by:
-                    yield layout._replace(by=by)
+                    yield Shift(*layout[:-1], by)
                     return
 
 
