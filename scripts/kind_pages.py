@@ -7,6 +7,8 @@ import inspect
 import tempfile
 from pathlib import Path
 
+import torch
+
 from gradviz.kinds import KINDS
 from tests.kinds.programs import case, declared, findings_text, run
 
@@ -36,6 +38,7 @@ def index() -> str:
 
 
 def pages() -> dict[Path, str]:
+    torch.set_num_threads(1)  # sums depend on how they are split
     return {FOLDER / "README.md": index()} | {FOLDER / f"{kind}.md": page(kind) for kind in KINDS}
 
 

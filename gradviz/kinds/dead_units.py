@@ -17,7 +17,6 @@ from gradviz.report import Report, Symptom, mistrained
 
 MOST = 0.75
 """In a healthy ReLU layer that is given similar samples, about half are off."""
-NEARLY_ALL = 0.9
 MIN_LOOKS = 2
 LONG = 32
 
@@ -46,8 +45,7 @@ class DeadUnits(Rule):
 
     Units are counted in the steps that are looked at closely. It is a warning when three in four were flat in
     two batches in a row, and either they have been from the start and the loss has not converged, or the loss
-    is flat, or it is held back after a step that was too large, or nine in ten are flat and it has not
-    halved. Sparse codes and a model that has converged are not reported. If every unit is flat and no such
+    is flat, or it is held back after a step that was too large. Sparse codes and a model that has converged are not reported. If every unit is flat and no such
     step came first, the kind is `zero-gradient`.
 
     The culprit is the activation.
@@ -114,12 +112,9 @@ class DeadUnits(Rule):
         kick = _kick(objective, layer)
         starved = naming.leaf_names(layer.leaves)
         units = f"{latest.flat} of the {latest.units} units of {_subject(value)}"
-        is_stuck = course.trend == "flat" or (
-            latest.flat >= NEARLY_ALL * latest.units and course.last > course.first / 2 > 0
-        )
         is_old = _is_dead(first) or (not is_rectifier and first.flat > first.units / 2)
         return self.finding(
-            "warning" if kick or is_old or is_stuck else "note",
+            "warning" if kick or is_old or course.trend == "flat" else "note",
             f"{units} are {'dead' if is_rectifier else 'saturated'} on every sample",
             value,
             label="gives 0, and passes no gradient"
