@@ -45,8 +45,8 @@ class DeadUnits(Rule):
 
     Units are counted in the steps that are looked at closely. It is a warning when three in four were flat in
     two batches in a row, and either they have been from the start and the loss has not converged, or the loss
-    is flat, or it is held back after a step that was too large. Sparse codes and a model that has converged are not reported. If every unit is flat and no such
-    step came first, the kind is `zero-gradient`.
+    is flat, or it is held back after a step that was too large. Sparse codes and a model that has converged
+    are not reported. If every unit is flat and no such step came first, the kind is `zero-gradient`.
 
     The culprit is the activation.
     """

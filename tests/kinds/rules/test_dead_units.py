@@ -4,8 +4,11 @@ from gradviz.kinds.dead_units import DeadUnits
 from gradviz.model.training import Activity
 from tests.kinds.facts import Script, blamed, hear, objective, review, sgd
 
-EXAMPLES = ["weather_raw_units_saturate_tanh", "tagger_prior_bias_on_every_layer"]
-ADVICE_ONLY = dict.fromkeys(EXAMPLES, "the right scale or initial value cannot be known")
+EXAMPLES = ["tagger_prior_bias_on_every_layer"]
+ADVICE_ONLY = {
+    "tagger_prior_bias_on_every_layer": "the right initial value cannot be known",
+    "weather_raw_units_saturate_tanh": "its data is badly scaled",
+}
 LOOP = "loss = linear(w.relu(), v)\nloss.backward()\noptimizer.step()"
 FLAT, CONVERGED = [1.0] * 40, [0.8**step for step in range(40)]
 
