@@ -91,8 +91,9 @@ class Slots:
 
     def add(self, tensor: Tensor, shares: Slot | None = None) -> Slot:
         is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout in _LAYOUTS
-        if tensor.is_nested or tensor.is_meta or not is_plain:
-            raise Unplayable("it uses a nested, meta, compressed or wrapped tensor, which is not copied")
+        # Torch warns whenever some of these are made.
+        if not is_plain or tensor.is_nested or tensor.is_meta or tensor.dtype is torch.complex32:
+            raise Unplayable("it uses a kind of tensor that is not copied, such as a nested or wrapped one")
         memory = shares.memory if shares else next(_memories)
         slot = Slot(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, memory)
         self._known[id(tensor)] = ref(tensor), slot

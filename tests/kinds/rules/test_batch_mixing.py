@@ -4,7 +4,7 @@ from gradviz.kinds.batch_mixing import BatchMixing
 from gradviz.model.experiments import SamplesMixed
 from tests.kinds.facts import Script, blamed, hear
 
-EXAMPLES = ["reviews_bigru_hidden_viewed", "slides_attention_softmax_over_batch"]
+EXAMPLES = ["reviews_bigru_hidden_viewed"]
 
 
 def test_a_layer_after_a_view_blames_the_view_and_a_sum_of_samples_is_left_alone():

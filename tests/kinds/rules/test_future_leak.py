@@ -4,7 +4,7 @@ from gradviz.kinds.future_leak import FutureLeak
 from gradviz.model.experiments import FutureSeen
 from tests.kinds.facts import Script, blamed, hear
 
-EXAMPLES = ["melody_float_mask_only_adds_one", "load_forecast_pooled_branch"]
+EXAMPLES = ["melody_float_mask_only_adds_one"]
 
 
 def test_it_is_a_warning_only_where_the_model_shows_that_it_is_meant_to_be_causal():

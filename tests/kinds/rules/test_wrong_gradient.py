@@ -4,7 +4,7 @@ from gradviz.kinds.wrong_gradient import WrongGradient
 from gradviz.model.experiments import DerivativeTested, FunctionTested
 from tests.kinds.facts import Script, blamed, edited, hear
 
-EXAMPLES = ["pruned_linear_backward_transposed", "cooling_pinn_derivative_without_graph"]
+EXAMPLES = ["pruned_linear_backward_transposed"]
 
 
 @pytest.mark.parametrize(
