@@ -23,7 +23,8 @@ Setting = Callable[[], AbstractContextManager[object]]
 def check_last_trace() -> None:
     """A tracer that had given up would look fast."""
     data = gradviz.last().to_dict()
-    if data["fault"] or data["findings"] or not data["operations"]:
+    alarms = [each for each in data["findings"] if each["severity"] != "note"]
+    if data["fault"] or data["failed_rules"] or alarms or not data["operations"]:
         raise SystemExit(f"the workload should trace cleanly:\n{gradviz.last()}")
 
 

@@ -52,7 +52,8 @@ def of_objective(objective: Objective) -> Blowup | None:
     spike = _lasting(objective, end)
     is_ruined = peak > RUNAWAY * first and end > 0.9 * first
     is_long = len(losses) >= MIN_FLAT_STEPS  # enough to know its noise
-    if spike is None and end <= GROWN * first and not is_ruined:
+    is_low = end < progress.CONVERGED * (_chance(objective) or 0.0)  # however much lower it began
+    if is_low or (spike is None and end <= GROWN * first and not is_ruined):
         usual = max(first, quantiles(losses, n=10)[-1])
         notable = [each for each in spikes if each.outlier or (is_long and each.peak > NOTABLE_SPIKE * usual)]
         worst = max((each for each in notable if each.is_over), key=lambda each: each.peak, default=None)
@@ -63,6 +64,12 @@ def of_objective(objective: Objective) -> Blowup | None:
         return None
     level = spike.level if spike and spike.level < first else first
     return Blowup(cause, objective, level, peak, end, spike, kick)
+
+
+def _chance(objective: Objective) -> float | None:
+    """The loss of a blind guess. Unlike a target, a label cannot grow."""
+    is_plain = objective.root is not None and objective.root.op.is_loss
+    return math.log(objective.chance) if objective.chance and is_plain else None
 
 
 def _lasting(objective: Objective, end: float) -> Spike | None:
@@ -84,9 +91,7 @@ def _cause(objective: Objective, spike: Spike | None, kick: Kick | None, growth:
         return Cause.BATCH if spike.outlier.was_alone else Cause.UNKNOWN
     if kick:
         return Cause.RATE
-    if (
-        objective.root and objective.root.op.is_loss and objective.chance and growth > FAR_PAST_CHANCE
-    ):  # no choice of labels makes a loss so high
+    if growth * objective.losses[0] > FAR_PAST_CHANCE * (_chance(objective) or math.inf) and growth > GROWN:
         return Cause.RUNAWAY
     later = objective.losses[len(objective.losses) // 2 :]
     is_steady = sum(a < b for a, b in pairwise(later)) >= STEADY * (len(later) - 1)

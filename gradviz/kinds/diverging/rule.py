@@ -34,7 +34,7 @@ class Diverging(Rule):
       optimizer, and the edit tries the rate at which that step would have been of the usual size;
     - one batch far larger than those before and after it. The culprit is the line that first used it;
     - `maximize=True` on one of torch's losses;
-    - growth by a thousand times, step after step, or by a hundred times in a loss over classes.
+    - growth by a thousand times, step after step, or to a hundred times the level of chance.
 
     Units that the blow-up has killed are given as evidence, and not reported by themselves. A spike that
     recovers, a rise with no cause in sight, and one run of a search in which others learn are notes. A range

@@ -29,3 +29,10 @@ def test_the_same_leap_with_no_cause_in_sight_is_a_note():
 def test_a_runaway_loss_is_expected_of_a_range_test(growth, expected):
     found = heard([2.0**step for step in range(20)], [1e-5 * growth**step for step in range(20)])
     assert [finding.severity for finding in found] == expected
+
+
+@pytest.mark.parametrize(("first", "expected"), [(2.0, ["warning"]), (1e-8, [])])
+def test_a_loss_over_classes_is_judged_by_the_level_of_chance(first, expected):
+    root = Script("cross_entropy(x, y)").call("cross_entropy", "cross_entropy(x, y)")
+    found = heard([first] + [first * (300 + step % 2) for step in range(30)], root=root, chance=10)
+    assert [finding.severity for finding in found] == expected
