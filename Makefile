@@ -8,10 +8,10 @@ INSTALLED := .venv/.installed
 NODE_MODULES := node_modules/.package-lock.json
 BUILT := .venv/.built
 EXTENSION := .venv/share/jupyter/labextensions/jupyterlab-gradviz
-TRACER_TESTS := tests/capture tests/kinds tests/stacks
+TRACER_TESTS := tests/capture tests/deep tests/stacks
 FRONT_END := $(shell find src style schema scripts -type f) package.json tsconfig.json docs/trace.schema.json
 
-.PHONY: setup demo test lint test-python test-interfaces test-tracer test-browser test-packages
+.PHONY: setup demo test lint test-python test-kinds test-interfaces test-tracer test-browser test-packages
 .PHONY: browser format docs schema screenshots
 .DELETE_ON_ERROR:
 
@@ -20,7 +20,8 @@ setup: $(BUILT)
 demo: setup
 	$(RUN) jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) binder/demos/tour.ipynb
 
-test: lint test-browser test-python
+# The longest parts come first, so that a parallel make ends with short ones.
+test: test-browser test-python lint
 
 lint: setup
 	$(RUN) ruff check .
@@ -29,11 +30,13 @@ lint: setup
 	$(RUN) lint-imports
 	$(RUN) npm run lint
 
-# In two parts, so that a parallel make can use the core that the browser tests leave.
-test-python: test-interfaces test-tracer
+test-python: test-kinds test-interfaces test-tracer
 
 test-interfaces: setup
-	$(RUN) pytest $(TRACER_TESTS:%=--ignore=%)
+	$(RUN) pytest --ignore=tests/kinds $(TRACER_TESTS:%=--ignore=%)
+
+test-kinds: setup
+	$(RUN) pytest tests/kinds
 
 test-tracer: setup
 	$(RUN) pytest $(TRACER_TESTS)

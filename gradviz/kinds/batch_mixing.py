@@ -42,7 +42,9 @@ class BatchMixing(Rule):
     def observe(self, fact: Fact) -> None:
         if not isinstance(fact, SamplesMixed) or (severity := _severity(fact)) is None:
             return
-        culprit = fact.call if fact.is_reduced else fact.reshaped_by or fact.call
+        culprit = (
+            fact.call if fact.is_reduced and not _is_false_batch(fact) else fact.reshaped_by or fact.call
+        )
         evidence = (
             f"with sample {fact.sample} of {words.code(naming.text_of(fact.data))} changed, and then the "
             f"others, the same elements of {naming.operation(fact.call)} changed, "
@@ -91,10 +93,17 @@ class BatchMixing(Rule):
         )
 
 
+def _is_false_batch(fact: SamplesMixed) -> bool:
+    """Whether a view has a row for each sample, and yet its rows are not the samples."""
+    return fact.reshaped_by is not None and fact.operand[:1] == (fact.size,)
+
+
 def _severity(fact: SamplesMixed) -> Severity | None:
     op = fact.call.op
     if not fact.row_per_sample:
         return None
+    if fact.is_reduced and fact.layer and _is_false_batch(fact):
+        return "warning"
     if fact.is_reduced and not op.has(Trait.ALONG_AN_AXIS):
         return "note" if fact.layer and fact.evidence not in ("targets", "rows") else None
     if fact.reshaped_by and fact.uses_parameters:

@@ -234,3 +234,23 @@ def test_a_flat_loss_suggests_a_deep_trace_only_to_one_that_is_not(tmp_path):
     code += "for _ in range(60):\n    o.zero_grad(); (w * 1e-2 + torch.rand(1) + 9).backward(); o.step()\n"
     assert "`--deep`" in str(run(code, tmp_path).trace)
     assert "`--deep`" not in str(run(code, tmp_path, deep=True).trace)
+
+
+@pytest.mark.parametrize(
+    ("pooled", "expected"),
+    [
+        ("by_time.reshape(7, 5, 12).mean(1)", [("warning", "by_time.reshape(7, 5, 12)")]),
+        ("by_time.mean(0)", []),
+    ],
+)
+def test_pooling_after_a_reshape_that_only_looks_like_the_batch(pooled, expected, tmp_path):
+    code = f"""
+        first, last = nn.Linear(10, 12), nn.Linear(12, 2)
+        optimizer = torch.optim.SGD([*first.parameters(), *last.parameters()], 0.01)
+        for x, y in DataLoader(TensorDataset(torch.randn(21, 5, 10), torch.randint(2, (21,))), 7):
+            by_time = first(x).transpose(0, 1)
+            optimizer.zero_grad()
+            F.cross_entropy(last({pooled}), y).backward()
+            optimizer.step()
+    """
+    assert verdict(traced(tmp_path, code), "batch-mixing") == expected

@@ -123,6 +123,12 @@ for (x,) in DataLoader(data, 5, shuffle=True, num_workers={workers}):
 """
 
 
+def test_the_row_is_named_where_steps_end_late_for_a_second_optimizer(tmp_path):
+    other = "other = torch.optim.SGD([torch.ones(1)])"
+    (finding,) = traced(tmp_path, other, ROWS.format(bad="-1", workers=0)).alarms
+    assert finding.step > 0 and "row 22 of the loader's dataset" in " ".join(finding.notes)
+
+
 @pytest.mark.parametrize(("bad", "workers"), [("-1", 0), ("float('nan')", 0), ("-1", 2)])
 def test_the_step_of_the_first_finding_is_kept_and_its_row_is_named(bad, workers, tmp_path):
     result = traced(tmp_path, ROWS.format(bad=bad, workers=workers))

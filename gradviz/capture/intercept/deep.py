@@ -94,7 +94,8 @@ class DeepMode(Mode):
             raise
         finally:
             recorder.unwind(depth)
-        if sequel is not None and tape is recorder.tape:
+        # With several optimizers, a step can end inside the loader that gives the next its batch.
+        if sequel is not None and (tape is recorder.tape or announce == recorder.before_batch):
             self._tell(sequel, result)
         return result
 
