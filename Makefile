@@ -21,7 +21,7 @@ demo: setup
 	$(RUN) jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) binder/demos/tour.ipynb
 
 # The longest parts come first, so that a parallel make ends with short ones.
-test: test-browser test-python lint
+test: test-interfaces test-browser test-python lint
 
 lint: setup
 	$(RUN) ruff check .
@@ -30,7 +30,7 @@ lint: setup
 	$(RUN) lint-imports
 	$(RUN) npm run lint
 
-test-python: test-kinds test-interfaces test-tracer
+test-python: test-interfaces test-kinds test-tracer
 
 test-interfaces: setup
 	$(RUN) pytest --ignore=tests/kinds $(TRACER_TESTS:%=--ignore=%)
