@@ -10,7 +10,7 @@ def observe(tmp_path):
     def run(code):
         path = tmp_path / "train.py"
         path.write_text(code)
-        observer, error = Observer((), lambda: None), None
+        observer, error = Observer((), False, lambda: None), None
         observer.start()
         try:
             exec(compile(code, str(path), "exec"), {"__name__": "__main__"})
