@@ -1,18 +1,16 @@
 """Writes docs/kinds from the rules, each with the real diagnosis of one of the test cases.
 
-Run it as `make docs`.
+The diagnoses are the snapshots that tests/kinds/test_wording.py keeps true. Run it as `make docs`.
 """
 
 import inspect
-import tempfile
 from pathlib import Path
 
-import torch
-
 from gradviz.kinds import KINDS
-from tests.kinds.programs import case, declared, findings_text, run
+from tests.kinds.programs import case, declared
 
 FOLDER = Path(__file__).parents[1] / "docs" / "kinds"
+SNAPSHOTS = Path(__file__).parents[1] / "tests" / "kinds" / "__snapshots__" / "test_wording"
 NOTICE = "<!-- Written by scripts/kind_pages.py from gradviz/kinds. Edit those, then run `make docs`. -->\n"
 
 
@@ -22,10 +20,7 @@ def page(kind: str) -> str:
     if rule.error_texts:
         parts += ["## What PyTorch says", "```text\n" + "\n".join(rule.error_texts) + "\n```"]
     for example in declared(kind).EXAMPLES[:1]:
-        with tempfile.TemporaryDirectory() as folder:
-            diagnosis = findings_text(
-                run(case(example).code, Path(folder), **case(example).options), folder
-            ).strip()
+        diagnosis = (SNAPSHOTS / f"test_text[{example}].txt").read_text().strip()
         link = f"[{example}.py](../../tests/cases/{case(example).path})"
         parts += ["## What gradviz says", f"For {link}:", f"```text\n{diagnosis}\n```"]
     return NOTICE + "\n\n".join(parts) + "\n"
@@ -40,7 +35,6 @@ def index() -> str:
 
 
 def pages() -> dict[Path, str]:
-    torch.set_num_threads(1)  # sums depend on how they are split
     return {FOLDER / "README.md": index()} | {FOLDER / f"{kind}.md": page(kind) for kind in KINDS}
 
 

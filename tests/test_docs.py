@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from scripts import kind_pages
 from tests.kinds import facts
@@ -85,9 +84,6 @@ def test_the_example_rule_passes_the_example_test():
     exec(rule + test, dict(vars(facts)))
 
 
-@pytest.mark.skipif(
-    not torch.__version__.startswith("2.13."), reason="the pages show numbers from the pinned torch"
-)
 def test_kind_pages_are_current():
     stale = [path.name for path, text in kind_pages.pages().items() if path.read_text() != text]
     assert stale == [], "run `make docs`"
