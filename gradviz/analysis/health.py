@@ -92,18 +92,13 @@ class HealthKeeper:
         )
 
     def _of_learning(self, objectives: Sequence[Objective]) -> str:
-        latest, lost = (
-            self._gradients,
-            {leaf for each in objectives if not each.is_finite for leaf in each.leaves},
-        )
+        lost = {leaf for each in objectives if not each.is_finite for leaf in each.leaves}
         learns = [
-            (leaf, does and latest.get(leaf) != 0 and leaf not in lost)
+            (leaf, does and self._gradients.get(leaf) != 0 and leaf not in lost)
             for leaf, does in list(self._learns.items())
         ]
-        total, learning = (
-            sum(leaf.size for leaf, _ in learns),
-            sum(leaf.size for leaf, does in learns if does),
-        )
+        total = sum(leaf.size for leaf, _ in learns)
+        learning = sum(leaf.size for leaf, does in learns if does)
         share = f"all {total:,}" if learning == total > 1 else f"{learning:,} of {total:,}"
         rates = dict.fromkeys(filter(None, map(_of_rates, objectives)))
         return f"{share} parameters learn" + (f"; the rate {words.listed(rates)}" if rates else "")

@@ -1,5 +1,5 @@
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -82,14 +82,19 @@ class OptimizerStateLost(Rule):
             self._fresh.append(fact)
 
     def _review(self, review: Review) -> None:
+        by_site: dict[Site, list[Update]] = {}
         for update in self._fresh:
-            site = need(need(update.optimizer).made_at)
-            if self.has(location(site)):
-                if _is_sawtooth(site, self._fresh, review.objectives):
-                    self.amend(location(site), _with_leaps)
-            elif setback := _setback(update, review.objectives):
-                steps = Symptom.BAD_STEPS.of(use.leaf for use in update.leaves)
-                self.add(location(site), partial(self._set_back, update, site, *setback), explains=steps)
+            by_site.setdefault(need(need(update.optimizer).made_at), []).append(update)
+        for site, updates in by_site.items():
+            cause = location(site)
+            for update in updates:
+                if self.has(cause):
+                    if _is_sawtooth(updates, review.objectives):
+                        self.amend(cause, _with_leaps)
+                    break
+                if setback := _setback(update, review.objectives):
+                    steps = Symptom.BAD_STEPS.of(use.leaf for use in update.leaves)
+                    self.add(cause, partial(self._set_back, update, site, *setback), explains=steps)
 
     def _set_back(self, update: Update, site: Site, level: float, peak: float) -> Finding:
         optimizer = need(update.optimizer)
@@ -154,10 +159,8 @@ class OptimizerStateLost(Rule):
 
 def _setback(first: Update, objectives: list[Objective]) -> tuple[float, float] | None:
     """The loss before and after an optimizer's first steps, if it went on from another's and then leapt."""
-    optimizer, sizes = (
-        need(first.optimizer),
-        sorted(use.leaf.size for use in first.leaves if use.has_gradient),
-    )
+    optimizer = need(first.optimizer)
+    sizes = sorted(use.leaf.size for use in first.leaves if use.has_gradient)
     course = sorted(
         (step, loss, rate or 0.0)
         for each in objectives
@@ -174,10 +177,10 @@ def _setback(first: Update, objectives: list[Objective]) -> tuple[float, float] 
     return (after[0][1], peak) if 0 < after[0][1] <= 1.5 * usual and peak > SETBACK * usual else None
 
 
-def _is_sawtooth(site: Site, fresh: Iterable[Update], objectives: list[Objective]) -> bool:
+def _is_sawtooth(fresh: list[Update], objectives: list[Objective]) -> bool:
     """Whether most of the optimizers that one line makes set the loss back. By chance, a quarter would."""
     leaps = []
-    for first in (each for each in fresh if need(each.optimizer).made_at is site):
+    for first in fresh:
         objective = progress.of_leaves(objectives, (use.leaf for use in first.leaves))
         if objective and len(objective.losses) == objective.count and first.step in objective.sampled[1:-3]:
             reached, *after = objective.losses[objective.sampled.index(first.step) :][:4]

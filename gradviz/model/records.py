@@ -78,6 +78,10 @@ class Site:
         """Whether the user's part of two stacks is the same, as when an optimizer calls a closure twice."""
         return self.frames == other.frames
 
+    @property
+    def is_in_constructor(self) -> bool:
+        return any(frame.code.co_name == "__init__" for frame in self.library + self.frames)
+
     def passes_through(self, function: str) -> bool:
         """Whether a library function with this qualified name is on the stack."""
         return function in [frame.code.co_qualname for frame in self.library]

@@ -65,9 +65,8 @@ class ByHand:
             return
         if leaf.optimizer or not gradients.has_had_one(leaf) or not _comes_from(result, tensor.grad):
             # Initialisation is no sign that a leaf is kept up to date by other means.
-            builds = any(frame.code.co_name == "__init__" for frame in site.library + site.frames)
             leaf.written_in = clock.step
-            leaf.rewritten |= clock.last_pass > clock.start and not builds
+            leaf.rewritten |= clock.last_pass > clock.start and not site.is_in_constructor
             return
         repeats = gradients.repeats_use(leaf, site)
         update = gradients.use(leaf, tensor, site)

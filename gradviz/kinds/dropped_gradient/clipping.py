@@ -69,14 +69,9 @@ def unscale_first(early: EarlyClip) -> Fix:
     later = following(clip)
     require(step.statement in later and called(step) == "step" and isinstance(clip.node, ast.Expr))
     late = calls_in(later[: later.index(step.statement)], "unscale_")
-    require(all(first_of(each.arguments).text == first_of(step.arguments).text for each in late))
-    require(
-        not any(
-            first_of(each.arguments).text == first_of(step.arguments).text
-            for each in calls_in(clip.block, "unscale_")
-            if each not in late
-        )
-    )
+    optimizer = first_of(step.arguments).text
+    own = [each for each in calls_in(clip.block, "unscale_") if first_of(each.arguments).text == optimizer]
+    require(set(own) == set(late))
     for misplaced in late:
         require(isinstance(misplaced.parent.node, ast.Expr) and misplaced.statement in later)
         patch.delete(misplaced.statement)

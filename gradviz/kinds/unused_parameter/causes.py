@@ -73,9 +73,7 @@ def _ends(leaves: list[Leaf], backward: BackwardPass) -> tuple[Value | None, Val
     own, after = set(leaves), dict[Value, None]()
     for value in backward.recent:
         follows = any(source.leaf in own or source in after for source in value.inputs)
-        if follows and not any(
-            frame.code.co_name == "__init__" for frame in value.site.frames + value.site.library
-        ):
+        if follows and not value.site.is_in_constructor:
             after[value] = None
     used = set(lineage.walk(backward.roots)) if after else set()
     cut = next((value for value in after if not value.requires_grad and value in used), None)
