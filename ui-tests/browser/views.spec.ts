@@ -1,9 +1,8 @@
 // Each view, in an exported page: the same code as in JupyterLab, without the wait for it.
-import { execFileSync } from 'node:child_process';
 import { writeFileSync } from 'node:fs';
 import { expect, test } from '@playwright/test';
 import { chain, times } from '../support/graphs';
-import { traceOf } from '../support/programs';
+import { python, traceOf } from '../support/programs';
 import { graphIn, openPage, showView } from '../support/workbench';
 
 test('a healthy transformer opens folded, and can be explored and searched', async ({ page }) => {
@@ -247,12 +246,7 @@ test('a page exported from Python works under its own content security policy', 
     test.info().outputPath(name),
   ) as [string, string];
   writeFileSync(saved, JSON.stringify(traceOf('next_word_lstm')));
-  execFileSync('python', [
-    '-c',
-    'import sys, gradviz; gradviz.load(sys.argv[1]).export(sys.argv[2])',
-    saved,
-    exported,
-  ]);
+  python('import sys, gradviz; gradviz.load(sys.argv[1]).export(sys.argv[2])', [saved, exported]);
   await page.goto(`file://${exported}`);
   const workbench = page.getByRole('region', { name: 'Gradient trace' });
   await expect(await graphIn(workbench)).toContainText('carry');

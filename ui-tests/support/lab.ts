@@ -1,4 +1,5 @@
 import { expect, galata, test as base, type IJupyterLabPageFixture } from '@jupyterlab/galata';
+import type { LabShell } from '@jupyterlab/application';
 import type { Locator } from '@playwright/test';
 
 export const MIME_TYPE = 'application/vnd.gradviz.trace+json';
@@ -131,7 +132,7 @@ export const test = base.extend<{ lab: Lab }>({
   lab: async ({ page, tmpPath }, use) => {
     const errors: string[] = [];
     page.on('pageerror', ({ stack = '' }) => stack.includes('gradviz') && errors.push(stack));
-    await page.sidebar.close('left');
+    await page.evaluate(() => (window.jupyterapp.shell as LabShell).collapseLeft());
     await use(new Lab(page, tmpPath));
     expect(errors).toEqual([]);
   },

@@ -21,6 +21,12 @@ export function cellsOf(name: string): string[] {
   return ['%load_ext gradviz', ...cells.slice(0, -1), `%%gradtrace\n${cells.at(-1)}`];
 }
 
+/** Runs `code` in a new Python process that has torch imported already, and returns what it prints. */
+export function python(code: string, args: string[] = [], cwd?: string): string {
+  const warm = path.join(__dirname, 'warm.py');
+  return execFileSync('python', ['-S', warm, '-c', code, ...args], { cwd, encoding: 'utf8' });
+}
+
 const TRACE_FILE = `
 import contextlib, runpy, gradviz
 with contextlib.suppress(RuntimeError), gradviz.trace() as trace:
@@ -31,7 +37,7 @@ function record(name: string): string {
   const cwd = mkdtempSync(path.join(tmpdir(), 'gradviz-'));
   try {
     writeFileSync(path.join(cwd, 'train.py'), sourceOf(name));
-    execFileSync('python', ['-c', TRACE_FILE], { cwd });
+    python(TRACE_FILE, [], cwd);
     return readFileSync(path.join(cwd, 'trace.json'), 'utf8');
   } finally {
     rmSync(cwd, { recursive: true });
