@@ -279,6 +279,7 @@ export interface Operand {
 /**
  * Readings at `steps`, which thin out to one in `stride` as the run grows.
  *
+ * `loss` is that of the last objective in each step; `objectives` has each one's own.
  * `reach` is how many steps back the step's gradient went: 0 when it stayed in its own step.
  */
 export interface History {
@@ -288,14 +289,42 @@ export interface History {
   layers: LayerHistory[];
   stride: number;
   omitted_layers: number;
+  objectives: ObjectiveHistory[];
+  activation_steps: number[];
+  places: Place[];
 }
 /**
- * One layer's parameters taken together, with a reading for each of `History.steps`.
+ * One module's own parameters taken together, with a gradient and an update for each of `History.steps`.
+ *
+ * Where they were measured, there is a reading for each of `History.activation_steps` of the root mean
+ * square of its output, and of the share of units that the `activation` after it leaves dead, or saturated
+ * if it `saturates`. `place` indexes `History.places`, and `objective` indexes `History.objectives`.
  */
 export interface LayerHistory {
   name: string;
   gradient_norm: (number | 'nonfinite' | null)[];
   update_ratio: (number | 'nonfinite' | null)[];
+  activation_scale: (number | 'nonfinite' | null)[];
+  dead_share: (number | 'nonfinite' | null)[];
+  activation: string | null;
+  saturates: boolean;
+  parameters: number | null;
+  place: number | null;
+  objective: number | null;
+}
+/**
+ * What one optimizer descends, and the highest of its learning rates, at `steps` of its own.
+ *
+ * `spikes` are the steps in which the loss leapt.
+ */
+export interface ObjectiveHistory {
+  name: string | null;
+  optimizer: string | null;
+  place: Place;
+  steps: number[];
+  loss: (number | 'nonfinite' | null)[];
+  learning_rate: (number | 'nonfinite' | null)[];
+  spikes: number[];
 }
 /**
  * A rule that raised, and was switched off for the rest of the trace.
