@@ -12,6 +12,7 @@ from gradviz.model import storage
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
+from gradviz.render.rows import layer_rows
 from gradviz.render.summary import verdict
 from gradviz.render.text import render_text
 from gradviz.tracebacks import hide_tracer_frames
@@ -64,6 +65,13 @@ class Trace:
                 "and a saved trace holds none"
             )
         return step
+
+    def layers(self) -> list[dict[str, Any]]:
+        """The numbers of the Gradients view, a row for each layer and step, as `pandas.DataFrame` takes them.
+
+        What was not measured is None. What was NaN or Inf is NaN, and the row's `nonfinite` says so.
+        """
+        return layer_rows(self._snapshot())
 
     def to_dict(self) -> dict[str, Any]:
         """The whole trace as plain JSON data."""

@@ -83,7 +83,7 @@ class Diagnosis:
 
     def history(self) -> History:
         try:
-            return self._history.history()
+            return self._history.history(self._objectives.all())
         except Exception as fault:
             self._switch_off(self._history, fault)
             return History()

@@ -124,10 +124,10 @@ def name_of(objective: Objective) -> str | None:
 def subject(objective: Objective) -> str:
     """Words for an objective's loss."""
     name = name_of(objective)
-    return words.code(name) if name else f"the loss on {places.describe(_place(objective))}"
+    return words.code(name) if name else f"the loss on {places.describe(place_of(objective))}"
 
 
-def _place(objective: Objective) -> Place:
+def place_of(objective: Objective) -> Place:
     """Where a library calls backward, the user's line is the one that computed the loss."""
     is_hidden = objective.root is not None and packages.is_beneath(objective.descent)
     return places.of_site(objective.root.site if objective.root and is_hidden else objective.descent)
@@ -135,7 +135,7 @@ def _place(objective: Objective) -> Place:
 
 def _loss(objective: Objective, course: Course) -> Loss:
     first, last = (each if math.isfinite(each) else None for each in (course.first, course.last))
-    place = _place(objective)
+    place = place_of(objective)
     return Loss(
         place=place,
         name=name_of(objective),

@@ -37,11 +37,13 @@ class _Following:
 
 
 class Objectives:
-    """`on_step` is told each objective's loss, and `on_review` how training has gone."""
+    """`on_step` is told of each objective's step, and `on_review` how training has gone."""
 
     facts = (StepSummary, BackwardPass, Update, LossCall, End)
 
-    def __init__(self, on_step: Callable[[int, float], None], on_review: Callable[[Review], None]) -> None:
+    def __init__(
+        self, on_step: Callable[[Objective, Stepping, int], None], on_review: Callable[[Review], None]
+    ) -> None:
         self._on_step, self._on_review = on_step, on_review
         self._following: dict[Hashable, _Following] = {}
         self._waiting: deque[_Waiting] = deque(maxlen=MAX_WAITING)
@@ -110,7 +112,7 @@ class Objectives:
         if last is not None:
             following = self._following.get(stepping.optimizer) or self._begin(stepping, last)
             self._add(following, stepping, step, loss)
-            self._on_step(step, loss)
+            self._on_step(following.objective, stepping, step)
 
     def _begin(self, stepping: Stepping, descent: Descent) -> _Following:
         """An optimizer that replaces another at the same line carries its objective on."""
@@ -149,9 +151,7 @@ class Objectives:
         if objective.count % following.stride == 0:
             objective.sampled.append(step)
             objective.losses.append(loss)
-            objective.rates.append(
-                max(filter(None, stepping.learning_rates), default=_rate_of_none(stepping))
-            )
+            objective.rates.append(stepping.highest_rate)
             if len(objective.losses) >= MAX_LOSSES:
                 following.stride *= 2
                 objective.sampled, objective.losses = objective.sampled[::2], objective.losses[::2]
@@ -161,16 +161,13 @@ class Objectives:
     def _note_spike(self, following: _Following, step: int, loss: float) -> None:
         spikes, first = following.objective.spikes, following.objective.losses[0]
         if spikes and not spikes[-1].is_over:
-            spikes[-1].peak = max(spikes[-1].peak, loss)
+            if loss > spikes[-1].peak:
+                spikes[-1].peak, spikes[-1].peak_step = loss, step
             spikes[-1].is_over = loss < max(2 * spikes[-1].level, first / 4)
         elif loss > SPIKE * following.level > 0 and loss > 2 * first:
             if len(spikes) >= MAX_SPIKES:
                 spikes.remove(min(spikes, key=lambda each: each.peak))
-            spikes.append(Spike(step, following.level, loss, self._outlier))
-
-
-def _rate_of_none(stepping: Stepping) -> float | None:
-    return 0.0 if 0 in stepping.learning_rates else None
+            spikes.append(Spike(step, following.level, loss, self._outlier, peak_step=step))
 
 
 def _classes_behind(root: Value) -> int | None:

@@ -116,6 +116,8 @@ class Trait(IntEnum):
     """It can set a result against the right answer."""
     CHANNELS_FIRST = auto()
     HAS_FLAT_PARTS = auto()
+    LIKE_RELU = auto()
+    """It passes what is well above 0, and next to nothing of what is well below."""
 
     # For deep traces.
     MAY_DRAW = auto()

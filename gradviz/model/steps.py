@@ -57,6 +57,10 @@ class Stepping(Struct, frozen=True):
     leaves: Set[Leaf]
     learning_rates: tuple[float | None, ...] = ()
 
+    @property
+    def highest_rate(self) -> float | None:
+        return max((rate for rate in self.learning_rates if rate is not None), default=None)
+
 
 @final
 class StepSummary(Struct, frozen=True):

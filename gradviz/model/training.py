@@ -33,6 +33,7 @@ class Spike:
     peak: float
     outlier: Outlier | None = None
     is_over: bool = False
+    peak_step: int = 0
 
 
 @final
@@ -166,6 +167,25 @@ class Activity:
 
 @final
 @dataclass(slots=True, eq=False)
+class LayerOutput:
+    """A call applied a parameter to data, and the root mean square of its result was `scale`.
+
+    It is kept up to date with the `units` of the `activation` that follows, and how many of them were `flat`.
+    """
+
+    site: Site
+    module: ModuleRecord | None
+    leaf: Leaf
+    step: int
+    scale: float | None = None
+    activation: str | None = None
+    saturates: bool = False
+    units: int = 0
+    flat: int = 0
+
+
+@final
+@dataclass(slots=True, eq=False)
 class Recomputed:
     """A checkpointed function did something else the second time. `site` is its checkpoint.
 
@@ -213,6 +233,7 @@ TrainingFact = (
     | StateLoaded
     | Scaled
     | Activity
+    | LayerOutput
     | Recomputed
     | NonLeafRefused
     | ReductionUnfinished

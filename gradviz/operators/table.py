@@ -118,6 +118,7 @@ FAMILIES: dict[Trait, str] = {
     Trait.COMPARES: "eq ne pow square abs",
     Trait.CHANNELS_FIRST: "conv* batch_norm instance_norm group_norm *pool*",
     Trait.HAS_FLAT_PARTS: "relu tanh sigmoid",
+    Trait.LIKE_RELU: "relu relu6 gelu silu mish hardswish",
     Trait.MAY_DRAW: f"""{_ATTENTION}
         *rand* *dropout* *normal bernoulli multinomial *uniform exponential poisson cauchy geometric binomial
         *gamma *dirichlet gumbel_softmax rrelu fractional* lstm gru rnn_tanh rnn_relu *lowrank""",

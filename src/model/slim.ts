@@ -14,8 +14,8 @@ function thinHistory({ history, ...rest }: TraceData): TraceData {
   const every = Math.max(Math.ceil(history.steps.length / STEPS_KEPT), 1);
   // Counted from the end, since the last steps are where a run goes wrong.
   const thin = <T>(values: T[]) => values.filter((_, at) => (values.length - 1 - at) % every === 0);
-  const layers = history.layers.map(({ name, gradient_norm, update_ratio }) => ({
-    name,
+  const layers = history.layers.map(({ gradient_norm, update_ratio, ...layer }) => ({
+    ...layer,
     gradient_norm: thin(gradient_norm),
     update_ratio: thin(update_ratio),
   }));

@@ -47,8 +47,7 @@ class Calls:
             return False
         if schedule.is_close:
             self._look_at_operands(value)
-            if op.has_flat_parts:
-                self._units.note(value, result)
+            self._units.note(value, result)
         if op.creates_nonfinite:
             if value.dtype is float32 and schedule.takes.peek and numbers.reads_at_once(result):
                 if value.shape and not schedule.is_close:
@@ -89,7 +88,7 @@ class Calls:
     def look_at(self, value: Value, tensor: Tensor, call: Call, is_partial: bool = False) -> None:
         if value.first_node != NO_NODE:
             self._look_at_operands(value)
-            if value.op.has_flat_parts and self._schedule.is_close:
+            if self._schedule.is_close:
                 self._units.note(value, tensor)
         self._forward.after_call(value, tensor, call, is_partial)
         self.keep_in_bounds()
