@@ -3,19 +3,23 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, final
+
+from msgspec.structs import replace
 
 from gradviz import operators
 from gradviz.analysis import naming
 from gradviz.analysis.lineage import ancestors
 from gradviz.model.facts import BackwardNode, BackwardPass, Saved
+from gradviz.model.folding import fold
 from gradviz.model.graph import Edge, GradientStats, Graph, Node, NodeKind, Progress, SavedTensor
 from gradviz.model.places import Place
 from gradviz.model.records import NO_NODE, Site, Value
 from gradviz.source.names import shorten
 
 MERGE_ABOVE = 900
-MAX_NODES = 1500
+MAX_NODES = 15_000
 MAX_UNTRACED = 24
 
 Item = Value | BackwardNode | None
@@ -24,7 +28,7 @@ Item = Value | BackwardNode | None
 @final
 @dataclass(slots=True, eq=False)
 class _Box:
-    """A node in the making: one call, the same call repeated, or an untraced backward node."""
+    """A node in the making: one call, the same call repeated, or untraced backward nodes."""
 
     value: Value | None
     nodes: list[BackwardNode] = field(default_factory=list)
@@ -47,20 +51,22 @@ class Drawing:
         self._boxes: dict[Value | BackwardNode, _Box] = {}
         self._places: dict[tuple[Site, str | None], int] = {}
         self._place_list: list[Place] = []
+        self._place_of_site = cache(naming.place_of)  # like blocks share their sites
         roots = backward.roots if backward else ()
         nodes = backward.nodes if backward else []
         self._extra = set(wanted := list(filter(None, extra)))
         values = _worth_drawing([*wanted, *roots], [node.value for node in nodes if node.value], self._extra)
-        boxes, omitted = self._group(values)
-        boxes[:0], left_out = self._attach(nodes)
+        boxes = self._group(values)
+        boxes[:0] = self._attach(nodes)
         for index, box in enumerate(boxes):
             box.id = index
         edges = self._edges(values, nodes)
         drawn = tuple(map(self._node, boxes))
         root = self.id_of(roots[0]) if roots else None
-        self.graph = Graph(
-            nodes=drawn, edges=edges, places=tuple(self._place_list), root=root, omitted=omitted + left_out
-        )
+        graph = Graph(nodes=drawn, edges=edges, places=tuple(self._place_list), root=root)
+        self.graph, ids = fold(graph, MAX_NODES, self._ids_of([*wanted, backward and backward.failed_node]))
+        for box in boxes:
+            box.id = ids[box.id]
 
     def id_of(self, item: Item) -> int | None:
         box = self._boxes.get(item) if item is not None else None
@@ -74,38 +80,41 @@ class Drawing:
         marked = next(iter(self._ids_of(culprit)), None)
         return {"graph": self.graph, "culprit_node": marked, "focus": self._ids_of(focus)}
 
-    def _group(self, values: list[Value]) -> tuple[list[_Box], int]:
-        merge = len(values) > MERGE_ABOVE
+    def _group(self, values: list[Value]) -> list[_Box]:
         last_step = max((value.step for value in values), default=0)
+        keys = calls = [id(v.inputs) if v.inputs else v for v in values]  # a call's results share the tuple
+        if len(values) > MERGE_ABOVE:
+            alike = [
+                call if v.leaf or v in self._extra else (v.site, v.module, v.op, v.step == last_step)
+                for v, call in zip(values, calls, strict=True)
+            ]
+            # That is for long loops. In a deep model it would only tie the residual sums into a cycle.
+            keys = alike if 2 * len(set(alike)) < len(set(calls)) else calls
         by_key: dict[Hashable, _Box] = {}
-        omitted = 0
-        for value in values:  # nearest first, so the far end is what does not fit
-            call: Hashable = id(value.inputs) if value.inputs else value  # a call's results share the tuple
-            repeated = merge and value.leaf is None and value not in self._extra
-            key = (value.site, value.module, value.op, value.step == last_step) if repeated else call
-            if key not in by_key and len(by_key) >= MAX_NODES:
-                omitted += 1
-                continue
+        for value, call, key in zip(values, calls, keys, strict=True):
             box = self._boxes[value] = by_key.setdefault(key, _Box(value))
             box.calls.add(call)
             if box.value is None or (box.value not in self._extra and _rank(value) < _rank(box.value)):
                 box.value = value
-        return sorted(by_key.values(), key=lambda box: box.value.serial if box.value else 0), omitted
+        return sorted(by_key.values(), key=lambda box: box.value.serial if box.value else 0)
 
-    def _attach(self, nodes: list[BackwardNode]) -> tuple[list[_Box], int]:
+    def _attach(self, nodes: list[BackwardNode]) -> list[_Box]:
+        """Untraced nodes have no line to show, so all but the nearest share one box."""
         untraced: list[_Box] = []
-        omitted = 0
+        rest = _Box(None)
         failed = self._backward and self._backward.failed_node
         for node in nodes:
-            box = self._boxes.get(node.value) if node.value else None
-            if box is None and node.value is None and (len(untraced) < MAX_UNTRACED or node is failed):
+            if node.value is not None:
+                box = self._boxes.get(node.value)
+            elif len(untraced) < MAX_UNTRACED or node is failed:
                 untraced.append(box := _Box(None))
-            if box is None:
-                omitted += node.value is None
-                continue
-            box.nodes.append(node)
-            self._boxes[node] = box
-        return sorted(untraced, key=lambda box: (box.nodes[0].leaf is None, box.nodes[0].number)), omitted
+            else:
+                box = rest
+            if box is not None:
+                box.nodes.append(node)
+                self._boxes[node] = box
+        untraced.sort(key=lambda box: (box.nodes[0].leaf is None, box.nodes[0].number))
+        return [rest, *untraced] if rest.nodes else untraced
 
     def _edges(self, values: list[Value], nodes: list[BackwardNode]) -> tuple[Edge, ...]:
         edges: dict[tuple[int, int], list[Edge]] = {}
@@ -141,10 +150,14 @@ class Drawing:
     def _node(self, box: _Box) -> Node:
         value, nodes = box.value, box.nodes
         incoming = next((node.incoming for node in nodes if node.incoming is not None), None)
-        norm = incoming if incoming is not None and math.isfinite(incoming) else None
+        norm = float(f"{incoming:.4g}") if incoming is not None and math.isfinite(incoming) else None
         saved = tuple(_saved(each, value) for node in nodes for each in node.saved)[:12]
         backward = tuple(dict.fromkeys(node.name for node in nodes if node.leaf is None))[:8]
         progress = self._progress(box)
+        if value is None and len(nodes) > 1:
+            return Node(
+                id=box.id, kind="untraced", op="earlier nodes", progress=progress, repeats=len(nodes), folded=True
+            )
         if value is None:
             leaf = nodes[0].leaf
             kind: NodeKind = "parameter" if leaf else "untraced"
@@ -195,7 +208,7 @@ class Drawing:
         key = value.site, naming.module_of(value)
         if key not in self._places:
             self._places[key] = len(self._place_list)
-            self._place_list.append(naming.place_of(value))
+            self._place_list.append(replace(self._place_of_site(value.site), module=key[1]))
         return self._places[key]
 
 

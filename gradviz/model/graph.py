@@ -33,7 +33,8 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     `progress` tells how far backward got: it "ran" here, "failed" here, had not got here
     ("pending"), or an earlier backward had "freed" this node. `place` indexes `Graph.places`.
-    `module` is a dotted path. `repeats` above 1 means that so many calls were merged into this one.
+    `module` is a dotted path. `repeats` above 1 means that so many calls were merged into this one:
+    like calls or, if it is `folded`, different ones that did not fit one by one.
     """
 
     id: int
@@ -52,6 +53,7 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gradient: GradientStats | None = None
     nonfinite: bool = False
     repeats: int = 1
+    folded: bool = False
 
 
 class Edge(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -69,7 +71,7 @@ class Edge(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Graph(Struct, frozen=True, kw_only=True):
-    """Nodes in the order they ran. Merged nodes can make cycles. `omitted` nodes did not fit."""
+    """Nodes in the order they ran. Merged nodes can make cycles. Only older traces have `omitted` any."""
 
     nodes: tuple[Node, ...]
     edges: tuple[Edge, ...]

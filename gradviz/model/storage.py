@@ -13,7 +13,9 @@ from typing import Any
 
 import msgspec
 
-from gradviz.model.trace import FORMAT, TraceData
+from gradviz.model.folding import fold_findings
+from gradviz.model.packing import PACKED_FORMAT, unpack
+from gradviz.model.trace import TraceData
 
 if sys.platform != "win32":
     import fcntl
@@ -52,6 +54,8 @@ def to_json_data(value: msgspec.Struct | dict[str, object]) -> dict[str, Any]:
 
 def save(trace: TraceData, path: Path) -> None:
     content = encode(trace)
+    if len(content) > MAX_BYTES:  # each finding has a graph of its own
+        content = encode(fold_findings(trace, 500))
     if len(content) > MAX_BYTES:
         raise TraceFileError(f"cannot save {path}: {_TOO_LARGE}")
     write_atomically(path, content)
@@ -126,15 +130,17 @@ def decode(content: bytes) -> TraceData:
     if _nests_too_deeply(content):
         raise TraceFileError(f"it is nested more than {MAX_DEPTH} levels deep, which no trace is")
     version = _format_of(content)
-    if version > FORMAT:
+    if version > PACKED_FORMAT:
         raise TraceFileError(
-            f"it has format {version}, and this gradviz reads up to format {FORMAT}; upgrade gradviz"
+            f"it has format {version}, and this gradviz reads up to format {PACKED_FORMAT}; upgrade gradviz"
         )
     if version < 1:
         raise TraceFileError(f"it is not a gradviz trace: there is no format {version}")
     try:
+        if version == PACKED_FORMAT:
+            return msgspec.convert(unpack(msgspec.json.decode(content)), TraceData)
         return msgspec.json.decode(content, type=TraceData)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise TraceFileError(f"it is not a valid trace: {error}") from None
 
 

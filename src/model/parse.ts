@@ -1,7 +1,6 @@
 import validate from 'built:validator';
+import { PACKED_FORMAT, TooLarge, unpack } from './packing';
 import type { TraceData } from './trace';
-
-const FORMAT = 1;
 
 export type Parsed = { trace: TraceData; problem?: never } | { trace?: never; problem: string };
 
@@ -11,15 +10,21 @@ export function isRecord(value: unknown): value is Record<string, unknown> {
 
 /** Checks data from a notebook, file or kernel, none of which is trusted. */
 export function parseTrace(data: unknown): Parsed {
-  if (isRecord(data) && typeof data.format === 'number' && data.format > FORMAT) {
+  if (isRecord(data) && typeof data.format === 'number' && data.format > PACKED_FORMAT) {
     return {
       problem:
-        `This trace has format ${data.format}, and this viewer reads format ${FORMAT}. ` +
+        `This trace has format ${data.format}, and this viewer reads up to format ${PACKED_FORMAT}. ` +
         'Upgrade jupyterlab-gradviz where JupyterLab runs.',
     };
   }
   // Validation fills in defaults, and the original may belong to the notebook.
-  const copy: unknown = structuredClone(data);
+  let copy: unknown = structuredClone(data);
+  try {
+    if (isRecord(copy) && copy.format === PACKED_FORMAT) copy = unpack(copy);
+  } catch (error) {
+    const what = error instanceof TooLarge ? 'expands beyond the limit' : 'is damaged';
+    return { problem: `This trace is malformed: its packed part ${what}.` };
+  }
   if (validate(copy)) return { trace: copy };
   const error = validate.errors?.[0];
   const field = error?.instancePath ? `\`${error.instancePath.slice(1)}\`` : 'it';

@@ -1,50 +1,55 @@
+import { pack, TooLarge } from './packing';
 import type { TraceData } from './trace';
 
 // The limit of gradviz/notebook/saved_output.py, less room for the output's other fields.
 const MAX_SAVED_BYTES = 480_000;
-const STEPS_KEPT = 50;
 
 /** A notebook file puts each value on an indented line of its own. */
-function sizeInNotebook(trace: TraceData): number {
-  const text = JSON.stringify(trace, null, 1).replaceAll('\n', '\n      ');
-  return new TextEncoder().encode(text).length;
+function fits(data: object): boolean {
+  const text = JSON.stringify(data, null, 1).replaceAll('\n', '\n      ');
+  return new TextEncoder().encode(text).length <= MAX_SAVED_BYTES;
 }
 
-function thinHistory({ history, ...rest }: TraceData): TraceData {
-  const every = Math.max(Math.ceil(history.steps.length / STEPS_KEPT), 1);
-  // Counted from the end, since the last steps are where a run goes wrong.
-  const thin = <T>(values: T[]) => values.filter((_, at) => (values.length - 1 - at) % every === 0);
-  const layers = history.layers.map(({ name, gradient_norm, update_ratio }) => ({
-    name,
-    gradient_norm: thin(gradient_norm),
-    update_ratio: thin(update_ratio),
-  }));
-  const [steps, loss, reach] = [thin(history.steps), thin(history.loss), thin(history.reach)];
-  return {
-    ...rest,
-    history: { ...history, steps, loss, reach, layers, stride: history.stride * every },
-  };
+/** Every other step, counted from the end, since the last steps are where a run goes wrong. */
+function halveHistory({ history, ...rest }: TraceData): TraceData {
+  const { length } = history.steps;
+  const isSeries = (value: unknown): value is unknown[] =>
+    Array.isArray(value) && value.length === length && !(value[0] instanceof Object);
+  const thin = (_: string, value: unknown) =>
+    isSeries(value) ? value.filter((_, at) => (length - at) % 2 === 1) : value;
+  const halved = JSON.parse(JSON.stringify(history, thin)) as typeof history;
+  return { ...rest, history: { ...halved, stride: history.stride * 2 } };
 }
 
-const CUTS: [lost: string, cut: (trace: TraceData) => TraceData][] = [
-  ['some steps of the plots', thinHistory],
-  ['the ordinary step', (trace) => ({ ...trace, graph: null, timelines: [], recording: null })],
-  [
-    'the graphs of findings',
-    (trace) => ({ ...trace, findings: trace.findings.map((each) => ({ ...each, graph: null })) }),
-  ],
-  ['later findings', (trace) => ({ ...trace, findings: trace.findings.slice(0, 5) })],
-];
-
-/** A streamed trace, cut down to be saved where no kernel is left to do that. */
-export function slimmed(whole: TraceData): TraceData {
-  let trace = whole;
-  const lost: string[] = [];
-  for (const [what, cut] of CUTS) {
-    if (sizeInNotebook(trace) <= MAX_SAVED_BYTES) break;
-    lost.push(what);
-    const notice = `left out to keep the notebook small: ${lost.join(', ')}`;
-    trace = { ...cut(trace), blind_spots: [...whole.blind_spots, notice] };
+function* everSmaller(trace: TraceData): Generator<[lost: string, TraceData]> {
+  while (trace.history.steps.length > 15) {
+    yield ['some steps of the plots', (trace = halveHistory(trace))];
   }
-  return trace;
+  yield ['the ordinary step', (trace = { ...trace, graph: null, timelines: [], recording: null })];
+  const findings = trace.findings.map((each) => ({ ...each, graph: null }));
+  yield ['the graphs of findings', { ...trace, findings }];
+  yield ['later findings', { ...trace, findings: findings.slice(0, 5) }];
+}
+
+function packedIfItFits(trace: TraceData): object | null {
+  try {
+    const packed = pack(trace);
+    return fits(packed) ? packed : null;
+  } catch (error) {
+    if (error instanceof TooLarge) return null;
+    throw error;
+  }
+}
+
+/** A streamed trace as it is saved in an output where no kernel is left to do that. */
+export function slimmed(whole: TraceData): object {
+  let saved = fits(whole) ? whole : packedIfItFits(whole);
+  let trace = whole;
+  const lost = new Set<string>();
+  for (const [what, smaller] of saved ? [] : everSmaller(whole)) {
+    const notice = `left out to keep the notebook small: ${[...lost.add(what)].join(', ')}`;
+    trace = { ...smaller, blind_spots: [...whole.blind_spots, notice] };
+    if ((saved = packedIfItFits(trace))) break;
+  }
+  return saved ?? trace;
 }

@@ -164,7 +164,7 @@ export interface Edit {
   digest: string;
 }
 /**
- * Nodes in the order they ran. Merged nodes can make cycles. `omitted` nodes did not fit.
+ * Nodes in the order they ran. Merged nodes can make cycles. Only older traces have `omitted` any.
  */
 export interface Graph {
   nodes: Node[];
@@ -178,7 +178,8 @@ export interface Graph {
  *
  * `progress` tells how far backward got: it "ran" here, "failed" here, had not got here
  * ("pending"), or an earlier backward had "freed" this node. `place` indexes `Graph.places`.
- * `module` is a dotted path. `repeats` above 1 means that so many calls were merged into this one.
+ * `module` is a dotted path. `repeats` above 1 means that so many calls were merged into this one:
+ * like calls or, if it is `folded`, different ones that did not fit one by one.
  */
 export interface Node {
   id: number;
@@ -197,6 +198,7 @@ export interface Node {
   gradient: GradientStats | null;
   nonfinite: boolean;
   repeats: number;
+  folded: boolean;
 }
 /**
  * A tensor that a node keeps for backward. `slot` is PyTorch's name for it, e.g. "mat2".
