@@ -42,7 +42,6 @@ export function Workbench({ host }: { host: Host }) {
         ref={root}
         class={`gv-root gv-workbench gv-${host.fit} gv-${arrangement}`}
         aria-label="Gradient trace"
-        data-lm-suppress-shortcuts
       >
         {trace && <StatusBar trace={trace} />}
         {problem && <Alert text={problem} />}

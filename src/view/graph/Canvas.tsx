@@ -91,7 +91,8 @@ export function Canvas({ svg, drawing, busy, culprit, anchor, onToggle, onReveal
   };
   const onKeyDown = (event: KeyboardEvent) => {
     const action = keys[event.key];
-    if (!action || event.ctrlKey || event.metaKey) return;
+    if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (event.key === 'Escape' && selection.node.peek() === null) return;
     event.preventDefault();
     action();
   };

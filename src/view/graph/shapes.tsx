@@ -9,6 +9,7 @@ import { isLeaf } from './scene/outline';
 function pressable(id: string, label: string, stop: boolean, onPress: () => void) {
   const onKeyDown = (event: KeyboardEvent) => {
     if (event.key !== 'Enter' && event.key !== ' ') return;
+    if (event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     onPress();
   };
