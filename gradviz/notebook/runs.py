@@ -31,7 +31,9 @@ def trace_cell(shell: InteractiveShell, remember: Remember, cell: Cell, options:
     """Start a trace whose output is shown at once."""
     session = _new_session(cell, options)
     cells = history.so_far()
-    origin = of_cells(cells, shell.user_ns, options.ignore) if cells else None
+    # A cell that runs beside another is not in the history, and so cannot be run again.
+    is_known = cells and cell.count in (None, cells[-1].count)
+    origin = of_cells(cells, shell.user_ns, options.ignore) if is_known else None
     remember(session.snapshot, origin, session.recorded)
     output = CellOutput(shell, session.snapshot, origin)
     output.open()
@@ -59,6 +61,8 @@ class Watch:
         self._origins: dict[str, Origin] = {}
 
     def trace_cell(self, cell: Cell) -> Finish | None:
+        if self._session and self._session.snapshot().status == "running":
+            self._session = None  # it stays with a subshell's cell, which has not ended
         if (old := self._session) and (old.snapshot().findings or old.ignored):
             self._session = None if old.has_lost_parameters(self._shell.user_ns) else old
         session, resuming = self._session or _new_session(cell, self._options), self._session is not None

@@ -24,6 +24,7 @@ class _Execution:
     raw_cell: str | None
     cell: Cell | None = None
     finish: runs.Finish | None = None
+    is_aside: bool = False
     undo: ExitStack = field(default_factory=ExitStack)
 
 
@@ -45,6 +46,7 @@ class CellTracer:
         self.last_error = LastError(shell, remember)
         self.watch: runs.Watch | None = None
         self.armed: Options | None = None  # how to trace the next cell
+        self._busy: set[threading.Thread] = set()
 
     def attach(self) -> None:
         registry.register_history(self._shell)
@@ -92,31 +94,45 @@ class CellTracer:
         # Other magics transform their bodies too, and no `pre_run_cell` follows to start the trace.
         if not self.running.executions:
             with contained("%%gradtrace runs this cell as a block of code"):
-                return syntax.rewrite(lines, traced_anyway=bool(self.armed or self.watch))
+                traced_anyway = bool(self.armed or self.watch) and not self._is_aside()
+                return syntax.rewrite(lines, traced_anyway=traced_anyway)
         return lines
 
+    def _is_aside(self) -> bool:
+        """Whether this is a subshell, and another cell is running.
+
+        The history, the last error and `%gradtrace on` all follow one cell at a time.
+        """
+        thread = threading.current_thread()
+        return thread is not threading.main_thread() and bool(self._busy - {thread})
+
     def _before_cell(self, info: ExecutionInfo) -> None:
-        execution = _Execution(info.raw_cell)
+        outer = self.running.executions
+        execution = _Execution(info.raw_cell, is_aside=outer[0].is_aside if outer else self._is_aside())
+        self._busy.add(threading.current_thread())
         with contained("this cell runs untraced"):
             execution.cell = registry.register_starting(self._shell, info, self.running.cell)
-            if not self.running.executions:
-                history.cell_starts(execution.cell)
-                self.last_error.cell_starts(execution.cell)
-                execution.finish = self._start_trace(execution.cell)
+            if not outer:
+                if not execution.is_aside:
+                    history.cell_starts(execution.cell)
+                    self.last_error.cell_starts(execution.cell)
+                execution.finish = self._start_trace(execution.cell, is_aside=execution.is_aside)
             if execution.finish:
-                self.last_error.is_traced = True
+                self.last_error.is_traced |= not execution.is_aside
                 execution.undo.enter_context(_ordinary_tracebacks(self._shell))
-        self.running.executions.append(execution)
+        outer.append(execution)
 
-    def _start_trace(self, cell: Cell) -> runs.Finish | None:
-        armed, self.armed = self.armed, None
+    def _start_trace(self, cell: Cell, *, is_aside: bool) -> runs.Finish | None:
+        armed = None
+        if not is_aside:
+            armed, self.armed = self.armed, None
         if syntax.asks_for_trace(cell.text):
             options = syntax.requested_options(cell.text)
             options = replace(options, deep=True) if options and armed and armed.deep else options
             return runs.trace_cell(self._shell, self._remember, cell, options) if options else None
         if armed:
             return runs.trace_cell(self._shell, self._remember, cell, armed)
-        return self.watch.trace_cell(cell) if self.watch else None
+        return self.watch.trace_cell(cell) if self.watch and not is_aside else None
 
     def _after_cell(self, result: ExecutionResult | None) -> None:
         executions = self.running.executions
@@ -125,10 +141,19 @@ class CellTracer:
             return
         execution, error = executions.pop(), _error_of(result)
         _end(execution, error)
-        if not executions:
+        if executions:
+            return
+        self._busy.discard(threading.current_thread())
+        if not execution.is_aside:
             history.cell_ended(failed=error is not None)
             with contained("%gradtrace may not know of this cell's error"):
                 self.last_error.cell_ended(error)
+        elif self.watch and not execution.finish and _has_built_a_graph(execution.cell):
+            print("gradviz: this ran beside another cell, and was not traced", file=sys.stderr)
+
+
+def _has_built_a_graph(cell: Cell | None) -> bool:
+    return cell is not None and registry.next_node_number() != cell.first_node
 
 
 def _end(execution: _Execution, error: BaseException | None) -> None:

@@ -82,10 +82,16 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
 
-    def run(self, code, *, cell_id=None, silent=False, interrupt_when=None, **fields):
+    def request(self, code, *, cell_id=None, silent=False, subshell=None, **fields):
         content = {"code": code, "silent": silent, "store_history": not silent, "stop_on_error": False}
         metadata = {"cellId": cell_id} if cell_id else {}
         request = self.client.session.msg("execute_request", content | fields, metadata=metadata)
+        if subshell:
+            request["header"]["subshell_id"] = subshell
+        return request
+
+    def run(self, code, *, interrupt_when=None, **options):
+        request = self.request(code, **options)
         self.client.shell_channel.send(request)
         messages = []
         while not messages or messages[-1]["content"].get("execution_state") != "idle":
@@ -95,8 +101,9 @@ class Kernel:
                 if interrupt_when and interrupt_when(Run({}, messages)):
                     self.manager.interrupt_kernel()
                     interrupt_when = None
-        while (reply := self.client.get_shell_msg(timeout=PATIENCE))["msg_type"] != "execute_reply":
-            pass
+        reply = self.client.get_shell_msg(timeout=PATIENCE)
+        while reply["parent_header"]["msg_id"] != request["msg_id"]:
+            reply = self.client.get_shell_msg(timeout=PATIENCE)
         return Run(reply["content"], messages)
 
     def run_ok(self, code, **options):

@@ -4,7 +4,7 @@ from textwrap import indent
 
 import pytest
 
-from tests.notebook.kernels import MODEL, OVERWRITE
+from tests.notebook.kernels import MODEL, OVERWRITE, PATIENCE
 from tests.render.samples import GAPS, with_gap
 
 HINT = "run %gradtrace"
@@ -127,3 +127,25 @@ def test_a_model_that_is_made_anew_is_judged_anew(kernel):
         kernel.run_ok(make.format(trained))
         run = kernel.run_ok("for _ in range(10):\n    train_step()")
         assert bool(run.contents("display_data")) == found
+
+
+def test_a_subshell_leaves_a_watched_cell_alone(kernel):
+    client = kernel.client
+    if "kernel subshells" not in client.kernel_info(reply=True)["content"].get("supported_features", ()):
+        pytest.skip("this ipykernel has no subshells")
+    client.control_channel.send(client.session.msg("create_subshell_request", {}))
+    subshell = client.get_control_msg(timeout=PATIENCE)["content"]["subshell_id"]
+    kernel.run_ok("import threading\nbegun, resumed = threading.Event(), threading.Event()\n%gradtrace on")
+    waiting = f"train_step()\nbegun.set()\nresumed.wait({PATIENCE})"
+    request = client.execute(f"{waiting}\nlog_of_negative().backward()")
+    kernel.run_ok(f"assert begun.wait({PATIENCE})", subshell=subshell, silent=True)
+
+    assert not kernel.run_ok("%%time\n1 + 1", subshell=subshell).contents("display_data")
+    assert "was not traced" in kernel.run("net(x)", subshell=subshell).printed("stderr")
+    client.shell_channel.send(kernel.request("resumed.set()", subshell=subshell, silent=True))
+    while client.get_shell_msg(timeout=PATIENCE)["parent_header"]["msg_id"] != request:
+        pass
+
+    assert kernel.run_ok("[finding.kind for finding in gradviz.last().findings]").value == ["nonfinite"]
+    kernel.run_ok("%gradtrace off")
+    assert kernel.run_ok("torch._C._len_torch_function_stack()").value == 0
