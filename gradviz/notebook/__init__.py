@@ -24,6 +24,13 @@ def reload_modules(names: list[str]) -> None:
     modules.reload(names)
 
 
+def resend_result(trace_id: str) -> bool:
+    """Whether this kernel showed the trace. A reopened notebook asks, if it was saved in mid-run."""
+    from gradviz.notebook import output
+
+    return output.resend(trace_id)
+
+
 def traces_every_cell() -> bool:
     from IPython.core.getipython import get_ipython
 

@@ -3,9 +3,11 @@
 import os
 import sys
 import uuid
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import msgspec
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 _widget_of_cell: dict[str, "TraceWidget"] = {}
+_widget_of_trace: dict[str, "weakref.ref[TraceWidget]"] = {}
 
 
 class CellOutput:
@@ -81,6 +84,15 @@ def rich_display(snapshot: Callable[[], TraceData], origin: Origin | None) -> di
     return saved_forms(trace) | (_view_of(_new_widget(snapshot)) if is_live else {})
 
 
+def resend(trace_id: str) -> bool:
+    """Publishes a result again, for a page that was not there to see it. False if it was never shown here."""
+    known = _widget_of_trace.get(trace_id)
+    if known and (widget := known()) and widget.trace["status"] != "running":
+        forms = saved_forms(msgspec.convert(widget.trace, TraceData))
+        display(forms, raw=True, display_id=trace_id, update=True)
+    return known is not None
+
+
 def _offer(shell: InteractiveShell | None, trace: TraceData, origin: Origin | None) -> None:
     """Lets JupyterLab's buttons ask about this trace's fixes."""
     if origin is None or getattr(shell, "kernel", None) is None or not any(f.fixes for f in trace.findings):
@@ -108,7 +120,9 @@ def _has_audience(shell: InteractiveShell | None) -> bool:
 def _new_widget(snapshot: Callable[[], TraceData]) -> "TraceWidget":
     from gradviz.notebook.widget import TraceWidget
 
-    return TraceWidget(snapshot)
+    widget = TraceWidget(snapshot)
+    _widget_of_trace[widget.trace["id"]] = weakref.ref(widget)
+    return widget
 
 
 def _view_of(widget: "TraceWidget") -> dict[str, object]:

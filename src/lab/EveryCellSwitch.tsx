@@ -11,7 +11,7 @@ export function EveryCellSwitch({ panel }: { panel: NotebookPanel }) {
 
   useEffect(() => {
     const ask = () => {
-      tracesEveryCell(panel).then(setOn, () => setOn(false));
+      void tracesEveryCell(panel).then(setOn);
     };
     const onMessage = (_: unknown, { header, content }: KernelMessage.IMessage) => {
       const code = header.msg_type === 'execute_input' && 'code' in content ? content.code : '';

@@ -1,22 +1,17 @@
 import { isCodeCellModel, type ICellModel } from '@jupyterlab/cells';
 import { PathExt } from '@jupyterlab/coreutils';
-import type { NotebookPanel } from '@jupyterlab/notebook';
+import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
 import type { IOutputModel } from '@jupyterlab/rendermime';
-import type { Kernel, KernelMessage } from '@jupyterlab/services';
+import { Signal } from '@lumino/signaling';
 import { batch, computed, signal } from '@preact/signals';
-import { isStreamMessage, type StreamMessage } from '../model/feed';
-import { isRecord } from '../model/parse';
-import { adoptRun, deliverResult } from './lostOutputs';
-import { MIME_TYPE, traceFromOutput, traceWithId, type OpenTrace } from './traces';
+import { outputsOf } from './lostOutputs';
+import { cellHolding } from './places';
+import { Runs } from './Runs';
+import { MIME_TYPE, traceFromOutput, type OpenTrace } from './traces';
 
 const MAX_TRACES = 30;
 
-const ENDINGS: Partial<Record<Kernel.Status, string>> = {
-  restarting: 'Kernel restarted',
-  autorestarting: 'Kernel died',
-  terminating: 'Kernel stopped',
-  dead: 'Kernel stopped',
-};
+type Execution = { cell: { model: ICellModel }; success?: boolean };
 
 const startOf = ({ feed }: OpenTrace) => feed.trace.peek()?.started ?? 0;
 
@@ -27,33 +22,38 @@ export class NotebookTraces {
   /** Null follows the newest. */
   readonly chosen = signal<OpenTrace | null>(null);
   readonly current = computed(() => this.chosen.value ?? this.all.value[0] ?? null);
-  /** Each cell's newest trace, by cell id. */
+  /** Each cell's newest trace by cell id, for as long as it may still be true of the code. */
   private readonly latest = signal<ReadonlyMap<string, OpenTrace>>(new Map());
   private readonly cellIds = new WeakMap<OpenTrace, string>();
-  /** One trace for each cell: its newest, unless an older one is the current trace. */
+  /** One trace for each cell: its newest, unless the user has chosen an older one. */
   readonly marked = computed((): OpenTrace[] => {
-    const current = this.current.value;
+    const chosen = this.chosen.value;
     const byCell = new Map(this.latest.value);
-    if (current) byCell.set(this.cellIds.get(current) ?? '', current);
+    if (chosen) byCell.set(this.cellIds.get(chosen) ?? '', chosen);
     return [...byCell.values()];
   });
   readonly name = signal('');
+  private readonly runs: Runs;
+  /** The traces that a cell's pending run will have overtaken, if it succeeds. */
+  private readonly challenged = new WeakMap<ICellModel, OpenTrace[]>();
 
   constructor(readonly panel: NotebookPanel) {
-    // The session context outlives restarts and changes of kernel, so these connect once.
-    const { sessionContext, context } = panel;
-    sessionContext.iopubMessage.connect(this.onMessage, this);
-    sessionContext.statusChanged.connect(this.onStatus, this);
-    sessionContext.kernelChanged.connect(this.onKernelChanged, this);
+    const { context } = panel;
+    this.runs = new Runs(panel, (trace, cellId) => this.add(trace, cellId ?? ''));
+
     const { cells } = context.model;
     cells.changed.connect((_, { type, newValues }) => {
       if (type === 'remove') this.forgetDeletedCells();
       newValues.forEach(this.watch);
     }, this);
     [...cells].forEach(this.watch);
+    NotebookActions.executionScheduled.connect(this.onScheduled, this);
+    NotebookActions.executed.connect(this.onExecuted, this);
+
     const rename = () => (this.name.value = PathExt.basename(context.localPath));
     context.pathChanged.connect(rename, this);
     rename();
+    panel.disposed.connect(() => [this, this.runs].forEach(Signal.clearData));
   }
 
   /** Makes `trace` the current one, even if it has dropped off the list. */
@@ -67,61 +67,62 @@ export class NotebookTraces {
 
   private readonly watch = (cell: ICellModel): void => {
     if (!isCodeCellModel(cell)) return;
-    const { outputs } = cell;
-    const read = (output: IOutputModel) => {
+    const read = (output: IOutputModel, how: 'saved' | 'add' | 'set') => {
       const data = output.data[MIME_TYPE];
-      if (data !== undefined) this.add(traceFromOutput(data), cell.id);
+      if (data === undefined) return;
+      const trace = traceFromOutput(data);
+      if (how !== 'set' || !this.cellIds.has(trace)) this.add(trace, cell.id);
+      this.runs.shown(trace, output, cell, how === 'saved');
     };
-    for (let index = 0; index < outputs.length; index++) read(outputs.get(index));
-    outputs.changed.connect((_, { type, newValues }) => {
-      if (type === 'add' || type === 'set') newValues.forEach(read);
+    for (const output of outputsOf(cell)) read(output, 'saved');
+    cell.outputs.changed.connect((_, { type, newValues }) => {
+      if (type === 'add' || type === 'set') for (const output of newValues) read(output, type);
+      // A run that is still going on has called `clear_output`.
+      else if (cell.outputs.length === 0) {
+        this.unmark((trace) => this.cellIds.get(trace) === cell.id && !trace.feed.isLive);
+      }
     }, this);
   };
 
+  private onScheduled(_: unknown, { cell: { model } }: Execution): void {
+    if (!isCodeCellModel(model) || ![...this.panel.context.model.cells].includes(model)) return;
+    this.runs.evict(model.id);
+    this.unmark((trace) => this.cellIds.get(trace) === model.id);
+    // A cure may lie in another cell than the trace, and `%gradtrace` explains another's error.
+    const isNew = model.isDirty || outputsOf(model).some(({ type }) => type === 'error');
+    const pointsHere = ({ feed }: OpenTrace) =>
+      feed.trace
+        .peek()
+        ?.findings.flatMap(({ culprit, related }) => [culprit, ...related])
+        .some((place) => cellHolding(this.panel, place) === model);
+    this.challenged.set(model, isNew ? this.marked.peek().filter(pointsHere) : []);
+  }
+
+  private onExecuted(_: unknown, { cell: { model }, success }: Execution): void {
+    const challenged = this.challenged.get(model) ?? [];
+    this.challenged.delete(model);
+    if (success) this.unmark((trace) => challenged.includes(trace));
+  }
+
   private forgetDeletedCells(): void {
-    const ids = new Set([...this.panel.context.model.cells].map(({ id }) => id));
-    this.latest.value = new Map([...this.latest.peek()].filter(([id]) => ids.has(id)));
+    const ids = new Set(['', ...[...this.panel.context.model.cells].map(({ id }) => id)]);
+    this.unmark((trace) => !ids.has(this.cellIds.get(trace) ?? ''));
   }
 
-  private onMessage(
-    _: unknown,
-    { header, parent_header: request, content }: KernelMessage.IMessage,
-  ): void {
-    if (!('data' in content) || !isRecord(content.data)) return;
-    if (header.msg_type === 'update_display_data') {
-      const us = this.panel.sessionContext.session?.kernel?.clientId;
-      deliverResult(this.panel, content.data, 'session' in request && request.session === us);
-    } else if (header.msg_type === 'comm_msg' && isStreamMessage(content.data.content)) {
-      this.receive(content.data.content);
-    }
+  private unmark(isOutdated: (trace: OpenTrace) => boolean): void {
+    const [latest, chosen] = [[...this.latest.peek()], this.chosen.peek()];
+    const kept = latest.filter(([, trace]) => !isOutdated(trace));
+    batch(() => {
+      if (kept.length < latest.length) this.latest.value = new Map(kept);
+      if (chosen && isOutdated(chosen)) this.chosen.value = null;
+    });
   }
 
-  private receive(message: StreamMessage): void {
-    const trace = traceWithId(message.id);
-    trace.feed.receive(message);
-    if (message.gradviz !== 'snapshot' || this.all.peek().includes(trace)) return;
-    const data = trace.feed.trace.peek();
-    this.add(trace, data?.cell_id);
-    if (data && message.seq > 0) adoptRun(this.panel, data);
-  }
-
-  private onStatus(_: unknown, status: Kernel.Status): void {
-    const ending = ENDINGS[status];
-    if (ending) this.stall(ending);
-  }
-
-  private onKernelChanged(_: unknown, change: { oldValue: unknown; newValue: unknown }): void {
-    if (change.oldValue && change.oldValue !== change.newValue) this.stall('Kernel stopped');
-  }
-
-  private stall(reason: string): void {
-    for (const { feed } of this.all.peek()) feed.stall(reason);
-  }
-
-  private add(trace: OpenTrace, cellId?: string | null): void {
+  /** `cellId` is empty for a trace that no cell shows. */
+  private add(trace: OpenTrace, cellId: string): void {
     const known = this.all.peek();
     batch(() => {
-      if (cellId) this.fileUnder(cellId, trace);
+      this.fileUnder(cellId, trace);
       if (known.includes(trace)) return;
       this.all.value = [trace, ...known]
         .sort((a, b) => startOf(b) - startOf(a))

@@ -14,6 +14,7 @@ import iconMarkup from '../../style/icon.svg';
 import { serveGoTo } from '../view/goTo';
 import { adoptStyles } from '../view/mount';
 import { createFixControls, type ControlsInTrace } from './fixes/controls';
+import { shareKeys } from './keys';
 import { markNotebook, registerMarks } from './marks';
 import { Notebooks } from './Notebooks';
 import { goTo } from './places';
@@ -107,6 +108,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     restorer: ILayoutRestorer | null,
   ) {
     adoptStyles(document);
+    shareKeys();
     registerMarks(editors);
     const notebooks = new Notebooks(tracker, markNotebook);
     serveGoTo((place, origin) => void goTo(app, notebooks.around(origin), place));

@@ -1,10 +1,8 @@
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
-import { effect, signal } from '@preact/signals';
+import { signal } from '@preact/signals';
 import type { ControlsFor } from '../model/fixes';
 import type { View } from '../model/selection';
-import { slimmed } from '../model/slim';
-import { counted } from '../view/format';
 import { goToFrom } from '../view/goTo';
 import { mountWorkbench } from '../view/mount';
 import { labHost } from './host';
@@ -20,7 +18,7 @@ interface Options {
 /** A cell's output. It needs no kernel, and follows the stream where there is one. */
 class TraceOutput extends Widget implements IRenderMime.IRenderer {
   private trace: OpenTrace | null = null;
-  private cleanups: (() => void)[] = [];
+  private unmount: (() => void) | undefined;
 
   constructor(private readonly options: Options) {
     super();
@@ -33,40 +31,22 @@ class TraceOutput extends Widget implements IRenderMime.IRenderer {
     const trace = traceFromOutput(model.data[MIME_TYPE]);
     // The final update must not cost the user their zoom and folding.
     if (trace !== this.trace) {
-      this.clear();
+      this.unmount?.();
       this.trace = trace;
       const view = signal<View>('findings');
       const controlsFor = this.options.controlsAt(trace, this.node);
       const traceDeeply = () => this.options.traceDeeply(trace, this.node);
       const goTo = goToFrom(this.node);
       const host = labHost(trace, { view, fit: 'inline', goTo, controlsFor, traceDeeply });
-      this.cleanups = [mountWorkbench(this.node, host), keepWhenStalled(trace, model)];
+      this.unmount = mountWorkbench(this.node, host);
     }
     return Promise.resolve();
   }
 
   override dispose(): void {
-    this.clear();
+    this.unmount?.();
     super.dispose();
   }
-
-  private clear(): void {
-    for (const cleanup of this.cleanups.splice(0)) cleanup();
-  }
-}
-
-/** A dead kernel sends no final update, so what it did send is written into the output. */
-function keepWhenStalled({ feed }: OpenTrace, model: IRenderMime.IMimeModel): () => void {
-  return effect(() => {
-    const last = feed.stalled.value && feed.hasStreamed ? feed.trace.peek() : null;
-    if (!last) return;
-    // The other forms date from the start of the run, and would say that nothing was found.
-    const text = [
-      ...last.findings.map(({ severity, kind, title }) => `${severity}[${kind}]: ${title}`),
-      `gradviz: the run did not finish; last seen after ${counted(last.steps, 'step')}`,
-    ];
-    model.setData({ data: { 'text/plain': text.join('\n'), [MIME_TYPE]: slimmed(last) as never } });
-  });
 }
 
 export const rendererFactory = (options: Options): IRenderMime.IRendererFactory => ({

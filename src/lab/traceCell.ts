@@ -37,23 +37,24 @@ export async function callGradviz(
   return reply.status === 'ok';
 }
 
-// Asking must not import gradviz into a kernel that has no use for it.
-const QUESTION = '__import__("sys").modules["gradviz.notebook"].traces_every_cell()';
-
-export async function tracesEveryCell(panel: NotebookPanel): Promise<boolean> {
+/** Whether a function of gradviz.notebook returns true. False where gradviz is not at work. */
+export async function askKernel(panel: NotebookPanel, call: string): Promise<boolean> {
   const kernel = panel.sessionContext.session?.kernel;
   if (!kernel || (await kernel.info).language_info.name !== 'python') return false;
-  const request = { code: '', silent: true, stop_on_error: false };
-  const { content } = await kernel.requestExecute({
-    ...request,
-    user_expressions: { on: QUESTION },
-  }).done;
+  // Asking must not import gradviz into a kernel that has no use for it.
+  const answer = `(lambda it: it and it.${call})(__import__("sys").modules.get("gradviz.notebook"))`;
+  const request = { code: '', silent: true, stop_on_error: false, user_expressions: { answer } };
+  const { content } = await kernel.requestExecute(request).done;
   // A cell that fails takes the requests behind it along.
-  if (content.status !== 'ok' && content.status !== 'error') return tracesEveryCell(panel);
+  if (content.status !== 'ok' && content.status !== 'error') return askKernel(panel, call);
   const answers = content.status === 'ok' ? content.user_expressions : {};
-  return (
-    (answers.on as { data?: Record<string, string> } | undefined)?.data?.['text/plain'] === 'True'
-  );
+  const { data } = (answers.answer ?? {}) as { data?: Record<string, string> };
+  if (!data) throw new Error(`The kernel could not answer ${call}.`);
+  return data['text/plain'] === 'True';
+}
+
+export function tracesEveryCell(panel: NotebookPanel): Promise<boolean> {
+  return askKernel(panel, 'traces_every_cell()').catch(() => false);
 }
 
 /** Runs the active cell as if it began with %%gradtrace, and leaves its text alone. */

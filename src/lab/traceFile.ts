@@ -5,6 +5,7 @@ import { ABCWidgetFactory, DocumentWidget, type DocumentRegistry } from '@jupyte
 import type { LabIcon } from '@jupyterlab/ui-components';
 import { Widget } from '@lumino/widgets';
 import { signal } from '@preact/signals';
+import { SAVED_RUNNING } from '../model/feed';
 import { isRecord } from '../model/parse';
 import type { View } from '../model/selection';
 import { mountWorkbench } from '../view/mount';
@@ -25,7 +26,7 @@ function read(text: string): OpenTrace {
   } catch {
     reject('it is truncated or damaged');
   }
-  trace.feed.stall('Saved while running');
+  trace.feed.stall(SAVED_RUNNING);
   return trace;
 }
 

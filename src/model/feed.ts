@@ -5,6 +5,14 @@ import type { TraceData } from './trace';
 // A running kernel sends a snapshot at least every two seconds.
 const SILENCE_MS = 6000;
 
+export const SAVED_RUNNING = 'Saved while running';
+
+/** The ways in which a run loses its kernel. The last is all that is known where nobody watched. */
+const ENDINGS = ['Kernel died', 'Kernel restarted', 'Kernel stopped', 'Kernel gone'] as const;
+export type Ending = (typeof ENDINGS)[number];
+
+export const isEnding = (value: unknown): value is Ending => ENDINGS.some((each) => each === value);
+
 export interface StreamMessage {
   gradviz: 'snapshot' | 'progress';
   id: string;
@@ -30,17 +38,32 @@ export class TraceFeed {
   /** Why a trace that is still marked as running no longer updates. */
   readonly stalled = signal<string | null>(null);
   private seq = -1;
+  /** Whether `trace` came straight from the kernel. What a notebook saves may be cut down. */
+  private isWhole = false;
   private silence: ReturnType<typeof setTimeout> | undefined;
 
   get hasStreamed(): boolean {
     return this.seq >= 0;
   }
 
-  /** Takes data saved in an output, a trait or a page, unless the stream has overtaken it. */
+  get isLive(): boolean {
+    return this.hasStreamed && this.trace.peek()?.status === 'running' && !this.stalled.peek();
+  }
+
+  /** Takes data saved in an output, a trait or a page, unless the kernel has sent as much. */
   load(data: unknown): void {
-    const parsed = parseTrace(data);
-    if (parsed.trace?.status === 'running' && this.hasStreamed) return;
-    this.show(parsed);
+    const whole = this.isWhole ? this.trace.peek() : null;
+    if (whole && isRecord(data) && data.id === whole.id) {
+      const isLater = whole.status === 'running' || Number(data.seconds) > whole.seconds;
+      if (data.status === 'running' || !isLater) return;
+    }
+    this.isWhole = false;
+    this.show(parseTrace(data));
+  }
+
+  loadWhole(data: unknown): void {
+    this.show(parseTrace(data));
+    this.isWhole = true;
   }
 
   receive(message: StreamMessage): void {
@@ -49,10 +72,11 @@ export class TraceFeed {
       message.gradviz === 'snapshot' ? parseTrace(message.trace) : this.changed(message.changes);
     if (!parsed) return;
     this.seq = message.seq;
+    this.isWhole = true;
     this.show(parsed);
   }
 
-  /** Records that no more messages can come. */
+  /** Records why no messages are coming. The next one undoes it. */
   stall(reason: string): void {
     clearTimeout(this.silence);
     if (this.trace.peek()?.status === 'running') this.stalled.value = reason;

@@ -1,5 +1,6 @@
 import type { ComponentChildren } from 'preact';
 import { useState } from 'preact/hooks';
+import { isEnding } from '../model/feed';
 import { isStuck } from '../model/health';
 import type { TraceData } from '../model/trace';
 import { doubtAbout, wasTraced } from '../model/verdict';
@@ -66,6 +67,13 @@ export function StatusBar({ trace }: { trace: TraceData }) {
           <IconButton icon="download" label="Export as HTML" onClick={() => void exportPage()} />
         )}
       </header>
+      {isEnding(stalled) && (
+        <p class="gv-notice">
+          {stalled === 'Kernel gone'
+            ? 'The kernel died or was stopped. This is what was last saved of the run.'
+            : 'The run did not finish. This is what was last seen of it.'}
+        </p>
+      )}
       {exportFailed && <Alert text="The page could not be exported: its script did not load." />}
     </>
   );

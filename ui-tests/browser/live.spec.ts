@@ -75,33 +75,126 @@ test('the cell and the sidebar pick a run up again after a page reload', async (
   await expect.poll(async () => JSON.stringify(await lab.save())).toContain('error[nonfinite]');
 });
 
-test('findings outlive a kernel that dies or is restarted', async ({ lab }) => {
+test('findings outlive a kernel that dies or is restarted', async ({ lab, page }) => {
   const cells = cellsOf('endless');
-  const dying = `${cells.pop()}\n    if Path("die").exists():\n        Path("die").unlink()\n        __import__("os")._exit(1)`;
+  const dying = `${cells.pop()}
+    if Path("clear").exists():
+        __import__("IPython").display.clear_output()
+    if Path("die").exists():
+        Path("die").unlink()
+        __import__("os")._exit(1)`;
+  const diesWithItsFinding = async () => {
+    await lab.write('die');
+    await lab.confirm('Ok');
+    for (const workbench of [lab.sidebar, lab.output]) {
+      await expect(workbench.getByRole('status')).toHaveText('Kernel died');
+      await expect(workbench.getByRole('article', NONFINITE)).toBeVisible();
+    }
+    const saved = JSON.stringify(await lab.save());
+    expect(saved).toContain('"kind":"nonfinite"');
+    expect(saved).toContain('error[nonfinite]');
+  };
+  const runsAgain = async () => {
+    await lab.runAll();
+    await expect(lab.sidebar.getByRole('status')).toHaveText('Running');
+    await expect(lab.sidebar.getByRole('article', NONFINITE)).toBeVisible();
+  };
   await lab.open([...cells, dying]);
   await lab.showSidebar();
   await lab.write('poison');
+  await runsAgain();
+  await diesWithItsFinding();
+
+  await test.step('also in a cell that keeps clearing its output', async () => {
+    await lab.write('clear');
+    await runsAgain();
+    await expect(lab.output).toBeHidden();
+    await diesWithItsFinding();
+    await lab.write('died.ipynb', JSON.stringify(await lab.save()));
+
+    await runsAgain();
+    await expect(lab.output).toBeHidden();
+    // An autosave, and then the whole machine goes down.
+    await lab.write('crashed.ipynb', JSON.stringify(await lab.save()));
+    await lab.start('notebook:restart-kernel');
+    await lab.confirm('Confirm Kernel Restart');
+    for (const workbench of [lab.sidebar, lab.output]) {
+      await expect(workbench.getByRole('status')).toHaveText(/^(Kernel restarted|Interrupted)$/);
+      await expect(workbench.getByRole('article', NONFINITE)).toBeVisible();
+    }
+    await expect(
+      lab.sidebar.getByRole('combobox', { name: 'Trace' }).getByRole('option'),
+    ).toHaveText([/restarted|interrupted/, /kernel died/, /kernel died/]);
+  });
+
+  await test.step('a reopened notebook says that its run died', async () => {
+    await lab.save();
+    await lab.finish('application:close-all');
+    await page.goto('?reset');
+    for (const [name, kernel, status] of [
+      ['died.ipynb', false, 'Kernel died'],
+      ['crashed.ipynb', true, 'Kernel gone'],
+    ] as const) {
+      await lab.reopen({ name, kernel });
+      expect(await lab.output.getByRole('status').innerText()).not.toBe('Running');
+      await expect(lab.output.getByRole('status')).toHaveText(status);
+      await expect(lab.output.getByRole('article', NONFINITE)).toBeVisible();
+    }
+  });
+});
+
+test('two notebooks on one kernel keep their own traces, whenever they are opened', async ({
+  lab,
+  page,
+}) => {
+  // As in a duplicate, both have the same cells with the same ids.
+  const cells = cellsOf('endless');
+  const kept = { output_type: 'stream', name: 'stdout', text: 'results of the copy' };
+  const listed = lab.sidebar.getByRole('combobox', { name: 'Trace' }).getByRole('option');
+  const copyIsUntouched = async () => {
+    await lab.reopen({ name: 'copy.ipynb' });
+    await expect(lab.sidebar).toContainText('Find out why training broke');
+    await expect(lab.notebook.getByText(kept.text)).toBeAttached();
+    await expect(lab.notebook.locator('.gv-workbench, .gv-mark-culprit')).toHaveCount(0);
+  };
+  await lab.open(cells);
+  await lab.open([...cells.slice(0, -1), { source: cells.at(-1) ?? '', outputs: [kept] }], {
+    name: 'copy.ipynb',
+    kernel: await lab.kernelId(),
+  });
+  await lab.showSidebar();
+  await lab.reopen();
+  await lab.write('poison');
   await lab.runAll();
   await expect(lab.sidebar.getByRole('article', NONFINITE)).toBeVisible();
+  await copyIsUntouched();
 
-  await lab.write('die');
-  await lab.confirm('Ok');
-  for (const workbench of [lab.sidebar, lab.output]) {
-    await expect(workbench.getByRole('status')).toHaveText(/^Kernel (died|restarted)$/);
-    await expect(workbench.getByRole('article', NONFINITE)).toBeVisible();
-  }
-  const saved = JSON.stringify(await lab.save());
-  expect(saved).toContain('"kind":"nonfinite"');
-  expect(saved).toContain('error[nonfinite]');
+  await test.step('after a reload, the run returns to the notebook that started it', async () => {
+    page.on('dialog', (dialog) => void dialog.accept());
+    await page.reload();
+    await lab.reopen({ name: 'copy.ipynb' });
+    await lab.reopen();
+    await lab.showSidebar();
+    await expect(lab.output.getByRole('article', NONFINITE)).toBeVisible();
+    await trainsOn(lab.output);
+    await copyIsUntouched();
+  });
 
-  await lab.runAll();
-  await expect(lab.sidebar.getByRole('status')).toHaveText('Running');
-  await expect(lab.sidebar.getByRole('article', NONFINITE)).toBeVisible();
-  await lab.start('notebook:restart-kernel');
-  await lab.confirm('Confirm Kernel Restart');
-  await expect(lab.sidebar.getByRole('status')).toHaveText(/^(Kernel restarted|Interrupted)$/);
-  await expect(lab.sidebar.getByRole('article', NONFINITE)).toBeVisible();
-  await expect(
-    lab.sidebar.getByRole('combobox', { name: 'Trace' }).getByRole('option'),
-  ).toHaveCount(2);
+  await test.step('a run that ends while its notebook is closed is not taken for dead', async () => {
+    await lab.reopen();
+    expect(JSON.stringify(await lab.save())).toContain('"status":"running"');
+    await lab.finish('application:close');
+    await lab.reopen({ name: 'copy.ipynb' });
+    await lab.write('stop');
+    await lab.runAll();
+    await expect(lab.output.getByRole('status')).toHaveText('Finished');
+    await expect(listed).toHaveText([/^Cell 6/]);
+
+    await lab.reopen();
+    await expect(lab.output.getByRole('status')).toHaveText('Finished');
+    await expect(listed).toHaveText([/^Cell 3 /]);
+    await expect
+      .poll(async () => JSON.stringify(await lab.save()))
+      .toContain('"status":"finished"');
+  });
 });

@@ -1,6 +1,6 @@
 import { expect, galata, test as base, type IJupyterLabPageFixture } from '@jupyterlab/galata';
 import type { LabShell } from '@jupyterlab/application';
-import type { Locator } from '@playwright/test';
+import type { Locator, Page } from '@playwright/test';
 
 export const MIME_TYPE = 'application/vnd.gradviz.trace+json';
 
@@ -11,6 +11,9 @@ export const SETTINGS = {
 };
 
 type Cell = string | { source: string; outputs: object[] };
+
+/** `kernel` is whether the notebook gets one, or the id of a running one to share. */
+type Opening = { name?: string; kernel?: boolean | string };
 
 /** JupyterLab as a user drives it. */
 export class Lab {
@@ -45,7 +48,10 @@ export class Lab {
     await this.page.contents.uploadContent(text, 'text', `${this.folder}/${name}`);
   }
 
-  async open(cells: Cell[], { name = 'training.ipynb', kernel = true } = {}): Promise<void> {
+  async open(
+    cells: Cell[],
+    { name = 'training.ipynb', kernel = true }: Opening = {},
+  ): Promise<void> {
     const notebook = {
       nbformat: 4,
       nbformat_minor: 5,
@@ -62,10 +68,10 @@ export class Lab {
     await this.reopen({ name, kernel });
   }
 
-  async reopen({ name = 'training.ipynb', kernel = true } = {}): Promise<void> {
+  async reopen({ name = 'training.ipynb', kernel = true }: Opening = {}): Promise<void> {
     this.opened = name;
     const kernelPreference = kernel
-      ? {}
+      ? { ...(kernel !== true && { id: kernel }) }
       : { shouldStart: false, canStart: false, shouldReuse: false };
     await this.page.evaluate(
       async (args) => {
@@ -78,6 +84,12 @@ export class Lab {
       },
       { path: `${this.folder}/${name}`, kernelPreference },
     );
+  }
+
+  async kernelId(): Promise<string> {
+    const response = await this.page.request.get('/api/sessions');
+    const sessions = (await response.json()) as { path: string; kernel: { id: string } }[];
+    return sessions.find(({ path }) => path === `${this.folder}/${this.opened}`)?.kernel.id ?? '';
   }
 
   /** Starts a command. One that runs cells or opens a dialog may not end for a long time. */
@@ -116,15 +128,24 @@ export class Lab {
   }
 }
 
+async function waitForApp(page: Page): Promise<void> {
+  await page.waitForFunction(() => 'jupyterapp' in window && 'galata' in window);
+  await page.evaluate(async () => void (await window.jupyterapp.restored));
+  await page.locator('#jupyterlab-splash').waitFor({ state: 'detached' });
+}
+
 export const test = base.extend<{ lab: Lab }>({
   // Galata's own wait expects the launcher, which a restored workspace does not show.
   // eslint-disable-next-line no-empty-pattern -- Playwright reads a fixture's needs from the pattern
   waitForApplication: async ({}, use) => {
-    await use(async (page) => {
-      await page.waitForFunction(() => 'jupyterapp' in window && 'galata' in window);
-      await page.evaluate(async () => void (await window.jupyterapp.restored));
-      await page.locator('#jupyterlab-splash').waitFor({ state: 'detached' });
-    });
+    await use(waitForApp);
+  },
+  // Galata gives JupyterLab 15 s to start, which a busy machine can miss.
+  autoGoto: false,
+  page: async ({ page, tmpPath }, use) => {
+    Object.assign(page, { waitForAppStarted: () => waitForApp(page) });
+    await page.goto(`tree/${tmpPath}?reset`);
+    await use(page);
   },
   // Galata's stand-in for the kernels API chokes on the empty reply to an interrupt.
   kernels: null,
