@@ -68,7 +68,10 @@ def scale(output: LayerOutput | None) -> Reading:
 
 
 def dead_share(output: LayerOutput | None) -> Reading:
-    return reading(output.flat / output.units, 3) if output and output.units else None
+    """A unit that is NaN is neither dead nor alive."""
+    if output is None or not output.units or not math.isfinite(output.scale or 0.0):
+        return None
+    return reading(output.flat / output.units, 3)
 
 
 def reading(number: float | None, digits: int) -> Reading:

@@ -2,7 +2,7 @@ import type { ComponentChildren } from 'preact';
 
 interface Props {
   title: ComponentChildren;
-  readout: string;
+  readout: ComponentChildren;
   children: ComponentChildren;
 }
 
@@ -10,7 +10,7 @@ export function Figure({ title, readout, children }: Props) {
   return (
     <figure class="gv-figure">
       <figcaption>
-        <b>{title}</b> <span class="gv-muted gv-nowrap">{readout}</span>
+        <b>{title}</b> <span class="gv-muted">{readout}</span>
       </figcaption>
       {children}
     </figure>

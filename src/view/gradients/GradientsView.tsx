@@ -1,16 +1,19 @@
-import { useState } from 'preact/hooks';
-import type { History, TraceData } from '../../model/trace';
+import { useMemo, useState } from 'preact/hooks';
+import { indexAt } from '../../model/layers';
+import type { TraceData } from '../../model/trace';
 import { counted } from '../format';
-import { useHost } from '../host';
 import { Empty } from '../parts/Message';
-import type { Axis } from './chart';
+import type { Axis, Mark } from './chart';
 import { Figure } from './Figure';
 import { Layers } from './Layers';
+import { Objectives, SEVERITY_TONES } from './Objectives';
 import { Plot } from './Plot';
-import { coverage, gapBefore, indexAt, lossScale, reachSentence, readingText } from './readings';
+import { reachSentence } from './readings';
+import { useViewState } from './state';
+import { Terms } from './Terms';
 
 export function GradientsView({ trace }: { trace: TraceData }) {
-  if (trace.history.steps.length > 0) return <Charts history={trace.history} total={trace.steps} />;
+  if (trace.history.steps.length > 0) return <Charts trace={trace} />;
   return (
     <Empty title="No step has finished">
       Loss and gradients are plotted from the first optimizer step or backward call that completes.
@@ -18,57 +21,43 @@ export function GradientsView({ trace }: { trace: TraceData }) {
   );
 }
 
-function Charts({ history, total }: { history: History; total: number }) {
-  const { steps, loss, reach, omitted_layers: omitted } = history;
-  const finding = useHost().selection.finding.value;
-  const [pointed, setPointed] = useState<number | null>(null);
-  const at = indexAt(steps, pointed);
-  const sampled = coverage(steps, total);
-  const axis: Axis = { span: steps, marked: finding?.step, onPoint: setPointed };
+function Charts({ trace }: { trace: TraceData }) {
+  const { history, findings, health } = trace;
+  const { steps, reach, objectives } = history;
+  const { pinned } = useViewState();
+  const [hovered, setHovered] = useState<number | null>(null);
+  const span = useMemo(() => {
+    const all = [steps, ...objectives.map((each) => each.steps)].flat();
+    return [...new Set(all)].sort((a, b) => a - b);
+  }, [steps, objectives]);
+  const marks = useMemo(
+    () =>
+      findings
+        .map(({ step, severity }): Mark => ({ step, tone: SEVERITY_TONES[severity] }))
+        .reverse(),
+    [findings],
+  );
+  const reachLines = useMemo(() => [{ steps, readings: reach }], [steps, reach]);
+  const pointed = hovered ?? pinned.value;
+  const onPin = (step: number) => (pinned.value = step === span.at(-1) ? null : step);
+  const axis: Axis = { span, marks, pointed, onPoint: setHovered, onPin };
+
   return (
-    <div class="gv-page">
-      <Figure title="Loss" readout={`${readingText(loss[at])} at step ${steps[at]}`}>
-        <Plot {...axis} label="Loss by step" steps={steps} main={loss} scale={lossScale(loss)} />
-        <LossKey loss={loss} step={finding?.step} />
-        {sampled && (
-          <p class="gv-muted gv-small" role="note">
-            {sampled} {gapBefore(steps, finding?.step)}
-          </p>
-        )}
-      </Figure>
-      <Layers history={history} total={total} axis={axis} pointed={pointed} />
-      {reach.length > 0 && (
-        <Figure title="How far back gradients reach" readout={counted(reach[at] ?? 0, 'step')}>
-          {reach.some((back) => back > 0) && (
-            <Plot {...axis} label="Reach by step" steps={steps} main={reach} scale="count" />
-          )}
-          <p class="gv-muted">{reachSentence(reach)}</p>
+    <div class="gv-page gv-gradients">
+      <Objectives trace={trace} axis={axis} />
+      {health.terms.length > 0 && <Terms terms={health.terms} />}
+      {history.layers.length > 0 && <Layers trace={trace} axis={axis} />}
+      {reach.some((back) => back > 0) ? (
+        <Figure
+          title="How far back gradients reach"
+          readout={counted(reach[indexAt(steps, pointed)] ?? 0, 'step')}
+        >
+          <Plot {...axis} label="Reach by step" lines={reachLines} scale="count" height={72} />
+          <p class="gv-muted gv-small">{reachSentence(history)}</p>
         </Figure>
-      )}
-      {omitted > 0 && (
-        <p class="gv-muted">{counted(omitted, 'more layer')} did not fit in the trace.</p>
+      ) : (
+        reach.length > 0 && <p class="gv-muted gv-small">{reachSentence(history)}</p>
       )}
     </div>
-  );
-}
-
-function LossKey({ loss, step }: { loss: History['loss']; step: number | undefined }) {
-  const bad = loss.filter((reading) => reading === 'nonfinite').length;
-  if (bad === 0 && step === undefined) return null;
-  return (
-    <ul class="gv-key">
-      {step !== undefined && (
-        <li>
-          <span class="gv-key-step" />
-          finding, from step {step}
-        </li>
-      )}
-      {bad > 0 && (
-        <li>
-          <span class="gv-bad">✕</span>
-          NaN/Inf{bad === loss.length && ' throughout'}
-        </li>
-      )}
-    </ul>
   );
 }
