@@ -119,17 +119,10 @@ test('gradients are plotted for every layer of a real run', async ({ page }) => 
   await expect(
     gradients.getByRole('img', { name: 'Loss by step' }).locator('canvas'),
   ).toBeVisible();
-  await gradients.getByRole('button', { name: 'model.head' }).click();
+  await gradients.getByRole('rowheader', { name: 'head', exact: true }).click();
   await expect(gradients.getByRole('img', { name: 'model.head by step' })).toBeVisible();
-  const value = gradients
-    .getByRole('row', { name: /model\.head/ })
-    .getByRole('cell')
-    .last();
-  const norm = await value.innerText();
-  await gradients.getByRole('button', { name: 'Update ÷ weight' }).click();
-  await expect(value).not.toHaveText(norm);
   // Updates are sampled, and a step that was skipped must not read as one without an update.
-  await expect(gradients.getByRole('img', { name: 'has none' })).toHaveCount(0);
+  await expect(gradients.getByRole('treegrid')).not.toContainText('none');
   await expect(gradients).toContainText('stays within its own step');
 });
 
@@ -149,12 +142,10 @@ test('zero, missing and non-finite gradients differ, and reach is stated', async
     'unusednone',
     'brokenNaN/Inf',
   ]);
-  const patterns = await gradients
-    .locator('.gv-strip span')
-    .evaluateAll((spans) =>
-      spans.map((span) => getComputedStyle(span).backgroundImage.split('(')[0]),
-    );
-  expect(new Set(patterns).size).toBe(3);
+  await expect(gradients.getByRole('list', { name: 'Extremes' }).getByRole('listitem')).toHaveText([
+    /^Not finite\s+broken/,
+    /^No gradient\s+unused/,
+  ]);
   await expect(gradients).toContainText('up to 3 earlier steps');
 });
 
@@ -164,11 +155,10 @@ test('sampled readings are counted against the steps of the run', async ({ page 
   const findings = [{ id: 'f', kind: 'k', severity: 'error', title: 'T', culprit: {}, step: 120 }];
   const trace = { format: 1, id: 'a', status: 'finished', steps: 374, history, findings };
   const gradients = await showView(await openPage(page, trace), 'Gradients');
-  await gradients.getByRole('button', { name: 'Update ÷ weight' }).click();
   await expect(gradients.getByRole('note')).toHaveText([
     'Sampled: 3 of 374 steps shown. The sample skips steps 114–119, just before the finding.',
-    'Sampled: 1 of 374 steps shown.',
   ]);
+  await expect(gradients.getByRole('columnheader').last()).toHaveText('Update step 0');
 });
 
 test('a plot keeps its axis when no reading is finite', async ({ page }) => {
