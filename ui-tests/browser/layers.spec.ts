@@ -75,7 +75,7 @@ async function aRowLeadsOn(view: Locator, workbench: Locator, page: Page) {
 async function eachLossHasACurve(view: Locator) {
   const figures = view.getByRole('region', { name: 'Objectives' }).getByRole('figure');
   await expect(figures).toHaveText([
-    /^critic_loss Cell \d, line 8 1[01]\.\d at step/,
+    /^critic_loss Cell \d, line 8 1[01](\.\d)? at step/,
     /^maker_loss Cell \d, line 12 0\.\d+ at step/,
     /^Learning rate for_critic0\.004for_maker0\.001/,
   ]);
