@@ -56,7 +56,6 @@ test('health', async ({ lab }) => {
   const workbench = await inMainArea(lab);
   await lab.page.setViewportSize({ width: 1200, height: 900 });
   await showView(workbench, 'Gradients');
-  await workbench.getByRole('button', { name: 'Update ÷ weight' }).click();
   await workbench.screenshot(image('health'));
 });
 
