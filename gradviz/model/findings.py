@@ -46,7 +46,11 @@ class Operand(Struct, frozen=True, kw_only=True):
 
 
 class PathStop(Struct, frozen=True, kw_only=True):
-    """One stop on a non-finite value's way from its birth to the damage that it did."""
+    """One stop on a non-finite value's way from its birth to the damage that it did.
+
+    Bad data can be noticed in a `batch` that was taken from the tensor called `name`. The counts and `index`
+    are then the batch's, and `first_in_data` is the index of the first bad element in that tensor.
+    """
 
     state: Literal["born", "passed-on", "healed", "unchecked", "damaged"]
     phase: Phase
@@ -58,6 +62,8 @@ class PathStop(Struct, frozen=True, kw_only=True):
     inf: int | None = None
     size: int | None = None
     index: tuple[int, ...] | None = None
+    batch: str | None = None
+    first_in_data: tuple[int, ...] | None = None
     operands: tuple[Operand, ...] = ()
     node: int | None = None
 

@@ -250,6 +250,7 @@ class Taint:
     constant, `exact` unless unchecked nodes lie before, and by `inner` inside a composite call.
     `healed_by` is a call that got rid of them, and `masked_by` one that left this result unused.
     `is_second` means that the node is part of the call's first derivative, and so gave its second.
+    Where `bad` is of a batch that was taken from `value`, `first_in_data` is an index in `value` itself.
     """
 
     value: Value
@@ -269,6 +270,7 @@ class Taint:
     depth: int = 0
     reported: bool = False
     is_second: bool = False
+    first_in_data: tuple[int, ...] | None = None
 
     def trail(self) -> list[Taint]:
         """The stops from the birth to this one."""

@@ -256,6 +256,9 @@ export interface VersionEvent {
 }
 /**
  * One stop on a non-finite value's way from its birth to the damage that it did.
+ *
+ * Bad data can be noticed in a `batch` that was taken from the tensor called `name`. The counts and `index`
+ * are then the batch's, and `first_in_data` is the index of the first bad element in that tensor.
  */
 export interface PathStop {
   state: 'born' | 'damaged' | 'healed' | 'passed-on' | 'unchecked';
@@ -268,6 +271,8 @@ export interface PathStop {
   inf: number | null;
   size: number | null;
   index: number[] | null;
+  batch: string | null;
+  first_in_data: number[] | null;
   operands: Operand[];
   node: number | null;
 }

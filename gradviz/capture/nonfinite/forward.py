@@ -32,6 +32,8 @@ from gradviz.model.findings import Phase
 from gradviz.model.operators import Trait
 from gradviz.model.records import FINITE, NO_NODE, BadElements, Sample, Site, Taint, Value
 
+MAX_SEARCHED = 2**24
+
 
 @dataclass(eq=False)
 class ForwardCheck:
@@ -43,6 +45,7 @@ class ForwardCheck:
 
     def __post_init__(self) -> None:
         self._inner: dict[Site, str | None] = {}
+        self._searched = -1
 
     def after_call(self, value: Value, tensor: Tensor, call: Call, is_partial: bool = False) -> None:
         """Checks a result that may not be finite. A write that `is_partial` left most of it alone."""
@@ -157,10 +160,19 @@ class ForwardCheck:
                 origin.taint
                 or self._taints.written_to(api.storage_id(tensor))
                 or self._unseen_cause(origin, tensor, bad)
-                or Taint(origin, "input", self._clock.step, None, bad, bad.nan > 0, first_use=user)
+                or self._arrival(origin, source, user, bad)
             )
             self._taints.mark(source, taint)
         return source.taint
+
+    def _arrival(self, origin: Value, batch: Value, user: Value, bad: BadElements) -> Taint:
+        taint = Taint(origin, "input", self._clock.step, None, bad, bad.nan > 0, first_use=user)
+        data = None if origin is batch or origin.serial == self._searched else tensor_of(origin)
+        # A search takes memory in proportion to the data set, and only the first arrival is shown.
+        if data is not None and numbers.reads_at_once(data) and math.prod(origin.shape) <= MAX_SEARCHED:
+            self._searched = origin.serial
+            taint.first_in_data = (found := elements.bad_elements(data)) and found.index
+        return taint
 
     def _unseen_cause(self, origin: Value, tensor: Tensor, bad: BadElements) -> Taint | None:
         """What may have spoiled a tensor that no recorded call did: a transform, compiled code or a step."""

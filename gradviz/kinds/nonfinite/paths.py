@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from gradviz.analysis import naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.model.facts import Damage
@@ -35,6 +37,13 @@ def operand_value(sample: Sample) -> str | None:
     if sample.low is not None and sample.high is not None:
         return words.between(sample.low, sample.high)
     return None
+
+
+def batch_name(stop: Taint) -> str | None:
+    """Bad input may have been noticed in a batch that was cut from the tensor that holds it."""
+    user = stop.first_use
+    used = user and next((source for source in user.inputs if source.taint is stop), None)
+    return naming.operand_text(user, used) if user and used else None
 
 
 def of_trail(trail: list[Taint], phase: Phase, damage: Damage, drawing: Drawing) -> tuple[PathStop, ...]:
@@ -83,4 +92,8 @@ def _stop(stop: Taint, state: str, phase: Phase, drawing: Drawing) -> PathStop:
     operands = tuple(Operand(name=name, value=value) for name, value in values if value is not None)
     bad = stop.bad
     counts = {"nan": bad.nan, "inf": bad.inf, "size": bad.size, "index": bad.index} if bad else {}
-    return _at(stop.value, state, phase, drawing, operands=operands, **counts)
+    shown = _at(stop.value, state, phase, drawing, operands=operands, **counts)
+    batch = batch_name(stop) if phase == "input" and stop.value.leaf is None else None
+    batch = None if batch == shown.name else batch
+    # Not the value's step: a data set's record is as old as its first batch.
+    return replace(shown, step=stop.step, batch=batch, first_in_data=stop.first_in_data)

@@ -144,10 +144,7 @@ def _tensor(birth: Birth) -> str:
         return words.code(leaf.name)
     if stop.node or birth.phase != "input":
         return "the gradient" if stop.node else "the result"
-    # Bad input may have been noticed in a batch that was cut from the tensor that holds it.
-    user = stop.first_use or birth.call
-    used = next((source for source in user.inputs if source.taint is stop), None)
-    return words.code(naming.operand_text(user, used) if used else naming.text_of(stop.value))
+    return words.code(paths.batch_name(stop) or naming.text_of(stop.value))
 
 
 def _ctc_evidence(birth: Birth, loss: LossCall, batch: Alignment) -> Iterator[str]:
