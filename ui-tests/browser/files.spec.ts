@@ -9,7 +9,7 @@ const BAD_FILES = {
   empty: ['', 'it is empty'],
   cut: [SAVED.slice(0, 200), 'truncated or damaged'],
   other: ['{"cells": []}', 'not a gradviz trace'],
-  newer: ['{"format": 2}', 'Upgrade jupyterlab-gradviz'],
+  newer: ['{"format": 3}', 'Upgrade jupyterlab-gradviz'],
 } as const;
 
 test('a double click opens a saved trace with no kernel, or says what is wrong', async ({

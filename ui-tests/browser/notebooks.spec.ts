@@ -105,13 +105,13 @@ test('the sidebar follows the active notebook, and opens in the main area', asyn
 
 test('malformed and newer traces get a message in the output and the sidebar', async ({ lab }) => {
   const malformed = { format: 1, id: 'a', status: 'failed', findings: [{ id: 'f', title: 7 }] };
-  await lab.open([savedCell(malformed), savedCell({ format: 2, id: 'b' })], { kernel: false });
+  await lab.open([savedCell(malformed), savedCell({ format: 3, id: 'b' })], { kernel: false });
   await lab.showSidebar();
   await expect(lab.notebook.getByRole('alert')).toHaveText([
     /malformed: findings\/0/,
-    /format 2.*Upgrade/,
+    /format 3.*Upgrade/,
   ]);
-  await expect(lab.sidebar.getByRole('alert')).toContainText('format 2');
+  await expect(lab.sidebar.getByRole('alert')).toContainText('format 3');
 });
 
 test('the toolbar button traces a cell without changing it, or says what to install', async ({
