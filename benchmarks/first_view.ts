@@ -1,7 +1,12 @@
 // How long the workbench takes from opening a page that holds a trace to painting its graph: `npm run bench`.
 // Each run is a fresh page, so it includes starting the worker and compiling Graphviz.
+import { execFileSync } from 'node:child_process';
+import { readFileSync } from 'node:fs';
 import { cpus, loadavg } from 'node:os';
+import path from 'node:path';
 import { test } from '@playwright/test';
+import { unpack } from '../src/model/packing';
+import type { Graph } from '../src/model/trace';
 import { chain, times } from '../ui-tests/support/graphs';
 import { traceOf } from '../ui-tests/support/programs';
 import { pageWith } from '../ui-tests/support/workbench';
@@ -23,8 +28,19 @@ function watchForGraph() {
 
 const passes = times(1000, () => [{ op: 'cat' }, { op: 'linear' }, { op: 'tanh' }]);
 const loop = [{ op: 'embedding' }, ...passes, { op: 'linear' }, { op: 'cross_entropy' }];
-const TRACES = {
-  '12-layer transformer': () => traceOf('transformer'),
+/** What a notebook keeps of a GPT-2's run. The program prints its size, and fails unless it is whole. */
+function savedOutput(blocks: number) {
+  const file = test.info().outputPath('saved.json');
+  execFileSync('python', ['-m', 'benchmarks.saved_output', String(blocks), '--save', file], {
+    cwd: path.join(__dirname, '..'),
+    stdio: 'inherit',
+  });
+  return JSON.parse(readFileSync(file, 'utf8')) as Record<string, unknown>;
+}
+
+const TRACES: Record<string, () => object> = {
+  'GPT-2, 12 blocks': () => savedOutput(12),
+  'GPT-2, 100 blocks': () => savedOutput(100),
   '1,000-step RNN': () => traceOf('unrolled_rnn'),
   // The tracer merges a loop this long. Written out, it is the views that must fold it.
   '1,000-step loop, unmerged': () => ({
@@ -37,6 +53,7 @@ const TRACES = {
 
 for (const [name, makeTrace] of Object.entries(TRACES)) {
   test(name, async ({ browser }) => {
+    test.setTimeout(900_000);
     const trace = makeTrace();
     const url = pageWith(trace);
     const runs: { boxes: number; ms: number }[] = [];
@@ -48,7 +65,7 @@ for (const [name, makeTrace] of Object.entries(TRACES)) {
       await page.close();
     }
     const sorted = runs.map(({ ms }) => Math.round(ms)).sort((a, b) => a - b);
-    const nodes = trace.graph?.nodes ?? [];
+    const { nodes } = (('packed' in trace ? unpack(trace) : trace) as { graph: Graph }).graph;
     const calls = nodes.reduce((sum, { repeats = 1 }) => sum + repeats, 0);
     console.log(
       `${name}: ${calls} calls and tensors in ${nodes.length} nodes, drawn as ${runs[0]?.boxes} boxes; ` +

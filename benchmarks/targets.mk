@@ -5,7 +5,7 @@ STACKS := .venv/.stacks
 LIBRARIES := .venv/libraries
 
 .PHONY: bench bench-deep bench-memory bench-pretrained bench-short-paths test-libraries test-operators test-stacks
-.PHONY: test-torch-versions
+.PHONY: bench-views test-torch-versions
 
 # For a GPU: make bench BENCH_FLAGS="--device cuda"
 bench: $(INSTALLED)
@@ -19,6 +19,9 @@ bench-short-paths: $(INSTALLED)
 
 bench-memory: $(INSTALLED)
 	$(RUN) python -m benchmarks.memory
+
+bench-views: setup browser
+	$(RUN) npm run bench
 
 bench-pretrained: $(STACKS)
 	$(RUN) python -m benchmarks.speed distilgpt2 $(BENCH_FLAGS)

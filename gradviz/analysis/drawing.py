@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import Any, final
 
 from msgspec.structs import replace
@@ -82,7 +83,9 @@ class Drawing:
 
     def _group(self, values: list[Value]) -> list[_Box]:
         last_step = max((value.step for value in values), default=0)
-        keys = calls = [id(v.inputs) if v.inputs else v for v in values]  # a call's results share the tuple
+        # A call's results share the tuple of inputs.
+        calls: list[Hashable] = [id(value.inputs) if value.inputs else value for value in values]
+        keys = calls
         if len(values) > MERGE_ABOVE:
             alike = [
                 call if v.leaf or v in self._extra else (v.site, v.module, v.op, v.step == last_step)
@@ -151,12 +154,19 @@ class Drawing:
         value, nodes = box.value, box.nodes
         incoming = next((node.incoming for node in nodes if node.incoming is not None), None)
         norm = float(f"{incoming:.4g}") if incoming is not None and math.isfinite(incoming) else None
-        saved = tuple(_saved(each, value) for node in nodes for each in node.saved)[:12]
+        distinct = {node.number: node for node in reversed(nodes)}  # two passes can run one node
+        slots = (each for node in nodes if distinct[node.number] is node for each in node.saved)
+        saved = tuple(_saved(each, value) for each in islice(slots, 12))
         backward = tuple(dict.fromkeys(node.name for node in nodes if node.leaf is None))[:8]
         progress = self._progress(box)
         if value is None and len(nodes) > 1:
             return Node(
-                id=box.id, kind="untraced", op="earlier nodes", progress=progress, repeats=len(nodes), folded=True
+                id=box.id,
+                kind="untraced",
+                op="earlier nodes",
+                progress=progress,
+                repeats=len(nodes),
+                folded=True,
             )
         if value is None:
             leaf = nodes[0].leaf
@@ -269,7 +279,9 @@ def saved_value(saved: Saved, call: Value | None) -> Value | None:
     if saved.leaf is not None:
         return next((source for source in call.inputs if source.leaf is saved.leaf), None)
     exact = [value for value in (*call.inputs, call) if saved.address and value.address == saved.address]
-    alike = [source for source in call.inputs if tuple(source.shape) == saved.shape and source.leaf is None]
+    # What is known to lie elsewhere is the call's own, as dropout's mask is.
+    unknown = (source for source in call.inputs if not (saved.address and source.address))
+    alike = [source for source in unknown if tuple(source.shape) == saved.shape and source.leaf is None]
     return exact[0] if exact else alike[0] if len(alike) == 1 else None
 
 

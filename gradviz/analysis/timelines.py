@@ -1,5 +1,7 @@
 """The life of a saved tensor, version by version."""
 
+from collections.abc import Iterable
+
 from gradviz.analysis import lineage, naming
 from gradviz.analysis.drawing import Drawing, saved_name, saved_value
 from gradviz.model.facts import BackwardNode, BackwardPass, Saved
@@ -78,16 +80,16 @@ def of_saved(
     return Timeline(name=name, shape=shape, events=(*events, needed))
 
 
-def of_pass(backward: BackwardPass, drawing: Drawing) -> tuple[Timeline, ...]:
-    """The named tensors that an ordinary pass used, those that were written to first."""
-    found: dict[int, tuple[str, BackwardNode, Saved]] = {}
-    for node in reversed(backward.nodes):
+def of_passes(passes: Iterable[BackwardPass], drawing: Drawing) -> tuple[Timeline, ...]:
+    """The named tensors that an ordinary step used, those that were written to first."""
+    found: dict[int, tuple[str, BackwardPass, BackwardNode, Saved]] = {}
+    for backward, node in ((each, node) for each in passes for node in reversed(each.nodes)):
         for saved in node.saved:
             is_wanted = saved.storage and saved.storage not in found and len(found) < 8 * MAX_TIMELINES
             if is_wanted and (name := saved_name(saved, node.value)):
-                found[saved.storage] = name, node, saved
-    chosen = sorted(found.values(), key=lambda each: not each[2].version)[:MAX_TIMELINES]
-    return tuple(of_saved(name, backward, node, saved, None, drawing) for name, node, saved in chosen)
+                found[saved.storage] = name, backward, node, saved
+    chosen = sorted(found.values(), key=lambda each: not each[3].version)[:MAX_TIMELINES]
+    return tuple(of_saved(*each, None, drawing) for each in chosen)
 
 
 def _written(write: Write, name: str, conflict: bool, drawing: Drawing) -> VersionEvent:

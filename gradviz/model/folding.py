@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Hashable, Iterator
 from itertools import groupby, takewhile
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -17,11 +18,11 @@ Run = list[Node]
 
 
 def fold(graph: Graph, limit: int, keep: Collection[int | None] = ()) -> tuple[Graph, dict[int, int]]:
-    """The graph in about `limit` nodes, and the new id of each old one. The root and `keep` stay as they are."""
+    """The graph in about `limit` nodes, and the new id of each old one. The root and `keep` stay whole."""
     if len(graph.nodes) <= limit:
         return graph, {node.id: node.id for node in graph.nodes}
     kept = {*keep, graph.root}
-    for runs in _ever_longer_runs([node for node in graph.nodes if not _is_leaf(node)], limit // 8):
+    for runs in _ever_longer_runs([node for node in graph.nodes if not _is_leaf(node)], min(limit // 8, 16)):
         groups = _groups(graph, runs, kept)
         if len(groups) <= limit:
             break
@@ -66,10 +67,14 @@ def _path(node: Node) -> list[str]:
 def _ever_longer_runs(calls: list[Node], fewest: int) -> Iterator[list[Run]]:
     """Calls of modules, innermost first. Where the next would swallow the model, neighbours join instead."""
     yield (runs := [[node] for node in calls])
-    paths = {node.id: _path(node) for node in calls}
-    for depth in sorted({len(path) for path in paths.values()} - {0}, reverse=True)[:32]:
-        keys = {id_: path[:depth] if len(path) >= depth else id_ for id_, path in paths.items()}
-        longer = [list(run) for _, run in groupby(calls, lambda node: (node.step, keys[node.id]))]
+    paths = list(map(_path, calls))
+    for depth in sorted({len(path) for path in paths} - {0}, reverse=True)[:32]:
+        keys = [
+            (node.step, path[:depth]) if len(path) >= depth else node.id
+            for node, path in zip(calls, paths, strict=True)
+        ]
+        in_a_row = groupby(zip(keys, calls, strict=True), itemgetter(0))
+        longer = [[node for _, node in run] for _, run in in_a_row]
         if len(longer) < fewest:
             break
         yield (runs := longer)
@@ -80,7 +85,9 @@ def _ever_longer_runs(calls: list[Node], fewest: int) -> Iterator[list[Run]]:
 def _groups(graph: Graph, runs: list[Run], kept: set[int | None]) -> list[Run]:
     """The runs, split at the kept nodes; and the parameters, and the inputs, that each is first to use."""
     groups = [
-        list(part) for run in runs for _, part in groupby(run, lambda node: node.id if node.id in kept else None)
+        list(part)
+        for run in runs
+        for _, part in groupby(run, lambda node: node.id if node.id in kept else None)
     ]
     holder = {node.id: at for at, group in enumerate(groups) for node in group}
     user = {edge.source: holder.get(edge.target) for edge in reversed(graph.edges)}

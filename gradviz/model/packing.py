@@ -35,7 +35,7 @@ class _Bulk(msgspec.Struct):
 
 
 def pack(trace: Json) -> Json:
-    """Findings and small fields stay readable. Raises `TooLargeError` rather than write what no reader takes."""
+    """Findings and small fields stay readable. Raises `TooLargeError` for what no reader would take."""
     fields = {
         name: _by_column(value) if name == "graph" else value
         for name, value in trace.items()
@@ -52,7 +52,7 @@ def pack(trace: Json) -> Json:
 
 
 def unpack(document: Json) -> Json:
-    """The plain trace, still to be validated. Raises ValueError if the packed part is damaged or too large."""
+    """The plain trace, still to be validated. Raises ValueError if it is damaged or too large."""
     try:
         stream = zlib.decompressobj()
         packed = base64.b64decode(msgspec.convert(document.get("packed"), str))
@@ -81,7 +81,7 @@ def _by_column(graph: Json | None) -> Json | None:
 
 
 def _columns(rows: list[Json], ids: tuple[str, ...]) -> Json:
-    """Null stands for a field that a row lacks. In these tables, every field that can be null defaults to it."""
+    """Null stands for a field that a row lacks. Here, a field that can be null defaults to it."""
     columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         column, last = [row.get(name) for row in rows], 0

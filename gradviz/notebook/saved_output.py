@@ -28,12 +28,13 @@ def saved_forms(trace: TraceData) -> dict[str, object]:
 
     If that is not enough, detail goes in the order of `_CUTS`, and a blind spot says what went.
     """
-    forms = _forms(trace, to_json_data(trace))
-    if _fits(forms):
-        return forms
     for smaller in _ever_smaller(trace):
+        data = to_json_data(smaller)
+        texts = {"text/plain": render_text(smaller), "text/html": render_html(smaller)}
         with suppress(TooLargeError):
-            if _fits(forms := _forms(smaller, pack(to_json_data(smaller)))):
+            if _fits(forms := {**texts, TRACE_TYPE: data}) or _fits(
+                forms := {**texts, TRACE_TYPE: pack(data)}
+            ):
                 break
     return forms
 
@@ -49,10 +50,6 @@ def _ever_smaller(trace: TraceData) -> Iterator[TraceData]:
                 "`gradviz.last().widget()` shows everything until the next trace"
             )
             yield replace(trace, blind_spots=(*trace.blind_spots, notice))
-
-
-def _forms(trace: TraceData, data: object) -> dict[str, object]:
-    return {"text/plain": render_text(trace), "text/html": render_html(trace), TRACE_TYPE: data}
 
 
 def _fits(forms: dict[str, object]) -> bool:

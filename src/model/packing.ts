@@ -72,7 +72,12 @@ function inflate(base64: string): string {
 
 function byRow(graph: Json | null | undefined): Json | null {
   if (!graph) return null;
-  return { ...graph, nodes: rows(graph.nodes), edges: rows(graph.edges), places: rows(graph.places) };
+  return {
+    ...graph,
+    nodes: rows(graph.nodes),
+    edges: rows(graph.edges),
+    places: rows(graph.places),
+  };
 }
 
 /** A column named "+id" holds the differences between ids. Null stands for a field that is absent. */

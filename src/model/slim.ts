@@ -3,6 +3,7 @@ import type { TraceData } from './trace';
 
 // The limit of gradviz/notebook/saved_output.py, less room for the output's other fields.
 const MAX_SAVED_BYTES = 480_000;
+const FEWEST_STEPS = 15;
 
 /** A notebook file puts each value on an indented line of its own. */
 function fits(data: object): boolean {
@@ -10,19 +11,18 @@ function fits(data: object): boolean {
   return new TextEncoder().encode(text).length <= MAX_SAVED_BYTES;
 }
 
-/** Every other step, counted from the end, since the last steps are where a run goes wrong. */
+/** Halves every long series, and so its steps too. It counts from the end, where a run goes wrong. */
 function halveHistory({ history, ...rest }: TraceData): TraceData {
-  const { length } = history.steps;
-  const isSeries = (value: unknown): value is unknown[] =>
-    Array.isArray(value) && value.length === length && !(value[0] instanceof Object);
   const thin = (_: string, value: unknown) =>
-    isSeries(value) ? value.filter((_, at) => (length - at) % 2 === 1) : value;
+    Array.isArray(value) && value.length > FEWEST_STEPS && !(value[0] instanceof Object)
+      ? value.filter((_, at) => (value.length - at) % 2 === 1)
+      : value;
   const halved = JSON.parse(JSON.stringify(history, thin)) as typeof history;
   return { ...rest, history: { ...halved, stride: history.stride * 2 } };
 }
 
 function* everSmaller(trace: TraceData): Generator<[lost: string, TraceData]> {
-  while (trace.history.steps.length > 15) {
+  while (trace.history.steps.length > FEWEST_STEPS) {
     yield ['some steps of the plots', (trace = halveHistory(trace))];
   }
   yield ['the ordinary step', (trace = { ...trace, graph: null, timelines: [], recording: null })];

@@ -18,6 +18,7 @@ export function node(id: number, fields: Partial<Node> = {}): Node {
     gradient: null,
     nonfinite: false,
     repeats: 1,
+    folded: false,
     ...fields,
   };
 }

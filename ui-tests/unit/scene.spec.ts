@@ -1,6 +1,7 @@
 import { expect, test } from '@playwright/test';
 import type { Graph } from '../../src/model/trace';
 import { boxCaption } from '../../src/view/graph/captions';
+import { findNodes } from '../../src/view/graph/findNodes';
 import { causeScene } from '../../src/view/graph/scene/causeScene';
 import { isGroup, outlineOf, type Part } from '../../src/view/graph/scene/outline';
 import type { Scene } from '../../src/view/graph/scene/scene';
@@ -36,6 +37,33 @@ test('like blocks collapse with a count', () => {
     'net.blocks[0–11] ×12',
     'cross_entropy',
   ]);
+});
+
+test('search takes a path in either spelling, and whole names first', () => {
+  const graph = chain([
+    { kind: 'parameter', name: 'net.layer3[1].conv1.weight', module: 'net.layer3[1].conv1' },
+    { module: 'net.layer3[10].conv1' },
+    { module: 'net.layer3[1].conv1' },
+    { module: "net.heads['box']" },
+  ]);
+  const found = (query: string) => findNodes(graph, query).map(({ id }) => id);
+  expect(found('layer3.1.conv1')).toEqual([2, 0]);
+  expect(found('Layer3[1]')).toEqual([2, 0, 1]);
+  expect(found('heads.box')).toEqual([3]);
+  expect(found('[')).toEqual([]);
+});
+
+test('the body of a model opens, without what its blocks make for themselves', () => {
+  const graph = chain([
+    ...times(5, () => [{ module: 'net.body' }]),
+    ...times(12, (index) => times(10, () => [{ op: 'linear', module: `net.body.h[${index}]` }])),
+    ...times(9, () => [{ module: 'net' }]),
+  ]);
+  graph.nodes.push(node(999, { kind: 'input', name: 'keys', module: 'net.body.h[0]' }));
+  graph.edges.push(edge(999, 5));
+  const shown = titles(graph, sceneOf(graph));
+  expect(shown.slice(4, 7)).toEqual(['op4', 'net.body.h[0–11] ×12', 'op125']);
+  expect(shown).not.toContain('keys');
 });
 
 test('a module’s buffers are drawn only with the parameters', () => {

@@ -1,7 +1,8 @@
 import { summaryOf } from '../../model/recording';
 import type { Graph, Node, SavedTensor } from '../../model/trace';
-import { formatBytes, formatNumber, formatShape } from '../format';
+import { counted, formatBytes, formatNumber, formatShape } from '../format';
 import { useHost } from '../host';
+import { breakable } from '../parts/breakable';
 import { IconButton } from '../parts/Icon';
 import { LibraryFrames, PlaceLink, SourceLine } from '../parts/Source';
 import { isOverwritten, nodeTitle, placeOf, PROGRESS_WORDS } from './captions';
@@ -17,8 +18,13 @@ export function NodeDetails({ node, graph }: { node: Node; graph: Graph }) {
   const { shape, dtype, device, gradient } = node;
   const norm =
     gradient && (gradient.norm === null ? 'NaN or Inf' : `norm ${formatNumber(gradient.norm)}`);
+  const when = node.kind === 'input' ? 'first seen in' : 'in';
   const facts: [string, string | null][] = [
-    ['Operation', node.step === null ? node.op : `${node.op}, in step ${node.step}`],
+    ['Operation', node.step === null ? node.op : `${node.op}, ${when} step ${node.step}`],
+    [
+      'Folded',
+      node.folded ? `${counted(node.repeats, 'node')}, whose details are not in this trace` : null,
+    ],
     ['Module', node.module],
     ['Tensor', [shape && formatShape(shape), dtype, device].filter(Boolean).join(' · ')],
     ['State', PROGRESS_WORDS[node.progress]],
@@ -35,7 +41,7 @@ export function NodeDetails({ node, graph }: { node: Node; graph: Graph }) {
   return (
     <section class="gv-details" aria-label="Node details">
       <header>
-        <code class="gv-name">{nodeTitle(node, graph)}</code>
+        <code class="gv-name">{breakable(nodeTitle(node, graph))}</code>
         {place && <PlaceLink place={place} />}
         <IconButton icon="close" label="Close details" onClick={() => selection.chooseNode(null)} />
       </header>
@@ -75,11 +81,16 @@ function Neighbours({ term, ids, graph }: { term: string; ids: Set<number>; grap
   return (
     <>
       <dt>{term}</dt>
-      <dd class="gv-links">
+      <dd class="gv-neighbours">
         {nodes.slice(0, MAX_NEIGHBOURS).map((node) => (
-          <button type="button" class="gv-link" onClick={() => selection.chooseNode(node.id)}>
-            {nodeTitle(node, graph)}
-          </button>
+          <div key={node.id}>
+            <button type="button" class="gv-link" onClick={() => selection.chooseNode(node.id)}>
+              {nodeTitle(node, graph)}
+            </button>
+            {node.kind === 'operation' && nodeTitle(node, graph) !== node.op && (
+              <span class="gv-muted"> {node.op}</span>
+            )}
+          </div>
         ))}
         {nodes.length > MAX_NEIGHBOURS && `and ${nodes.length - MAX_NEIGHBOURS} more`}
       </dd>

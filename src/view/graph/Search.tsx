@@ -1,18 +1,13 @@
 import { useMemo, useState } from 'preact/hooks';
 import type { Graph } from '../../model/trace';
 import { useHost } from '../host';
+import { findNodes } from './findNodes';
 
 /** Enter steps through the nodes whose name, operation or module matches, folded or not. */
 export function Search({ graph }: { graph: Graph }) {
   const { selection } = useHost();
   const [query, setQuery] = useState('');
-  const matches = useMemo(() => {
-    const needle = query.trim().toLowerCase();
-    if (needle === '') return null;
-    return graph.nodes.filter(({ name, op, module }) =>
-      [name, op, module].some((text) => text?.toLowerCase().includes(needle)),
-    );
-  }, [graph, query]);
+  const matches = useMemo(() => (query.trim() ? findNodes(graph, query) : null), [graph, query]);
   const at = matches?.findIndex(({ id }) => id === selection.node.value) ?? -1;
 
   const onKeyDown = ({ key, shiftKey }: KeyboardEvent) => {

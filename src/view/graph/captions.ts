@@ -2,7 +2,7 @@
 import { spanOf } from '../../model/places';
 import type { Finding, Graph, Node, Place, SavedTensor } from '../../model/trace';
 import { counted, formatShape, shorten, truncate } from '../format';
-import { isModuleState } from './scene/outline';
+import { isLeaf, isModuleState } from './scene/outline';
 import type { Box, Link } from './scene/scene';
 
 const LONGEST_NAME = 24;
@@ -32,9 +32,13 @@ export function placeOf({ place }: Node, graph: Graph): Place | undefined {
 }
 
 /** What the user wrote: a variable, else the layer that they called, else the operation. */
-export function nodeTitle(node: Node, graph: Graph): string {
+export function nodeTitle(node: Node, graph: Graph, within?: string): string {
+  return node.name ?? layerOf(node, graph, within) ?? node.op;
+}
+
+function layerOf(node: Node, graph: Graph, within?: string): string | null {
   const inOwnCode = placeOf(node, graph)?.library.length === 0;
-  return node.name ?? (node.kind === 'operation' && !inOwnCode ? node.module : null) ?? node.op;
+  return node.kind === 'operation' && !inOwnCode && node.module !== within ? node.module : null;
 }
 
 /** A folded box shows the most telling state among its nodes. */
@@ -49,16 +53,26 @@ function fitted(name: string): string {
 }
 
 function heading(box: Box, graph: Graph): [title: string, detail: string] {
-  const { group, nodes } = box;
+  const { group, nodes, within } = box;
   const [node] = nodes;
   const calls = nodes.reduce((sum, { repeats }) => sum + repeats, 0);
   if (group || !node) {
     const times = group && group.count > 1 ? ` ×${group.count.toLocaleString('en')}` : '';
     return [fitted(group?.title ?? '') + times, `▸ ${counted(calls, 'operation')}`];
   }
-  const title = nodeTitle(node, graph);
+  const title = nodeTitle(node, graph, within);
+  if (node.folded) {
+    const noun = isLeaf(node)
+      ? node.kind
+      : node.kind === 'untraced'
+        ? 'untraced node'
+        : 'operation';
+    return [fitted(title), counted(calls, noun)];
+  }
   const line = placeOf(node, graph)?.line;
-  const op = title !== node.op && truncate(node.op, LONGEST_NAME);
+  // In a model's region, a result's name must not hide which of its layers gave it.
+  const layer = within !== undefined && node.name !== null && layerOf(node, graph, within);
+  const op = layer ? fitted(layer) : title !== node.op && truncate(node.op, LONGEST_NAME);
   const details = {
     parameter: [
       nodes.length > 1

@@ -2,6 +2,7 @@ import type { PathStop, TraceData } from '../../model/trace';
 import { counted } from '../format';
 import { useHost } from '../host';
 import { Empty } from '../parts/Message';
+import { Layer } from '../parts/Layer';
 import { NodeLink } from '../parts/NodeLink';
 import { PlaceLink, SourceLine } from '../parts/Source';
 
@@ -27,8 +28,8 @@ export function NonfiniteView({ trace }: { trace: TraceData }) {
     return (
       <div class="gv-page">
         <ol class="gv-rail" aria-label="Path of the non-finite values">
-          {path.map((stop) => (
-            <Stop stop={stop} />
+          {path.map((stop, at) => (
+            <Stop stop={stop} isNewStep={stop.step !== path[at - 1]?.step} />
           ))}
         </ol>
       </div>
@@ -48,19 +49,26 @@ export function NonfiniteView({ trace }: { trace: TraceData }) {
   );
 }
 
-function tally({ nan, inf, size }: PathStop): string | null {
+const indexText = (index: number[]) => `[${index.join(', ')}]`;
+
+function tally({ nan, inf, size, index }: PathStop): string | null {
   const kinds = [
     nan && `${nan.toLocaleString('en')} NaN`,
     inf && `${inf.toLocaleString('en')} Inf`,
   ];
   const bad = kinds.filter(Boolean).join(' and ');
   if (!bad) return null;
-  return size === null ? bad : `${bad} in ${counted(size, 'value')}`;
+  const among = size === null ? '' : ` in ${counted(size, 'value')}`;
+  const which = (nan ?? 0) + (inf ?? 0) > 1 ? 'the first at' : 'at';
+  return bad + among + (index?.length ? `, ${which} index ${indexText(index)}` : '');
 }
 
-function Stop({ stop }: { stop: PathStop }) {
+function Stop({ stop, isNewStep }: { stop: PathStop; isNewStep: boolean }) {
   const { selection } = useHost();
-  const { state, phase, op, name, place, step, node } = stop;
+  const { state, phase, op, place, step, node, batch, first_in_data: inData } = stop;
+  const name = batch ?? stop.name;
+  // Data is not made by a call, so it goes by its name.
+  const subject = phase === 'input' && op === 'input' ? (stop.name ?? op) : op;
   const { word, sign, meaning } = STATES[state];
   return (
     <li
@@ -73,14 +81,14 @@ function Stop({ stop }: { stop: PathStop }) {
       </span>
       <div>
         <p>
-          <b title={meaning}>{word}</b> <code>{op}</code>{' '}
+          <b title={meaning}>{word}</b> <code>{subject}</code>{' '}
           <span class="gv-muted gv-nowrap">
             {PHASES[phase]}
-            {state === 'born' && step !== null && `, step ${step}`}
+            {isNewStep && step !== null && `, step ${step}`}
           </span>
         </p>
         <p class="gv-muted">
-          {name !== null && name !== op && (
+          {name !== null && name !== subject && (
             <>
               {phase === 'backward' && 'At '}
               <code>{name}</code>:{' '}
@@ -88,10 +96,16 @@ function Stop({ stop }: { stop: PathStop }) {
           )}
           {tally(stop) ?? meaning}
         </p>
+        {inData && stop.name !== null && (
+          <p class="gv-muted">
+            <code>{stop.name}</code>: its first bad element is at index {indexText(inData)}
+          </p>
+        )}
         <SourceLine place={place} culprit={state === 'born'} />
         {stop.operands.length > 0 && <Operands stop={stop} />}
         <div class="gv-links">
           <PlaceLink place={place} />
+          <Layer place={place} />
           <NodeLink node={node} />
         </div>
       </div>
@@ -99,10 +113,10 @@ function Stop({ stop }: { stop: PathStop }) {
   );
 }
 
-function Operands({ stop: { state, index, operands } }: { stop: PathStop }) {
+function Operands({ stop: { state, operands } }: { stop: PathStop }) {
   return (
     <details class="gv-operands" open={state === 'born'}>
-      <summary>Operands{index?.length ? `; first bad element [${index.join(', ')}]` : ''}</summary>
+      <summary>Operands</summary>
       <table class="gv-table">
         <tbody>
           {operands.map(({ name, value }) => (

@@ -2,6 +2,7 @@ import type { Timeline, VersionEvent } from '../../model/trace';
 import { formatShape } from '../format';
 import { useHost } from '../host';
 import { breakable } from '../parts/breakable';
+import { Layer } from '../parts/Layer';
 import { NodeLink } from '../parts/NodeLink';
 import { PlaceLink, SourceLine } from '../parts/Source';
 
@@ -122,6 +123,7 @@ function Moment({ event, since, found, broken }: MomentProps) {
         <SourceLine place={place} culprit={bad && action === 'written'} />
         <div class="gv-links">
           <PlaceLink place={place} />
+          <Layer place={place} />
           <NodeLink node={node} />
         </div>
       </div>

@@ -23,7 +23,7 @@ export function VersionsView({ trace }: { trace: TraceData }) {
       <p class="gv-muted">
         {own
           ? 'Each in-place write raises a tensor’s version. Backward needs the version that was saved.'
-          : `${finding ? 'This finding involves no version conflict. ' : ''}These tensors are from an ordinary step; each in-place write raises a version.`}
+          : `${finding ? 'This finding involves no version conflict. ' : ''}These are some of the tensors from an ordinary step; each in-place write raises a version.`}
       </p>
       <div class="gv-timelines">
         {timelines.map((timeline, index) => (

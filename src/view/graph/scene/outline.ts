@@ -19,15 +19,19 @@ export interface Group {
 export type Part = Group | Node;
 
 export const isGroup = (part: Part): part is Group => 'children' in part;
-const nodesOf = (part: Part): Node[] => (isGroup(part) ? part.nodes : [part]);
+export const nodesOf = (part: Part): Node[] => (isGroup(part) ? part.nodes : [part]);
 
 /** Parameters and inputs are outside the tree: they are drawn beside whatever uses them. */
 export const isLeaf = ({ kind }: Node) => kind === 'parameter' || kind === 'input';
 
+const modulesOf = new WeakMap<Graph, Set<string | null>>();
+
 /** A buffer, or another tensor that a module holds. The trace tells them only by their names. */
 export function isModuleState({ kind, name }: Node, graph: Graph): boolean {
   const owner = kind === 'input' && /^(.+)\.\w+$/.exec(name ?? '')?.[1];
-  return !!owner && graph.nodes.some(({ module }) => module === owner);
+  const modules = modulesOf.get(graph) ?? new Set(graph.nodes.map(({ module }) => module));
+  modulesOf.set(graph, modules);
+  return !!owner && modules.has(owner);
 }
 
 export function stepTitle(step: number | null): string {
@@ -110,14 +114,17 @@ function pass(parts: Part[], index: number): Part {
   return only && parts.length === 1 ? only : group('pass', `Pass ${index + 1}`, fold(parts));
 }
 
-/** Opens onto its first pass, its last, and the rest still folded; the rest opens in tenths. */
+/** A few blocks open onto them all. More open onto the first, the last, and the rest in tenths. */
 function repeat(passes: Part[], depth: number): Part {
   const [first] = passes;
   if (first && passes.length === 1) return first;
+  const isStack = first && isGroup(first) && first.kind === 'module';
   const pieces =
-    depth === 0
-      ? [passes.slice(0, 1), passes.slice(1, -1), passes.slice(-1)].filter(({ length }) => length)
-      : chunks(passes, Math.ceil(passes.length / RANGES));
+    isStack && passes.length <= MAX_CHILDREN
+      ? chunks(passes, 1)
+      : depth === 0
+        ? [passes.slice(0, 1), passes.slice(1, -1), passes.slice(-1)].filter(({ length }) => length)
+        : chunks(passes, Math.ceil(passes.length / RANGES));
   const children = pieces.map((piece) => repeat(piece, depth + 1));
   return group('repeat', repeatTitle(passes, depth), children, passes.length);
 }

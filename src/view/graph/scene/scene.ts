@@ -8,6 +8,8 @@ export interface Box {
   nodes: Node[];
   group?: Group;
   region: string | null;
+  /** The module whose region is around it, and which its caption need not name. */
+  within?: string;
   /** Drawn above everything else, where it needs no column of its own. */
   onTop?: boolean;
 }

@@ -1,9 +1,11 @@
 import type { Graph, Node } from '../../../model/trace';
-import { isGroup, isLeaf, isModuleState, type Group, type Part } from './outline';
+import { isGroup, isLeaf, isModuleState, nodesOf, type Group, type Part } from './outline';
 import { boxId, linksBetween, neighbours, type Box, type Region, type Scene } from './scene';
 
 /** Groups open by themselves while the scene stays about this small. */
 const COMFORTABLE_BOXES = 12;
+/** One that holds most of the graph, as a transformer's body does, is worth more. */
+const TOLERABLE_BOXES = 20;
 const MAX_UNASKED_INPUTS = 6;
 
 export interface Folding {
@@ -20,9 +22,9 @@ export function wholeScene(graph: Graph, outline: Part[], folding: Folding): Sce
   const { open, limited } = chooseOpenGroups(outline, folding);
   const boxes: Box[] = [];
   const regions: Region[] = [];
-  const place = (part: Part, region: string | null) => {
+  const place = (part: Part, region: string | null, within?: string) => {
     if (!isGroup(part)) {
-      boxes.push({ id: boxId(part.id), nodes: [part], region });
+      boxes.push({ id: boxId(part.id), nodes: [part], region, within });
     } else if (open.has(part)) {
       const title = part.count > 1 ? `${part.title} ×${part.count}` : part.title;
       regions.push({
@@ -32,7 +34,8 @@ export function wholeScene(graph: Graph, outline: Part[], folding: Folding): Sce
         parent: region,
         group: part,
       });
-      for (const child of part.children) place(child, part.key);
+      const module = part.kind === 'module' ? part.title : within;
+      for (const child of part.children) place(child, part.key, module);
     } else {
       boxes.push({ id: part.key, nodes: part.nodes, group: part, region });
     }
@@ -71,10 +74,11 @@ function chooseOpenGroups(outline: Part[], { choices, wanted, maxBoxes }: Foldin
   };
 
   // The default ignores the user's choices, so that folding one group never opens another.
-  openWhere(
-    ({ kind }, grown) =>
-      kind === 'step' || (kind !== 'repeat' && kind !== 'range' && grown <= COMFORTABLE_BOXES),
-  );
+  const total = outline.flatMap(nodesOf).length;
+  openWhere(({ kind, nodes }, grown) => {
+    const most = nodes.length > 0.8 * total ? TOLERABLE_BOXES : COMFORTABLE_BOXES;
+    return kind === 'step' || (kind !== 'repeat' && kind !== 'range' && grown <= most);
+  });
   const byDefault = new Set(open);
   open.clear();
   size = outline.length;
@@ -100,7 +104,7 @@ function leafBoxes(graph: Graph, boxes: Box[], { wanted, parameters }: Folding):
     } else if (node.kind === 'input') {
       const shown = isModuleState(node, graph)
         ? parameters && operation
-        : parameters || isVariable(node);
+        : parameters || (isVariable(node) && !users.every((user) => isInside(node, user, boxes)));
       if (users.length > 0 && shown) inputs.push(box);
     } else if (parameters && operation) {
       const bundle = bundles.get(operation);
@@ -118,6 +122,12 @@ function leafBoxes(graph: Graph, boxes: Box[], { wanted, parameters }: Folding):
 /** Inputs such as `torch.zeros(2, 8)` add width and tell little. */
 function isVariable({ name }: Node): boolean {
   return name !== null && !name.includes('(');
+}
+
+/** What a folded block makes for itself, such as an empty cache. The first box is given the data. */
+function isInside({ module }: Node, user: Box, [first]: Box[]): boolean {
+  const isFolded = user.group !== undefined && user !== first;
+  return isFolded && module !== null && user.nodes.some((node) => node.module === module);
 }
 
 function sharedRegion(users: Box[]): string | null {
