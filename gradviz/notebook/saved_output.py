@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from gradviz.model.folding import fold_findings, fold_ordinary_step
-from gradviz.model.history import History
+from gradviz.model.history import History, thinned
 from gradviz.model.packing import TooLargeError, pack
 from gradviz.model.storage import encode, to_json_data
 from gradviz.model.trace import TraceData
@@ -30,11 +29,13 @@ def saved_forms(trace: TraceData) -> dict[str, object]:
     """
     for smaller in _ever_smaller(trace):
         data = to_json_data(smaller)
-        texts = {"text/plain": render_text(smaller), "text/html": render_html(smaller)}
+        forms: dict[str, object] = {
+            "text/plain": render_text(smaller),
+            "text/html": render_html(smaller),
+            TRACE_TYPE: data,
+        }
         with suppress(TooLargeError):
-            if _fits(forms := {**texts, TRACE_TYPE: data}) or _fits(
-                forms := {**texts, TRACE_TYPE: pack(data)}
-            ):
+            if _fits(forms) or _fits(forms := forms | {TRACE_TYPE: pack(data)}):
                 break
     return forms
 
@@ -61,20 +62,7 @@ def _fits(forms: dict[str, object]) -> bool:
 
 
 def _thin_history(trace: TraceData, points: int) -> TraceData:
-    count = len(trace.history.steps)
-    every = max(-(-count // points), 1)
-
-    def thin(value: Any) -> Any:
-        if isinstance(value, msgspec.Struct):
-            return replace(value, **{name: thin(field) for name, field in asdict(value).items()})
-        if not isinstance(value, tuple) or not value:
-            return value
-        if isinstance(value[0], msgspec.Struct):
-            return tuple(map(thin, value))
-        # Counted from the end, since the last steps are where a run goes wrong.
-        return value[(count - 1) % every :: every] if len(value) == count else value
-
-    return replace(trace, history=replace(thin(trace.history), stride=trace.history.stride * every))
+    return replace(trace, history=thinned(trace.history, points, digits=3))
 
 
 def _drop_evidence(trace: TraceData) -> TraceData:
@@ -103,7 +91,10 @@ def _clipped(value: object) -> object:
 
 
 _CUTS: tuple[tuple[str, Callable[[TraceData], TraceData]], ...] = (
-    *(("some steps of the plots", partial(_thin_history, points=points)) for points in (120, 60, 30, 15)),
+    *(
+        ("some steps and digits of the plots", partial(_thin_history, points=points))
+        for points in (120, 60, 30, 15)
+    ),
     ("the values of a recorded step", lambda trace: replace(trace, recording=None)),
     *(
         cut
@@ -113,7 +104,7 @@ _CUTS: tuple[tuple[str, Callable[[TraceData], TraceData]], ...] = (
             ("the calls inside folded parts of an ordinary step", partial(fold_ordinary_step, limit=limit)),
         )
     ),
-    ("some steps of the plots", partial(_thin_history, points=2)),
+    ("some steps and digits of the plots", partial(_thin_history, points=2)),
     ("all graphs, timelines and plots", _drop_evidence),
     ("later findings and blind spots", partial(_keep_findings, count=20)),
     ("fixes and the ends of long texts", _clip_texts),

@@ -10,7 +10,7 @@ import { chain, times } from '../support/graphs';
 type Json = Record<string, unknown>;
 
 /** Digits with no pattern, which packing cannot shrink. */
-const noise = (seed: number) => Math.abs(Math.sin(seed + 1));
+const noise = (seed: number) => Math.abs(Math.sin(seed + 1) * 1e6) % 1;
 
 function longRun(nodes: number, layerCount: number): TraceData {
   const steps = times(240, (step) => [step]);

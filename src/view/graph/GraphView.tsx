@@ -7,6 +7,7 @@ import { Alert, Empty } from '../parts/Message';
 import { Canvas } from './Canvas';
 import { exportDot, exportSvg } from './export';
 import { planFor } from './layout/drawing';
+import { prepareGraphviz } from './layout/runner';
 import { useDrawing } from './layout/useDrawing';
 import { Legend } from './Legend';
 import { NodeDetails } from './NodeDetails';
@@ -15,6 +16,7 @@ import { useExploration } from './useExploration';
 
 export function GraphView({ trace }: { trace: TraceData }) {
   const { selection } = useHost();
+  void prepareGraphviz();
   const graph = selection.graph.value;
   const finding = selection.finding.value?.graph ? selection.finding.value : null;
   if (!graph || graph.nodes.length === 0) {

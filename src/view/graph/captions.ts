@@ -72,7 +72,7 @@ function heading(box: Box, graph: Graph): [title: string, detail: string] {
   const line = placeOf(node, graph)?.line;
   // In a model's region, a result's name must not hide which of its layers gave it.
   const layer = within !== undefined && node.name !== null && layerOf(node, graph, within);
-  const op = layer ? fitted(layer) : title !== node.op && truncate(node.op, LONGEST_NAME);
+  const op = title !== node.op && truncate(node.op, LONGEST_NAME);
   const details = {
     parameter: [
       nodes.length > 1
@@ -82,7 +82,7 @@ function heading(box: Box, graph: Graph): [title: string, detail: string] {
     input: [isModuleState(node, graph) ? 'module state' : title !== 'input' && 'input'],
     untraced: [line ? `line ${line}` : 'not traced'],
     cut: [op, line && `line ${line}`],
-    operation: [op, line && `line ${line}`],
+    operation: [layer && fitted(layer.slice(layer.lastIndexOf('.') + 1)), op, line && `line ${line}`],
   }[node.kind];
   const times = calls > 1 && node.kind !== 'parameter' ? ` ×${calls.toLocaleString('en')}` : '';
   return [fitted(title) + times, details.filter(Boolean).join(' · ')];

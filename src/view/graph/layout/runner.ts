@@ -6,7 +6,8 @@ onmessage = ({ data: dot, ports: [port] }) =>
     (json) => port.postMessage({ json }),
     (error) => port.postMessage({ error: String(error) }),
   );
-postMessage('ready');`;
+postMessage('ready');
+engine.run('digraph { subgraph cluster { a -> b } }').catch(() => {});`;
 
 let worker: Promise<Worker | null> | undefined;
 
@@ -26,9 +27,13 @@ async function startWorker(): Promise<Worker | null> {
   }
 }
 
+/** Compiling Graphviz takes longer than a layout, so it can begin before there is a graph. */
+export function prepareGraphviz(): Promise<Worker | null> {
+  return (worker ??= startWorker().catch(() => null));
+}
+
 export async function runGraphviz(dot: string): Promise<string> {
-  worker ??= startWorker().catch(() => null);
-  const ready = await worker;
+  const ready = await prepareGraphviz();
   if (!ready) return (await import('built:engine')).run(dot);
   const { port1, port2 } = new MessageChannel();
   ready.postMessage(dot, [port2]);

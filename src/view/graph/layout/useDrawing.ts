@@ -1,4 +1,4 @@
-import { useEffect, useMemo, useRef, useState } from 'preact/hooks';
+import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { drawingOf, type Drawing, type Plan } from './drawing';
 import { runGraphviz } from './runner';
 
@@ -17,7 +17,7 @@ export function useDrawing(plan: Plan) {
   const busy = result?.dot !== dot;
 
   // One layout at a time: plans that were overtaken meanwhile are never laid out.
-  useEffect(() => {
+  useLayoutEffect(() => {
     if (!busy || running) return;
     setRunning(true);
     runGraphviz(dot)
