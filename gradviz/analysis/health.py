@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from gradviz.analysis import naming, progress, words
+from gradviz.analysis import datasets, naming, progress, words
 from gradviz.analysis.experiments import Experiments
 from gradviz.analysis.progress import course
 from gradviz.analysis.trends import MIN_FLAT_STEPS, Course, is_at_chance
@@ -192,7 +192,8 @@ def describe_outlier(spike: Spike) -> str | None:
     batch = words.code(naming.operand_text(outlier.user, outlier.source))
     where = f"{words.samples(outlier.rows)} of {batch}" if outlier.rows else batch
     peak, usual = words.rounded(outlier.peak), words.rounded(outlier.usual)
-    return f"{where} reached {peak}, against {usual} in the first batch"
+    rows = datasets.rows(outlier.batch, outlier.rows)
+    return f"{where}{rows and rows + ','} reached {peak}, against {usual} in the first batch"
 
 
 def _of_spikes(objective: Objective) -> Iterator[str]:

@@ -142,7 +142,7 @@ class Tracer:
             losses,
             failures,
             passes,
-            Outliers(schedule),
+            outliers := Outliers(schedule),
         )
         repeats = Repeats(clock, schedule, outlet, values, log, writes, readings, taints, losses, passes)
 
@@ -171,6 +171,7 @@ class Tracer:
             keeper = Keeper(outlet, modules, first_alarm)
             recorder = Recorder(clock, sites, values.leaves, namer.glance, keeper.take)
             mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder)
+            outliers.batch_of = recorder.batch_of
             self._deep = _Deep(mode, recorder, keeper)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside)

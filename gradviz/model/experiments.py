@@ -28,6 +28,7 @@ class FunctionTested:
     their relative distance over all directions. `factor` is set if one is the same multiple of the other
     throughout. It `passes_on` the gradient that it is given, whole or in part.
     It `jumps` if `forward` rounds or thresholds, and `limits` if `backward` alone clamps.
+    A `forward` that computes outside torch `was_called` again; any other was played in float64.
     """
 
     call: Value
@@ -38,6 +39,7 @@ class FunctionTested:
     claimed: float
     error: float
     rounding: float
+    was_called: bool = False
     factor: float | None = None
     is_missing: bool = False
     is_flat: bool = False
@@ -46,6 +48,55 @@ class FunctionTested:
     jumps: bool = False
     limits: bool = False
     differs_only_where_flat: bool = False
+
+
+class Slopes(NamedTuple):
+    """Of a whole loss, along one direction of the parameters. So much of the difference arises `here`."""
+
+    measured: float
+    claimed: float
+    here: float
+
+
+@final
+@dataclass(slots=True, eq=False, kw_only=True)
+class HookTested:
+    """A hook changed the gradient of a `tensor`, by this `call`.
+
+    The `cosine` is between the two gradients, if neither is 0. It `projects` if it only took a part away,
+    and `is_simple` if it used neither another tensor nor a product of matrices.
+    There are no `slopes` where a part of the loss cannot be played in float64.
+    """
+
+    call: Value
+    name: str
+    tensor: Value
+    attached: Site
+    slopes: Slopes | None
+    cosine: float | None
+    keeps_signs: bool
+    projects: bool
+    draws: bool
+    is_simple: bool
+    returns_nothing: bool
+
+
+@final
+@dataclass(slots=True, eq=False, kw_only=True)
+class WriteTested:
+    """A `call` that autograd does not see changed a computed `tensor`, and how it moves with the parameters.
+
+    `error` is the relative size of the latter change. It `jumps` if it rounds, clamps or decides, and the
+    tensor `is_replaced` if its new values are not made from the old.
+    """
+
+    call: Value
+    tensor: Value
+    slopes: Slopes | None
+    error: float
+    jumps: bool
+    differs_only_where_flat: bool
+    is_replaced: bool
 
 
 @final
@@ -144,7 +195,8 @@ class LossSplit:
 class BadSamples:
     """These samples hold non-finite values or, with others of the batch in their place, none were born.
 
-    `first_step` is that of the finding, whose values may have lain in the data since an earlier step.
+    The only sample of a batch is named untested. `first_step` is that of the finding, whose values may have
+    lain in the data since an earlier step.
     """
 
     first_step: int
@@ -157,11 +209,12 @@ class BadSamples:
 @final
 @dataclass(slots=True, eq=False)
 class BornEagerly:
-    """A compiled module was run eagerly on copies, and this `call`, or its derivative, made NaN or Inf."""
+    """Compiled code was run eagerly on copies, and this `call`, or its derivative, made NaN or Inf."""
 
     step: int
     call: Value
     is_backward: bool
+    is_nan: bool
 
 
 @final
@@ -175,6 +228,8 @@ class Replayed:
 
 Experiment = (
     FunctionTested
+    | HookTested
+    | WriteTested
     | DerivativeTested
     | SamplesMixed
     | FutureSeen

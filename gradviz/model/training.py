@@ -4,6 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
+from gradviz.model.experiments import Batch
 from gradviz.model.records import Document, Leaf, ModuleRecord, OptimizerRecord, Site, Value
 
 
@@ -20,6 +21,7 @@ class Outlier:
     rows: tuple[int, ...]
     peak: float
     usual: float
+    batch: Batch | None = None
     was_alone: bool = False
 
 

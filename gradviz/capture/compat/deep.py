@@ -4,11 +4,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.autograd import function
+from torch.compiler import is_dynamo_compiling
+from torch.utils.hooks import BackwardHook
 from torch.utils.data import Subset, dataloader, default_collate
 
 from gradviz.capture.compat import api
@@ -30,6 +33,8 @@ NEVER_REPEATED = ("torch.distributed", "torch._ops", "torch._higher_order_ops")
 INNER_SPACES = {"torch._C._nn": torch._C._nn, "torch._VF": torch._VF}
 """Where the functions are that torch's layers call, if they have no public name."""
 PURE_OPERATORS = ("torch._ops.aten", "torch._ops.torchvision")
+CLASS_MACHINERY = ("_backward_cls", "_abc_impl")
+"""What metaclasses make for each class."""
 
 
 def _through(listeners: list[Around], call: Callable[..., Any], owner: Any, args: tuple[Any, ...]) -> Any:
@@ -82,12 +87,31 @@ NEXT_INDEX: Patch[object] = Patch(_ITERATOR, "_next_index", _next_index)
 api.never_compile(apply.__code__)
 
 
+def _module_hooks(method: str, attribute: str) -> Patch[Callable[[list[Any], list[Any]], None]]:
+    """A listener gets a module's backward hooks for one call, and the tensors whose gradients they change."""
+
+    def set_up(self: Any, args: Any) -> Any:
+        result = patch.original(self, args)
+        if not is_dynamo_compiling() and type(found := vars(self).get(attribute)) is list:
+            for listener in patch.listeners[-1:]:
+                listener(found, list(result) if isinstance(result, tuple) else [result])
+        return result
+
+    patch: Patch[Callable[[list[Any], list[Any]], None]] = Patch(BackwardHook, method, set_up)
+    return patch
+
+
+MODULE_HOOKS = _module_hooks("setup_input_hook", "user_hooks"), _module_hooks("setup_output_hook", "user_pre_hooks")
+
+
 def last_batch(iterator: Any) -> tuple[list[Any], list[int] | None, bool] | None:
     """The indices behind a loader's latest batch, their rows beneath a `Subset`, and if torch stacked it."""
     state = vars(iterator)
     key = state["_rcvd_idx"] - 1 if "_rcvd_idx" in state else None
     index, dataset = _drawn.get(iterator, {}).pop(key, None), state.get("_dataset")
-    if type(index) is not list or not state.get("_auto_collation"):
+    if type(index) is int and not state.get("_auto_collation"):  # `batch_size=None`
+        index = [index]
+    elif type(index) is not list or not state.get("_auto_collation"):
         return None
     is_known = state.get("_in_order", True) and all(type(each) is int for each in index)
     rows = index if is_known and type(dataset) is Subset else None
@@ -96,17 +120,32 @@ def last_batch(iterator: Any) -> tuple[list[Any], list[int] | None, bool] | None
     return index if is_known else [None] * len(index), rows, state.get("_collate_fn") is default_collate
 
 
-def compiled_call() -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]] | None:
-    """The module that `torch.compile` is running now, as it was written, and what it was called with."""
+def _is_compile_wrapper(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+
+
+def compiled_call() -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """What `torch.compile` is running now, outermost, as it was written, and what it was called with."""
     frame: Any = sys._getframe(1)
+    found = None
     while frame is not None:
-        if frame.f_code is api.MODULE_CALL:
+        if _is_compile_wrapper(frame.f_code):
             given = frame.f_locals
-            module = api.members(given["self"]).get("_orig_mod")
-            if module is not None:
-                return module, given["args"], given["kwargs"]
+            found = given["fn"], given["args"], given["kwargs"]
         frame = frame.f_back
-    return None
+    return found
+
+
+def uncompiled(item: Any) -> Any:
+    """The function or module that was given to `torch.compile`, if this is what it returned."""
+    if type(item) is FunctionType and _is_compile_wrapper(item.__code__):
+        return vars(item)["_torchdynamo_orig_callable"]
+    return api.members(item).get("_orig_mod", item) if issubclass(type(item), torch.nn.Module) else item
+
+
+def has_other_ranks() -> bool:
+    group = torch.distributed
+    return group.is_available() and group.is_initialized() and group.get_world_size() > 1
 
 
 def free_memory(device: torch.device) -> int | None:

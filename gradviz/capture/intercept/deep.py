@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import ref
 
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradviz.capture.compat import api, deep, streams
+from gradviz.capture.compat.hooks import is_users_own
 from gradviz.capture.intercept import routes
 from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.intercept.routes import Route
@@ -38,12 +41,20 @@ class DeepMode(Mode):
         except (KeyError, TypeError):
             op, route = routes.find(func)
         if op is None or route in _UNRECORDED or not self._can_record():
-            return Mode.__torch_function__(self, func, types, args, kwargs)
+            result = Mode.__torch_function__(self, func, types, args, kwargs)
+            if route is Route.REGISTER_HOOK and self._can_record():
+                self._tell(self._note_hook, args[0])
+            return result
         announce = self._recorder.before_pass if route is Route.BACKWARD else self._recorder.before_call
         call = Call(func, args, kwargs or {})
         return self._recorded(
             announce, (op, call), Mode.__torch_function__, (self, func, types, args, kwargs)
         )
+
+    def run_hook(self, table: int, hook: Callable[..., Any], gradient: Any) -> Any:
+        if not self._is_listening():
+            return hook(gradient)
+        return self._recorded(self._recorder.before_hook, (table, hook, [gradient]), hook, [gradient])
 
     def install(self) -> None:
         api.never_compile(self._before_step.__code__)
@@ -52,6 +63,8 @@ class DeepMode(Mode):
         deep.FUNCTION_BACKWARD.install(self._backward)
         deep.NEXT_BATCH.install(self._next_batch)
         deep.NEXT_INDEX.install(self)
+        for patch in deep.MODULE_HOOKS:
+            patch.install(self._watch_module_hooks)
         self._handles.append(register_optimizer_step_pre_hook(self._before_step))
         self._handles.append(register_optimizer_step_post_hook(self._after_step))
 
@@ -60,6 +73,8 @@ class DeepMode(Mode):
         deep.FUNCTION_BACKWARD.uninstall(self._backward)
         deep.NEXT_BATCH.uninstall(self._next_batch)
         deep.NEXT_INDEX.uninstall(self)
+        for patch in deep.MODULE_HOOKS:
+            patch.uninstall(self._watch_module_hooks)
         while self._handles:
             self._handles.pop().remove()
         self._steps.clear()
@@ -114,6 +129,22 @@ class DeepMode(Mode):
             return make(*args)
         return self._recorded(self._recorder.before_batch, (iterator,), make, args)
 
+    def _note_hook(self, tensor: Any) -> None:
+        self._recorder.attach(id(api.gradient_hooks(tensor)[0]), [tensor])
+
+    def _watch_module_hooks(self, hooks: list[Any], tensors: list[Any]) -> None:
+        """The list is torch's own, made for this call of the module."""
+        if hooks and self._is_listening():
+            self._tell(self._recorder.attach, id(hooks), tensors)
+            run = partial(_run_module_hook, ref(self), id(hooks))
+            hooks[:] = [partial(run, each) if is_users_own(each) else each for each in hooks]
+
+    def record_module_hook(self, key: int, hook: Any, args: tuple[Any, ...]) -> Any:
+        """The mode is on by now, as it is for any custom Function's node."""
+        if not self._is_listening():
+            return hook(*args)
+        return self._recorded(self._recorder.before_hook, (key, hook, args[1]), hook, args)
+
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_listening():
             self._steps[id(optimizer)] = self._tell(self._recorder.before_step, optimizer)
@@ -121,6 +152,11 @@ class DeepMode(Mode):
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not is_dynamo_compiling() and (sequel := self._steps.pop(id(optimizer), None)):
             self._tell(sequel, None)
+
+
+def _run_module_hook(held: ref[DeepMode], key: int, hook: Any, *args: Any) -> Any:
+    """The graph that holds this can outlive the trace."""
+    return hook(*args) if (mode := held()) is None else mode.record_module_hook(key, hook, args)
 
 
 api.never_compile(DeepMode.__torch_function__.__code__)

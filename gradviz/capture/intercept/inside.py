@@ -19,8 +19,8 @@ from gradviz.capture.compat import api
 from gradviz.capture.compat.api import Hooks
 from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.compat.hooks import StandIn, is_users_own
-from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.intercept.guard import Guard
+from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.nonfinite import BackwardCheck, Derivatives
 from gradviz.capture.probes import Taps
 from gradviz.capture.record import Node, Values, Walk
@@ -44,7 +44,7 @@ class Inside:
     """A leaf shows its hooks. Those of other tensors outlive them, and are noted as they are registered."""
 
     _guard: Guard
-    _mode: OwnMode
+    _mode: Mode
     _clock: Clock
     _values: Values
     _check: BackwardCheck
@@ -123,7 +123,7 @@ class Inside:
         self._guard.run(self._before_hook, place, given)
         try:
             self._record()
-            result = hook(given)
+            result = self._mode.run_hook(place.table, hook, given)
         finally:
             self._mode.remove()
         if not place.is_accumulated:

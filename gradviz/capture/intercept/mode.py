@@ -93,6 +93,10 @@ class Mode(OwnMode):
         guard.run(self._calls.record, op, Call(func, args, kwargs), result, began)
         return result
 
+    def run_hook(self, table: int, hook: Callable[..., Any], gradient: Any) -> Any:
+        """Runs a tensor's hook that the user wrote, from the table with this id."""
+        return hook(gradient)
+
     def is_making_graph(self) -> bool:
         """A CUDA graph would take in gradviz's checks and replay them, and a read would break its capture."""
         if streams.is_making_graph():

@@ -1,6 +1,6 @@
 """Looks for the data behind a loss that has leapt."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from gradviz.capture.measure import layout, numbers
 from gradviz.capture.record import tensor_of
 from gradviz.capture.schedule import Schedule
+from gradviz.model.experiments import Batch
 from gradviz.model.facts import BackwardPass
 from gradviz.model.operators import Trait
 from gradviz.model.records import Site, Value
@@ -23,7 +24,10 @@ MAX_ROWS = 8
 
 @dataclass(eq=False)
 class Outliers:
+    """A deep trace knows the `batch_of` a tensor."""
+
     _schedule: Schedule
+    batch_of: Callable[[Tensor], Batch | None] = lambda _: None
 
     def __post_init__(self) -> None:
         self._levels: dict[Site, float] = {}
@@ -50,7 +54,7 @@ class Outliers:
             each for row in peaks for each in ((None, None) if row is None else (row.max(), row.median()))
         ]
         found = numbers.read_all(scalars)
-        for (user, source, _), row, peak, middle in zip(sources, peaks, found[::2], found[1::2], strict=True):
+        for (user, source, data), row, peak, middle in zip(sources, peaks, found[::2], found[1::2], strict=True):
             if row is None or not peak or middle is None:
                 continue
             usual = self._usual.setdefault((user.site, user.module, user.inputs.index(source)), peak)
@@ -62,7 +66,7 @@ class Outliers:
                     if middle < STANDS_OUT * usual
                     else []
                 )
-                backward.outlier = Outlier(source, user, tuple(rows[:MAX_ROWS]), peak, usual)
+                backward.outlier = Outlier(source, user, tuple(rows[:MAX_ROWS]), peak, usual, self.batch_of(data))
                 self._latest[backward.site] = backward.outlier
                 return
 

@@ -11,6 +11,7 @@ from gradviz.capture.replay.flow import is_float
 from gradviz.capture.replay.player import Player
 from gradviz.capture.replay.tape import Op, Slot, Tape, needed
 from gradviz.model.findings import Finding
+from gradviz.model.places import Place
 from gradviz.source import places
 
 
@@ -30,9 +31,8 @@ def badness(tensors: Iterable[Tensor | None]) -> int:
     return 2 if any(each.isnan().any() for each in dense) else int(any(each.isinf().any() for each in dense))
 
 
-def calls_at(tape: Tape, alarm: Finding) -> list[Op]:
-    """The calls at the finding's culprit or, if there is none, on its line."""
-    culprit = alarm.culprit
+def calls_at(tape: Tape, culprit: Place) -> list[Op]:
+    """The calls at a place or, if there is none, on its line."""
     found = {site: places.of_site(site) for site in {op.site for op in tape.ops}}
     line = {
         s
@@ -44,7 +44,7 @@ def calls_at(tape: Tape, alarm: Finding) -> list[Op]:
 
 
 def find(tape: Tape, alarm: Finding, prepare: Callable[[Player], None] = lambda _: None) -> Birth | None:
-    calls = calls_at(tape, alarm)
+    calls = calls_at(tape, alarm.culprit)
     if alarm.phase == "backward":
         return in_backward(tape, calls, tape.completed(), prepare)
     return in_forward(tape, calls, prepare) if alarm.phase != "input" else None
@@ -66,6 +66,23 @@ def in_forward(
                 if after > before and found is None:
                     found = Birth(op, slot, player[slot].isinf())
     return found
+
+
+def behind(tape: Tape, slots: list[Slot]) -> Birth | None:
+    """The call that made the first of the values that spoil these slots. A mask's Inf is no birth."""
+    born: dict[Slot, Birth] = {}
+    with Player(tape) as player:
+        for op in needed(tape.ops, slots):
+            given = {slot: badness([player[slot]]) for slot in op.reads}
+            worst = max(given.values(), default=0)
+            source = next((born[slot] for slot in given if given[slot] == worst and slot in born), None)
+            player.play(op)
+            for slot in op.made:
+                if (level := badness([value := player[slot]])) and source:
+                    born[slot] = source
+                elif level > worst and not op.operator.fills:
+                    born[slot] = Birth(op, slot, value.isnan() if level == 2 else value.isinf(), None, level == 2)
+    return next((born[slot] for slot in slots if slot in born), None)
 
 
 def of_data(tape: Tape, calls: list[Op]) -> Birth | None:

@@ -51,6 +51,8 @@ class Keeper:
 
     def take(self, tape: Tape) -> None:
         new, previous = Step(tape, self._modules), self._latest
+        if previous is not None and any(op.error for op in tape.ops):
+            new.earlier = previous.tape
         if tape.has_pass or (tape.has_graph and previous is None):
             self._latest = new
         if tape.problem is not None and tape.has_pass:

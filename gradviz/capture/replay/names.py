@@ -2,7 +2,10 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from torch.nn import Module, Parameter
 
 from gradviz.capture.compat import api
 from gradviz.capture.names.variables import is_users_name
@@ -11,6 +14,7 @@ from gradviz.capture.replay.tape import Op, Slot, Tape, nested
 from gradviz.source import names, packages
 from gradviz.source.syntax import innermost
 
+MAX_MODULES = 10_000
 _PATH = re.compile(r"[\w.]+(\[[\w']+\][\w.]*)*")
 
 
@@ -50,6 +54,31 @@ def of_tensors(tape: Tape, modules: Modules) -> dict[str, Slot]:
                 if module and name.isidentifier() and not op.site.passes_through("Module._call_impl"):
                     found[f"{module}.{name}"] = slot
     return found | {name: slot for name, slot in tape.variables.items() if is_users_name(name)} | owned
+
+
+def parameters(wanted: Iterable[str], slots: dict[str, Slot], modules: Modules) -> dict[str, Slot]:
+    """The parameters with these names, or in these modules. One that the step never read is copied now."""
+    found = {}
+    for path in map(dotted, wanted):
+        owned = {name: slot for name, slot in slots.items() if slot.is_parameter and slot.requires_grad}
+        within = {name: slot for name, slot in owned.items() if f"{dotted(name)}.".startswith(f"{path}.")}
+        found |= within or {name: _copied(each) for name, each in islice(_live(path, modules), 1)}
+    return found
+
+
+def _live(path: str, modules: Modules) -> Iterator[tuple[str, Parameter]]:
+    pending = [(dotted(record.name), module) for module, record in modules.alive() if record.name]
+    for name, module in islice(pending, MAX_MODULES):
+        for key, item in api.members(module).items():
+            inner = f"{name}.{key}"
+            if isinstance(item, Parameter) and item.requires_grad and f"{inner}.".startswith(f"{path}."):
+                yield inner, item
+            elif isinstance(item, Module) and all(a == b for a, b in zip(inner.split("."), path.split("."), strict=False)):
+                pending.append((inner, item))
+
+
+def _copied(tensor: Parameter) -> Slot:
+    return Slot(tuple(tensor.shape), tensor.dtype, tensor.device, True, -1, tensor.detach().clone())
 
 
 def of_modules(tape: Tape) -> dict[str, Slot]:

@@ -1,7 +1,6 @@
 """Plays recorded calls on copies of the tensors that they were given."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,14 +10,18 @@ from torch import Tensor
 
 from gradviz.capture.record import tensors_in
 from gradviz.capture.replay import apart, modes
-from gradviz.capture.replay.tape import Drawn, Op, Slot, Tape, fill, needed, nested
+from gradviz.capture.replay.tape import Backward, Drawn, Hook, Op, Slot, Tape, fill, needed, nested
 from gradviz.model.operators import Trait
+
+Observed = tuple[list[Tensor | None], list[Tensor | None]]
+"""What a hook or a Function's `backward` was given, and what it returned."""
 
 
 class Player:
     """Use it in a `with` block. If it `is_precise`, it computes in float64.
 
     Without a `graph` it makes none, unless it `forces_graph` on the values that it is handed.
+    Hooks run only `during` the pass in which they did. Given a table, it notes what is `observed`.
     """
 
     def __init__(
@@ -27,7 +30,11 @@ class Player:
         self.values: dict[Slot, Tensor] = {}
         self.is_precise, self.graph, self._forces_graph = is_precise, graph, forces_graph
         self._written = {slot.memory for op in nested(tape.ops) for slot in op.writes}
-        self._backwards = Counter[Op]()
+        self.during: Op | None = None
+        self.observed: dict[Backward, Observed] | None = None
+        self._hooks: dict[Slot, list[Hook]] = {}
+        for hook in (hook for op in tape.ops for hook in op.hooks):
+            self._hooks.setdefault(hook.slot, []).append(hook)
 
     def __enter__(self) -> "Player":
         return self
@@ -40,7 +47,10 @@ class Player:
             # Some calls write to buffers without saying so, as batch normalisation does.
             is_safe = slot.is_parameter and slot.memory not in self._written
             value = self.widened(slot.copy.detach().to(slot.device, copy=not is_safe))
-            self.values[slot] = value.requires_grad_(slot.requires_grad and self.graph)
+            value.requires_grad_(slot.requires_grad and self.graph)
+            with torch.enable_grad():  # one that came with a graph may be written to, as a leaf may not
+                self.values[slot] = value.clone() if slot.unseen and slot.memory in self._written else value
+            self._attach(slot)
         return self.values[slot]
 
     def widened(self, tensor: Tensor) -> Tensor:
@@ -59,6 +69,7 @@ class Player:
                     self._set_gradient(leaf, before)
         if op.random:
             modes.set_random_state(op.random)
+        outer, self.during = self.during, op if op.roots else self.during
         casting = torch.autocast(*op.autocast) if op.autocast and not self.is_precise else nullcontext()
         with torch.set_grad_enabled(self._forces_graph or (op.grad and self.graph)), casting:
             if op.applied:
@@ -70,8 +81,11 @@ class Player:
             for slot, result in zip(op.results, results, strict=bool(op.results)):
                 if slot is not None:
                     self.values[slot] = self.widened(result)
+        self.during = outer
         for slot in op.writes:
             self.values[slot] = self[slot.before or slot]
+        for slot in op.made if self._hooks else ():
+            self._attach(slot)
         if op.backward:
             for leaf, after in zip(op.backward.leaves, op.backward.after, strict=False):
                 if after and (gradient := self.gradient_of(leaf)) is not None:
@@ -80,17 +94,25 @@ class Player:
     def gradient_of(self, leaf: Slot) -> Tensor | None:
         return self.values[leaf].grad if leaf in self.values else None
 
-    def play_backward(self, op: Op, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        """The calls that the Function's `backward` made, in the same run of it if there were several."""
-        assert op.applied is not None
-        run = op.applied.backwards[min(self._backwards[op], len(op.applied.backwards) - 1)]
-        self._backwards[op] += 1
+    def play_backward(self, run: Backward, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        before = [] if self.observed is None else _copies(gradients)
         for slot, gradient in zip(run.given, gradients, strict=True):
             if slot is not None and gradient is not None:
                 self.values[slot] = gradient
         self.run(run.ops)
         returned = [None if slot is None else self[slot] for slot in run.returned]
-        return [*returned, *[None] * len(op.args)][: len(op.args)]
+        if self.observed is not None:
+            self.observed[run] = before, _copies(returned)
+        return returned
+
+    def _attach(self, slot: Slot) -> None:
+        for hook in self._hooks.get(slot, ()):
+            if slot in self.values and self.values[slot].requires_grad:
+                self.values[slot].register_hook(partial(self._play_hook, hook.run))
+
+    def _play_hook(self, run: Backward, gradient: Tensor | None) -> Tensor | None:
+        is_due = run.during == id(self.during) and gradient is not None
+        return self.play_backward(run, [gradient])[0] if is_due else None
 
     def _set_gradient(self, leaf: Slot, before: Slot | None) -> None:
         if leaf in self.values or leaf.copy is not None:
@@ -104,6 +126,10 @@ class Player:
         if isinstance(item, Drawn):
             return torch.Generator(item.device).set_state(item.state)
         return self[item]
+
+
+def _copies(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
+    return [None if each is None else each.detach().clone() for each in tensors]
 
 
 class _Played(torch.autograd.Function):
@@ -126,7 +152,9 @@ class _Played(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.player.play_backward(ctx.op, gradients)
+        runs, count = ctx.op.applied.backwards, len(ctx.op.args)
+        run = next((each for each in runs if each.during == id(ctx.player.during)), runs[0])
+        return None, None, *[*ctx.player.play_backward(run, gradients), *[None] * count][:count]
 
 
 def gradients(tape: Tape, slots: list[Slot]) -> dict[Slot, Tensor]:

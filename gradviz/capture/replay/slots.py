@@ -18,7 +18,7 @@ from gradviz.model.records import Site
 
 MAX_ORIGINS = 4096
 _PLAIN = (int, float, bool, complex, str, type(None), type(...), range, torch.dtype, torch.device, torch.Size)
-_PLAIN_TYPES = frozenset({*_PLAIN, torch.layout, torch.memory_format, torch.qscheme})
+PLAIN_TYPES = frozenset({*_PLAIN, torch.layout, torch.memory_format, torch.qscheme})
 _LAYOUTS = (torch.strided, torch.sparse_coo)
 _memories = count()
 
@@ -51,12 +51,17 @@ class Origins:
 
 
 class Slots:
-    def __init__(self, tape: Tape, origins: Origins, leaves: Leaves) -> None:
+    def __init__(self, tape: Tape, origins: Origins, leaves: Leaves, earlier: "Slots | None") -> None:
         self.copy = budget.Copier(tape).copy
         self._tape, self._origins, self._leaves = tape, origins, leaves
         self._known: dict[int, tuple[ref[Tensor], Slot]] = {}
         self._versions: dict[Slot, int | None] = {}
         self._written: set[int] = set()
+        self._added: list[int] = []
+        # Ids, since a slot would keep its copy, and that of the step before.
+        lasting = earlier._latest.items() if earlier else ()
+        self._earlier = {key: pair for key, pair in lasting if pair[0]() is not None}
+        self._latest: dict[int, tuple[ref[Tensor], int]] = {}
         self._collecting: dict[int, ref[Tensor]] = {}
 
     def known(self, tensor: Tensor) -> Slot | None:
@@ -66,6 +71,13 @@ class Slots:
     def forget(self, tensor: Tensor) -> None:
         """It was changed out of sight, so that its next use copies it."""
         self._known.pop(id(tensor), None)
+
+    def mark(self) -> int:
+        return len(self._added)
+
+    def forget_since(self, mark: int) -> None:
+        for key in self._added[mark:]:
+            self._known.pop(key, None)
 
     def alive(self) -> list[tuple[Tensor, Slot]]:
         return [(tensor, slot) for held, slot in self._known.values() if (tensor := held()) is not None]
@@ -96,7 +108,9 @@ class Slots:
             raise Unplayable("it uses a kind of tensor that is not copied, such as a nested or wrapped one")
         memory = shares.memory if shares else next(_memories)
         slot = Slot(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, memory)
-        self._known[id(tensor)] = ref(tensor), slot
+        self._known[id(tensor)] = (held := ref(tensor)), slot
+        self._latest[id(tensor)] = held, id(slot)
+        self._added.append(id(tensor))
         return slot
 
     def add_result(self, tensor: Tensor, operands: list[Tensor]) -> Slot:
@@ -117,7 +131,7 @@ class Slots:
     def keep(self, item: Any, tensors: list[Tensor], reads: list[Slot]) -> Any:
         """Arguments with slots for their tensors, which are added to the two lists."""
         kind = type(item)
-        if kind in _PLAIN_TYPES:
+        if kind in PLAIN_TYPES:
             return item
         if isinstance(item, Tensor) and not is_lazy(item):
             tensors.append(item)
@@ -135,7 +149,9 @@ class Slots:
         raise Foreign
 
     def _from_outside(self, tensor: Tensor) -> Slot:
+        last = self._latest.get(id(tensor)) or self._earlier.get(id(tensor))
         slot = self.add(tensor)
+        slot.was = last[1] if last and last[0]() is tensor else None
         slot.copy, slot.original, slot.unseen = self.copy(tensor), ref(tensor), not tensor.is_leaf
         slot.made_at, slot.batch, slot.is_noise = self._origins.of(tensor)
         is_trained = tensor.requires_grad and tensor.is_leaf

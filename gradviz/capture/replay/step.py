@@ -12,11 +12,12 @@ from gradviz.model.recording import RecordingSummary
 
 
 class Step:
-    """`alarm` is the finding for which it is kept."""
+    """`alarm` is the finding for which it is kept. One that raised holds the `earlier` tape, for export."""
 
     def __init__(self, tape: Tape, modules: Modules) -> None:
         self.tape, self._modules = tape, modules
         self.alarm: Finding | None = None
+        self.earlier: Tape | None = None
         self.is_examined = False
         self.summary: RecordingSummary | None = None
         self._checked: agreement.Agreement | str | None = None
@@ -57,5 +58,12 @@ class Step:
         """Writes the program, and returns the files that it consists of."""
         if self.alarm is None:
             raise ValueError("there is no error or warning to reproduce")
-        self.agreed()
-        return apart.run(self.tape, partial(export.write, self.tape, self._tensors, self.alarm, path))
+        if not any(op.error for op in self.tape.ops):  # else the error itself is the check
+            self.agreed()
+        with api.without_functions():
+            named = names.parameters(self.alarm.names, self._tensors, self._modules)
+            other = self.tape.eager[1] if self.tape.eager else self.earlier
+            known = names.shortest(names.of_tensors(other, self._modules) if other else {})
+        known |= names.shortest(named | self._tensors)
+        subject = export.Subject(self.tape, self.earlier, self.alarm, known, list(named.values()))
+        return apart.run(self.tape, partial(export.write, subject, path))

@@ -25,7 +25,8 @@ class Slot:
 
     A tensor from outside the step has a `copy`, and `original` is a weak reference to it. It is `unseen`
     if it came with a graph, and was `made_at` a site if a call made it from nothing, as `is_noise` is.
-    One that a call wrote to has the state `before`.
+    One that a call wrote to has the state `before`. One that is copied anew, in this step or the next,
+    `was` the slot with that id.
     """
 
     shape: tuple[int, ...]
@@ -42,6 +43,7 @@ class Slot:
     is_noise: bool = False
     batch: Batch | None = None
     before: "Slot | None" = None
+    was: int | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -54,18 +56,49 @@ class Drawn:
 
 @dataclass(slots=True, eq=False)
 class Backward:
-    """One run of a custom Function's `backward`, with copies of what it really got and gave, if any."""
+    """One run of a hook or of a custom Function's `backward`, `during` the pass with that id.
 
+    `observed` has copies of what it really got and gave, if any.
+    """
+
+    during: int
     given: list[Slot | None]
     ops: list["Op"] = field(default_factory=list)
     returned: list[Slot | None] = field(default_factory=list)
     observed: tuple[list[Tensor | None], list[Tensor | None]] | None = None
 
 
+@dataclass(slots=True, eq=False)
+class Hook:
+    """It changed the gradient of `slot`."""
+
+    slot: Slot
+    run: Backward
+    name: str
+    site: Site
+    returns_nothing: bool
+
+
+@dataclass(slots=True, eq=False)
+class Invocation:
+    """A call of the user's code, with slots for its tensors and weak references for other objects."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reads: list[Slot]
+    random: Drawn
+    autocast: tuple[str, torch.dtype] | None
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Applied:
-    """A custom Function, as the calls that it made. It is `opaque` if it also computed outside torch."""
+    """A custom Function, as the calls that it made. It is `opaque` if it also computed outside torch.
 
+    Then it keeps its `invocation`, unless it made a call that must not be repeated.
+    """
+
+    invocation: Invocation | None = None
     forward: list["Op"] = field(default_factory=list)
     outputs: list[Slot | None] = field(default_factory=list)
     backwards: list[Backward] = field(default_factory=list)
@@ -86,8 +119,8 @@ class Pass:
 class Op:
     """A call, with slots in place of its tensors. `results` are None where it returned an operand.
 
-    `roots` are what a call of `backward` or `autograd.grad` differentiates. `error` is what it raised.
-    If it gave a tuple or a list, `packing` says which items were tensors.
+    `roots` are what a call of `backward` or `autograd.grad` differentiates, and `hooks` ran in it.
+    `error` is what it raised. If it gave a tuple or a list, `packing` says which items were tensors.
     """
 
     func: Any
@@ -105,6 +138,7 @@ class Op:
     roots: list[Slot] = field(default_factory=list)
     applied: Applied | None = None
     backward: Pass | None = None
+    hooks: list[Hook] = field(default_factory=list)
     packing: list[bool] | None = None
     error: str | None = None
 
@@ -122,8 +156,10 @@ class Op:
 
 @dataclass(slots=True, eq=False)
 class Stepped:
-    """What one of torch's optimizers had of one parameter when it stepped."""
+    """What one of torch's optimizers had of one parameter when it stepped, `at` this many calls."""
 
+    at: int
+    site: Site
     kind: type
     settings: dict[str, Any]
     parameter: Slot
@@ -133,14 +169,10 @@ class Stepped:
 
 @dataclass(slots=True, eq=False)
 class Compiled:
-    """A call of a compiled module, with slots for its arguments, and for the results of its graph."""
+    """A call of compiled code. `inputs` are the tensors that its graphs were given, and `results` theirs."""
 
-    module: Callable[[], torch.nn.Module | None]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    state: dict[str, Slot]
-    random: Drawn
-    autocast: tuple[str, torch.dtype] | None
+    invocation: Invocation
+    inputs: dict[Slot, Callable[[], Tensor | None]] = field(default_factory=dict)
     results: list[Slot] = field(default_factory=list)
 
 
@@ -149,7 +181,7 @@ class Trial:
     """An experiment in small, for export: the calls from a `seed` to some `results`, around the `blamed` one.
 
     It changes the seed at this `index` of an `axis` or, given a `result_axis`, from there on. With no axis it
-    takes a finite difference, of the results times the `extra` tensors.
+    takes a finite difference, of the results times the `extra` tensors. The seed may have a `hook`.
     """
 
     kind: str
@@ -161,6 +193,7 @@ class Trial:
     index: int = 0
     result_axis: int | None = None
     extra: dict[str, Tensor] = field(default_factory=dict)
+    hook: Hook | None = None
 
 
 @dataclass(eq=False)
@@ -168,6 +201,7 @@ class Tape:
     """`witnesses` are copies of real results, against which a replay is checked.
 
     `size` counts the bytes of the copies, and `work` those of the tensors that a replay makes.
+    `eager` is the compiled call that made NaN, with a tape of it run eagerly.
     A tape with a `problem` holds nothing else.
     """
 
@@ -176,6 +210,7 @@ class Tape:
     witnesses: dict[Slot, Tensor] = field(default_factory=dict)
     updates: list[Stepped] = field(default_factory=list)
     compiled: list[Compiled] = field(default_factory=list)
+    eager: "tuple[Compiled, Tape] | None" = None
     trials: list[Trial] = field(default_factory=list)
     unseen_functions: set[str] = field(default_factory=set)
     variables: dict[str, Slot] = field(default_factory=dict)
@@ -212,18 +247,23 @@ def needed(ops: Sequence[Op], slots: Iterable[Slot] = (), calls: Iterable[Op] = 
 
 
 def reads_of(op: Op) -> list[Slot]:
-    if op.applied is None:
+    if op.applied is None and not op.hooks:
         return op.reads
-    return [*(slot for each in nested([op]) for slot in each.reads), *filter(None, op.applied.outputs)]
+    returned = op.applied.outputs if op.applied else [slot for hook in op.hooks for slot in hook.run.returned]
+    return [*(slot for each in nested([op]) for slot in each.reads), *filter(None, returned)]
+
+
+def runs_of(op: Op) -> list[Backward]:
+    return op.applied.backwards if op.applied else [hook.run for hook in op.hooks]
 
 
 def nested(ops: Iterable[Op]) -> Iterator[Op]:
-    """These calls, and those inside their custom Functions."""
+    """These calls, and those inside their custom Functions and hooks."""
     for op in ops:
         yield op
-        if op.applied:
-            yield from nested(op.applied.forward)
-            for run in op.applied.backwards:
+        if op.applied or op.hooks:
+            yield from nested(op.applied.forward if op.applied else ())
+            for run in runs_of(op):
                 yield from nested(run.ops)
 
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from gradviz.capture.replay.slots import Slots
 from gradviz.capture.replay.tape import Stepped, Tape, Unplayable
+from gradviz.model.records import Site
 
 States = dict[Tensor, dict[str, Any]]
 
@@ -24,14 +25,14 @@ def states_of(optimizer: Optimizer, tape: Tape, slots: Slots) -> States:
         return {}
 
 
-def after_step(optimizer: Optimizer, states: States, slots: Slots) -> Iterator[Stepped]:
+def after_step(optimizer: Optimizer, states: States, slots: Slots, at: int, site: Site) -> Iterator[Stepped]:
     """The parameters have changed, and are copied anew if the step goes on to use them."""
     for group in optimizer.param_groups:
         settings = _copied({name: item for name, item in group.items() if name != "params"}, slots)
         for each in group["params"]:
             slot, gradient = slots.known(each), None if each.grad is None else slots.known(each.grad)
             if slot and gradient and each in states:
-                yield Stepped(type(optimizer), settings, slot, gradient, states[each])
+                yield Stepped(at, site, type(optimizer), settings, slot, gradient, states[each])
             slots.forget(each)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from gradviz.capture.replay import apart
 from gradviz.capture.replay.agreement import Agreement
-from gradviz.capture.replay.experiments import compiled, derivatives, functions, futures, mixing, rows, terms
+from gradviz.capture.replay.experiments import compiled, derivatives, functions, futures, mixing, rows, slopes, terms
 from gradviz.capture.replay.tape import Op, Tape
 from gradviz.model.experiments import Experiment, Replayed
 from gradviz.model.findings import Finding
@@ -28,6 +28,7 @@ def examine(tape: Tape, agreement: Agreement) -> Outcome:
             ("leaks from the future", partial(futures.test, tape, call)),
         ]
         if agreement.gradients:
+            trials.append(("wrong gradients", partial(slopes.test, tape, call)))
             trials.append(("the loss's terms", partial(terms.split, tape, call)))
     facts, blind_spots = _run(tape, trials)
     if not agreement.gradients and tape.completed():

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture.compat import deep
-from gradviz.capture.replay.names import shortest
-from gradviz.capture.replay.tape import Applied, Drawn, Op, Slot, nested
+from gradviz.capture.replay.tape import Applied, Drawn, Hook, Op, Slot, nested
 from gradviz.model.operators import Trait
 from gradviz.operators import table
 
@@ -51,15 +51,15 @@ def _holds(space: Any, word: str, func: Any) -> bool:
 class Speller:
     """Gives each slot a variable of its own, after the user's where there is one."""
 
-    def __init__(self, names: dict[str, Slot], is_on_host: bool) -> None:
+    def __init__(self, names: dict[Slot, str], is_on_host: bool) -> None:
         self.states: dict[str, Tensor] = {}
         self._is_on_host = is_on_host
-        self._wishes = shortest(names)
+        self._wishes = names
         self._variables: dict[Slot, str] = {}
         self._taken = set(_TAKEN.split())
 
     def fresh(self, wish: str) -> str:
-        word = re.sub(r"\W+", "_", wish.rpartition(".")[2]).strip("_")
+        word = re.sub(r"\W+", "_", ".".join(wish.removeprefix("self.").split(".")[-2:])).strip("_")
         word = word if word.isidentifier() and not keyword.iskeyword(word) else "value"
         name = next(
             each for at in range(1, 1 << 30) if (each := word + (f"_{at}" * (at > 1))) not in self._taken
@@ -87,6 +87,11 @@ class Speller:
         return "..." if item is ... else repr(item)
 
     def statement(self, op: Op, is_inner: bool = False) -> Iterator[str]:
+        if op.operator is operators.OUTSIDE:  # the same tensor, in a later step
+            self._variables |= dict.fromkeys(op.made, self.variable(op.reads[0]))
+            return
+        for hook in op.hooks:
+            yield from self.hook(hook) if hook.slot in self._variables else ()
         if op.random and self._may_draw(op):
             yield f"torch.set_rng_state({self._state(op.random)})"
         if op.applied:
@@ -97,6 +102,9 @@ class Speller:
             text = self._call(op)
         for slot in op.writes:
             self._variables[slot] = self.variable(slot.before or slot)
+        for leaf, after in zip(op.backward.leaves, op.backward.after, strict=False) if op.backward else ():
+            if after and leaf in self._variables:
+                self._variables[after] = f"{self.variable(leaf)}.grad"
         targets = [self.variable(slot, op.operator.name + "_out") if slot else "_" for slot in op.results]
         if any(op.results):
             if op.packing is not None:
@@ -108,6 +116,13 @@ class Speller:
         if op.autocast:
             blocks.append(f"torch.autocast({self.value(torch.device(op.autocast[0]))}, {op.autocast[1]})")
         yield from [f"with {', '.join(blocks)}:", INDENT + text] if blocks else [text]
+
+    def hook(self, hook: Hook) -> Iterator[str]:
+        (given,), name = hook.run.given, self.fresh(hook.name.replace("<lambda>", "") or "hook")
+        yield f"def {name}({given and self.variable(given, 'incoming')}):"
+        yield from (INDENT + line for op in hook.run.ops for line in self.statement(op, is_inner=True))
+        yield f"{INDENT}return {self.value(hook.run.returned[0])}"
+        yield f"{self.variable(hook.slot)}.register_hook({name})"
 
     def _may_draw(self, op: Op) -> bool:
         """Attention and recurrent layers draw only for a dropout rate, which lies between 0 and 1."""
@@ -126,6 +141,8 @@ class Speller:
         else:
             kwargs = {key: each for key, each in op.kwargs.items() if not _is_default(func, key, each)}
         given = [*map(self.value, op.args), *(f"{key}={self.value(each)}" for key, each in kwargs.items())]
+        if op.operator is operators.OPTIMIZER_STEP:
+            return f"torch.optim.{func.args[0].__name__}({', '.join(given)}).step()"
         if name in ("__get__", "__set__"):
             return " = ".join([f"{given[0]}.{func.__self__.__name__}", *given[1:]])
         if name in ("__getitem__", "__setitem__"):

@@ -21,6 +21,10 @@ def around(plan: Plan, speller: Speller, statements: list[str], extra: list[str]
         return _update(plan.update, speller, dict(zip(plan.extra, extra, strict=True)))
     if plan.trial is not None:
         return _trial(plan.trial, speller, statements, extra), ""
+    if (claim := plan.claim) is not None:
+        names = list(map(speller.variable, claim.slots))
+        lines = filter(None, (claim.before, _assert(claim.condition, claim.message)))
+        return [*statements, "", *(line.format(*names) for line in lines)], ""
     if plan.birth is None:
         leaves = speller.value([slot for slot in plan.data if slot.requires_grad])
         finite = f"all(each.grad is None or each.grad.isfinite().all() for each in {leaves})"
@@ -66,6 +70,8 @@ def _update(update: Stepped, speller: Speller, extra: dict[str, str]) -> tuple[l
 def _trial(trial: Trial, speller: Speller, statements: list[str], extra: list[str]) -> list[str]:
     x, results = speller.variable(trial.seed), [speller.variable(slot) for slot in trial.results]
     weighted = " + ".join(f"({each} * {by}).sum()" for each, by in zip(results, extra, strict=False))
+    if trial.hook or any(op.writes for op in trial.ops):  # each run is to begin with the same
+        statements = [f"{x} = {x}.clone()", *(speller.hook(trial.hook) if trial.hook else ()), *statements]
     body = [f"def run({x}):", *(line and INDENT + line for line in statements)]
     body += [
         f"{INDENT}return {weighted or results[0]}",

@@ -1,10 +1,11 @@
 """Chooses the calls, the data and the check that reproduce a finding."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,19 +13,29 @@ from gradviz.capture.replay import births
 from gradviz.capture.replay.births import Birth
 from gradviz.capture.replay.flow import size
 from gradviz.capture.replay.player import Player
-from gradviz.capture.replay.tape import Op, Slot, Stepped, Tape, Trial, needed, nested, reads_of
+from gradviz.capture.replay.tape import Backward, Op, Slot, Stepped, Tape, Trial, needed, nested, reads_of, runs_of
 from gradviz.model.findings import Finding
+from gradviz.source import places
 
 CONTEXTS = (8, 3, 1)
 """How many calls lead up to the one at fault, in the programs that are tried."""
+
+
+class Claim(NamedTuple):
+    """An assertion, and a statement to go `before` it. `{0}` in them stands for the first of the `slots`."""
+
+    condition: str
+    message: str
+    before: str = ""
+    slots: tuple[Slot, ...] = ()
 
 
 @dataclass
 class Plan:
     """`data` is what the calls read and do not make, and `extra` what the check needs besides.
 
-    The check is for one of: a `birth`, an optimizer's `update`, an experiment's `trial`, an `error` that the
-    last call raises or, with none of these, the gradients after the last call.
+    The check is for one of: a `birth`, an optimizer's `update`, an experiment's `trial`, a `claim`,
+    an `error` that the last call raises or, with none of these, the gradients after the last call.
     """
 
     ops: list[Op]
@@ -33,6 +44,7 @@ class Plan:
     birth: Birth | None = None
     update: Stepped | None = None
     trial: Trial | None = None
+    claim: Claim | None = None
     error: str | None = None
 
     @property
@@ -40,24 +52,27 @@ class Plan:
         return any(not each.is_cpu for each in self.data.values())
 
 
-def for_finding(tape: Tape, alarm: Finding) -> Iterator[list[Plan]]:
+def of_trials(tape: Tape, alarm: Finding) -> Iterator[list[Plan]]:
+    at = alarm.culprit
+    for trial in tape.trials:
+        place = places.of_site(trial.blamed.site)
+        if (trial.kind, place.file, place.cell, place.line) == (alarm.kind, at.file, at.cell, at.line):
+            hooks = [trial.hook] if trial.hook else []
+            data = data_of(tape, trial.ops, [trial.seed, *(slot for each in hooks for slot in _given(each.run))])
+            yield [Plan(trial.ops, data, trial.extra, trial=trial)]
+
+
+def of_nonfinite(tape: Tape, alarm: Finding) -> Iterator[list[Plan]]:
     """Groups of plans, from the likeliest. The first group in which one works is used."""
-    calls = births.calls_at(tape, alarm)
-    if alarm.phase is None:
-        trials = (trial for trial in tape.trials if trial.kind == alarm.kind and trial.blamed in calls)
-        yield from ([Plan(each.ops, _data(tape, each.ops), each.extra, trial=each)] for each in trials)
-        failed = (op for op in tape.ops if op.error and alarm.severity == "error")
-        yield from ([_of_error(tape, op)] for op in failed)
-        return
     if alarm.phase == "update":
         yield from ([plan] for update in tape.updates if (plan := _of_update(tape, update)))
     for birth in _births(tape, alarm):
         extra = {f"upstream{at or ''}": each for at, each in enumerate((birth.given or {}).values())}
-        contexts = {tuple(_context(tape, birth.op, most)): None for most in CONTEXTS}
-        yield [Plan([*ops], _data(tape, ops), extra, birth) for ops in contexts]
+        contexts = {tuple(context(tape, birth.op, most)): None for most in CONTEXTS}
+        yield [Plan([*ops], data_of(tape, ops), extra, birth) for ops in contexts]
     for call in tape.completed():
-        ops = _computed(needed(tape.ops, call.roots))
-        yield [Plan([*ops, call], _data(tape, [*ops, call]))]
+        ops = computed(needed(tape.ops, call.roots))
+        yield [Plan([*ops, call], data_of(tape, [*ops, call]))]
 
 
 def _births(tape: Tape, alarm: Finding) -> Iterator[Birth]:
@@ -74,7 +89,7 @@ def _births(tape: Tape, alarm: Finding) -> Iterator[Birth]:
         yield found
 
 
-def _context(tape: Tape, last: Op, most: int) -> list[Op]:
+def context(tape: Tape, last: Op, most: int) -> list[Op]:
     """The nearest calls before one, short of any layer, whose weights would be most of the data."""
     makers = {slot: op for op in tape.ops for slot in op.made}
     chosen = [last]
@@ -86,24 +101,11 @@ def _context(tape: Tape, last: Op, most: int) -> list[Op]:
     return [op for op in tape.ops if op in chosen]
 
 
-def _computed(ops: list[Op]) -> list[Op]:
+def computed(ops: list[Op]) -> list[Op]:
     """Without the calls that only prepare data."""
     written = {slot.memory for op in ops for slot in op.writes}
     slots = {op: (*op.reads, *op.made) for op in ops}
     return [op for op in ops if any(slot.requires_grad or slot.memory in written for slot in slots[op])]
-
-
-def _of_error(tape: Tape, failed: Op) -> Plan:
-    """What else wrote to its tensors, or ran backward through them, may be why it failed."""
-    before = tape.ops[: tape.ops.index(failed)]
-    memories = {
-        slot.memory for op in needed(before, failed.roots or failed.reads) for slot in (*op.reads, *op.made)
-    }
-    others = [
-        op for op in before if op.error is None and any(s.memory in memories for s in (*op.writes, *op.roots))
-    ]
-    ops = [*_computed(needed(before, failed.roots or failed.reads, others)), failed]
-    return Plan(ops, _data(tape, ops), error=failed.error)
 
 
 def _of_update(tape: Tape, update: Stepped) -> Plan | None:
@@ -125,19 +127,31 @@ def settings_of(update: Stepped) -> dict[str, Any]:
     return {name: each for name, each in plain.items() if name in declared and each != declared[name].default}
 
 
-def _data(tape: Tape, ops: Iterable[Op]) -> dict[Slot, Tensor]:
+def _given(run: Backward) -> list[Slot]:
+    """What a hook or a `backward` reads besides its gradients and its own results."""
+    own = {*run.given, *(slot for op in nested(run.ops) for slot in op.made)}
+    reads = (*(slot for op in nested(run.ops) for slot in op.reads), *run.returned)
+    return [slot for slot in reads if slot and slot not in own]
+
+
+def data_of(tape: Tape, ops: Iterable[Op], besides: Iterable[Slot] = ()) -> dict[Slot, Tensor]:
     """Each tensor as it was when the first of these calls read it."""
-    chosen, found = list(ops), {}
+    chosen, found = set(ops), {}
     made = {slot for op in nested(chosen) for slot in op.made}
-    made |= {
-        slot for op in chosen if op.applied for run in op.applied.backwards for slot in run.given if slot
-    }
+    made |= {slot for op in chosen for run in runs_of(op) for slot in run.given if slot}
+    made |= {slot for op in chosen if op.backward for slot in op.backward.before if slot}
+    late = [*besides, *(slot for op in chosen for run in runs_of(op) for slot in _given(run))]
     with Player(tape) as player:
-        for op in needed(tape.ops, (), chosen):
-            gradients = op.backward.before if op.backward else ()
+        for op in needed(tape.ops, late, chosen):
             for slot in reads_of(op) if op in chosen else ():
-                if slot not in made and slot not in found and slot not in gradients:
+                if slot not in made and slot not in found and (slot in player.values or slot.copy is not None):
                     found[slot] = player[slot].detach().clone()
             with suppress(*[Exception] * (op.error is not None)):
                 player.play(op)
-    return found
+        missing = (slot for slot in late if slot not in made and slot not in found)
+        return found | {slot: player[slot].detach().clone() for slot in missing}
+
+
+def gist(error: str) -> str:
+    """Its beginning, without the shapes and versions that may differ."""
+    return re.sub(r"[\d\W]+", " ", error)[:70]

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from gradviz import operators
 from gradviz.capture.replay import apart
 from gradviz.capture.replay.export import checks
 from gradviz.capture.replay.export.calls import INDENT, Speller, literal
-from gradviz.capture.replay.export.plans import Plan
+from gradviz.capture.replay.export.plans import Plan, gist
 from gradviz.capture.replay.tape import Slot
 from gradviz.model.findings import Finding
 from gradviz.source import places
@@ -25,7 +26,7 @@ WIDTH = 100
 @dataclass
 class Program:
     plan: Plan
-    names: dict[str, Slot]
+    names: dict[Slot, str]
     alarm: Finding
     step: int
     data_file: str
@@ -43,11 +44,7 @@ class Program:
             name: each.device for name, each in given.items() if not (each.is_cpu or self.is_on_host)
         }
         self._body, self.checked = checks.around(plan, speller, list(self._statements()), list(extra))
-        is_precise = plan.trial is not None and plan.trial.axis is None
-        given = {
-            name: each.double() if is_precise and each.is_floating_point() else each
-            for name, each in given.items()
-        }
+        self._is_precise = plan.trial is not None and plan.trial.axis is None
         self._given = list(given)
         # A copy, since `torch.save` would write all of the storage that a view lies in.
         self.data = {name: each.cpu().clone() for name, each in (given | speller.states).items()}
@@ -89,7 +86,7 @@ class Program:
             exec(compile("\n".join(self._code([])), "<export>", "exec", optimize=0), variables)
         except Exception as error:
             raised, expected = f"{type(error).__name__}: {error}", self.plan.error or checks.FAILURE
-            return _gist(raised).startswith(_gist(expected)), variables.get(self.checked)
+            return gist(raised).startswith(gist(expected)), variables.get(self.checked)
         finally:
             variables.clear()
         return False, None
@@ -109,6 +106,8 @@ class Program:
         for name in self._given:
             text = literal(self.data[name]) if self.is_literal else f'data["{name}"]'
             text += f".to({str(self._devices[name])!r})" if name in self._devices else ""
+            is_narrow = self.data[name].is_floating_point() and self.data[name].dtype is not torch.float64
+            text += ".double()" * (self._is_precise and is_narrow)
             text += ".requires_grad_()" * (name in self._needs_grad)
             if self.is_literal:
                 yield from textwrap.wrap(
@@ -126,11 +125,6 @@ class Program:
         last = None
         for op in self.plan.ops:
             place = places.of_site(op.site)
-            if place.line is not None and last != (last := (place.file, place.cell, place.line)):
+            if place.line is not None and op.operator is not operators.OUTSIDE and last != (last := (place.file, place.cell, place.line)):
                 yield f"# {places.describe(place)}: {' '.join(place.source.split())}"[:WIDTH]
             yield from self._speller.statement(op)
-
-
-def _gist(error: str) -> str:
-    """Its beginning, without the shapes and versions that may differ."""
-    return re.sub(r"[\d\W]+", " ", error)[:70]
