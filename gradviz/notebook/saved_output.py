@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from gradviz.model.folding import fold_findings, fold_ordinary_step
-from gradviz.model.history import History
+from gradviz.model.history import History, thinned
 from gradviz.model.packing import TooLargeError, pack
 from gradviz.model.storage import encode, to_json_data
 from gradviz.model.trace import TraceData
@@ -28,12 +27,15 @@ def saved_forms(trace: TraceData) -> dict[str, object]:
 
     If that is not enough, detail goes in the order of `_CUTS`, and a blind spot says what went.
     """
-    forms = _forms(trace, to_json_data(trace))
-    if _fits(forms):
-        return forms
     for smaller in _ever_smaller(trace):
+        data = to_json_data(smaller)
+        forms: dict[str, object] = {
+            "text/plain": render_text(smaller),
+            "text/html": render_html(smaller),
+            TRACE_TYPE: data,
+        }
         with suppress(TooLargeError):
-            if _fits(forms := _forms(smaller, pack(to_json_data(smaller)))):
+            if _fits(forms) or _fits(forms := forms | {TRACE_TYPE: pack(data)}):
                 break
     return forms
 
@@ -51,10 +53,6 @@ def _ever_smaller(trace: TraceData) -> Iterator[TraceData]:
             yield replace(trace, blind_spots=(*trace.blind_spots, notice))
 
 
-def _forms(trace: TraceData, data: object) -> dict[str, object]:
-    return {"text/plain": render_text(trace), "text/html": render_html(trace), TRACE_TYPE: data}
-
-
 def _fits(forms: dict[str, object]) -> bool:
     """A notebook file puts each value, and each line of a text, on an indented line of its own."""
     if len(content := encode(forms)) > _ROOM:
@@ -64,20 +62,7 @@ def _fits(forms: dict[str, object]) -> bool:
 
 
 def _thin_history(trace: TraceData, points: int) -> TraceData:
-    count = len(trace.history.steps)
-    every = max(-(-count // points), 1)
-
-    def thin(value: Any) -> Any:
-        if isinstance(value, msgspec.Struct):
-            return replace(value, **{name: thin(field) for name, field in asdict(value).items()})
-        if not isinstance(value, tuple) or not value:
-            return value
-        if isinstance(value[0], msgspec.Struct):
-            return tuple(map(thin, value))
-        # Counted from the end, since the last steps are where a run goes wrong.
-        return value[(count - 1) % every :: every] if len(value) == count else value
-
-    return replace(trace, history=replace(thin(trace.history), stride=trace.history.stride * every))
+    return replace(trace, history=thinned(trace.history, points, digits=3))
 
 
 def _drop_evidence(trace: TraceData) -> TraceData:
@@ -106,7 +91,10 @@ def _clipped(value: object) -> object:
 
 
 _CUTS: tuple[tuple[str, Callable[[TraceData], TraceData]], ...] = (
-    *(("some steps of the plots", partial(_thin_history, points=points)) for points in (120, 60, 30, 15)),
+    *(
+        ("some steps and digits of the plots", partial(_thin_history, points=points))
+        for points in (120, 60, 30, 15)
+    ),
     ("the values of a recorded step", lambda trace: replace(trace, recording=None)),
     *(
         cut
@@ -116,7 +104,7 @@ _CUTS: tuple[tuple[str, Callable[[TraceData], TraceData]], ...] = (
             ("the calls inside folded parts of an ordinary step", partial(fold_ordinary_step, limit=limit)),
         )
     ),
-    ("some steps of the plots", partial(_thin_history, points=2)),
+    ("some steps and digits of the plots", partial(_thin_history, points=2)),
     ("all graphs, timelines and plots", _drop_evidence),
     ("later findings and blind spots", partial(_keep_findings, count=20)),
     ("fixes and the ends of long texts", _clip_texts),
