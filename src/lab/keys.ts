@@ -30,6 +30,9 @@ export function shareKeys(): void {
     claimed?.setAttribute(NO_SHORTCUTS, '');
   };
   window.addEventListener('keydown', claim, { capture: true });
+  // JupyterLab would cancel Undo in a search box, in favour of the notebook's own.
+  const shield = (event: Event) => event.target === claimed && event.stopPropagation();
+  window.addEventListener('beforeinput', shield, { capture: true });
 
   // After everyone else has. As from an editor, Escape leads to the cell, where commands work.
   window.addEventListener('keydown', (event) => {
