@@ -5,7 +5,7 @@ import { Prose } from '../parts/Prose';
 import { Objective } from './Objective';
 
 export function HealthSummary({ trace }: { trace: TraceData }) {
-  const { traceDeeply } = useHost();
+  const { feed, traceDeeply } = useHost();
   const { losses } = trace.health;
   const { sentences, rest } = splitSummary(trace.health);
   const advice = adviceFor(trace);
@@ -16,7 +16,9 @@ export function HealthSummary({ trace }: { trace: TraceData }) {
   if (losses.length + rest.length + advice.length === 0) return null;
   return (
     <section class="gv-health" aria-label="How training went">
-      <h4>How training {trace.status === 'running' ? 'is going' : 'went'}</h4>
+      <h4>
+        How training {trace.status === 'running' && !feed.stalled.value ? 'is going' : 'went'}
+      </h4>
       <ul class="gv-objectives" aria-label="Objectives">
         {losses.map((loss, index) => (
           <Objective loss={loss} sentence={sentences[index]} />
