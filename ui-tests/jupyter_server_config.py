@@ -11,4 +11,5 @@ c.LabApp.check_for_updates_class = "jupyterlab.NeverCheckForUpdate"
 c.LabApp.extension_manager = "readonly"
 # Asking whether JupyterLab needs building takes the server a second for each page.
 c.ServerApp.tornado_settings = {"page_config_data": {"buildAvailable": False, "buildCheck": False}}
+c.KernelRestarter.time_to_dead = 0.3
 c.NotebookNotary.db_file = ":memory:"

@@ -72,14 +72,14 @@ export class NotebookTraces {
       if (data === undefined) return;
       const trace = traceFromOutput(data);
       if (how !== 'set' || !this.cellIds.has(trace)) this.add(trace, cell.id);
-      this.runs.shown(trace, output, cell, how === 'saved');
+      this.runs.shown(trace, output, cell.id, how === 'saved');
     };
     for (const output of outputsOf(cell)) read(output, 'saved');
     cell.outputs.changed.connect((_, { type, newValues }) => {
       if (type === 'add' || type === 'set') for (const output of newValues) read(output, type);
       // A run that is still going on has called `clear_output`.
       else if (cell.outputs.length === 0) {
-        this.unmark((trace) => this.cellIds.get(trace) === cell.id && !trace.feed.isLive);
+        this.unmark((trace) => this.isFrom(cell, trace) && !trace.feed.isLive);
       }
     }, this);
   };
@@ -87,7 +87,7 @@ export class NotebookTraces {
   private onScheduled(_: unknown, { cell: { model } }: Execution): void {
     if (!isCodeCellModel(model) || ![...this.panel.context.model.cells].includes(model)) return;
     this.runs.evict(model.id);
-    this.unmark((trace) => this.cellIds.get(trace) === model.id);
+    this.unmark((trace) => this.isFrom(model, trace));
     // A cure may lie in another cell than the trace, and `%gradtrace` explains another's error.
     const isNew = model.isDirty || outputsOf(model).some(({ type }) => type === 'error');
     const pointsHere = ({ feed }: OpenTrace) =>
@@ -102,6 +102,11 @@ export class NotebookTraces {
     const challenged = this.challenged.get(model) ?? [];
     this.challenged.delete(model);
     if (success) this.unmark((trace) => challenged.includes(trace));
+  }
+
+  /** A second cell can display a trace, as `gradviz.last()` does. */
+  private isFrom({ id }: ICellModel, trace: OpenTrace): boolean {
+    return this.cellIds.get(trace) === id || trace.feed.trace.peek()?.cell_id === id;
   }
 
   private forgetDeletedCells(): void {

@@ -1,4 +1,3 @@
-import type { ICodeCellModel } from '@jupyterlab/cells';
 import type { DocumentRegistry } from '@jupyterlab/docregistry';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { IOutputModel } from '@jupyterlab/rendermime';
@@ -19,14 +18,14 @@ const ENDINGS: Partial<Record<Kernel.Status, Ending>> = {
 
 interface Run {
   trace: OpenTrace;
-  /** The cell to which its output returns after `clear_output`. */
-  home?: ICodeCellModel;
+  /** The id of the cell to which its output returns after `clear_output`. */
+  home?: string;
   ending?: Ending;
 }
 
 /** Follows the runs that one notebook started, and sees to it that its file tells how they ended. */
 export class Runs {
-  /** By trace id, until an output holds the result or another kernel is at work. */
+  /** By trace id, until an output holds the result. */
   private readonly open = new Map<string, Run>();
   private readonly othersRuns = new Set<string>();
   /** Keeps a whole trace alive until the output that shows it arrives. */
@@ -45,7 +44,7 @@ export class Runs {
   }
 
   /** Takes note of an output. One that is `saved` came with its cell, and not from the kernel. */
-  shown(trace: OpenTrace, output: IOutputModel, cell: ICodeCellModel, saved: boolean): void {
+  shown(trace: OpenTrace, output: IOutputModel, cellId: string, saved: boolean): void {
     const { feed } = trace;
     const data = output.data[MIME_TYPE];
     if (!isRecord(data) || typeof data.id !== 'string') return;
@@ -54,16 +53,15 @@ export class Runs {
     if (data.status !== 'running') return void this.open.delete(data.id);
     const run = this.open.get(data.id) ?? { trace };
     this.open.set(data.id, run);
-    if (cell.id === data.cell_id) run.home = cell;
-    if (saved && !feed.isLive) {
-      feed.stall(SAVED_RUNNING);
-      void this.inquire(data.id, run);
-    }
+    if (cellId === data.cell_id) run.home = cellId;
+    if (!saved) return;
+    if (!feed.isLive) feed.stall(SAVED_RUNNING);
+    void this.inquire(data.id, run);
   }
 
   /** The cell is to run again, so its earlier runs have no place in it. */
   evict(cellId: string): void {
-    for (const run of this.open.values()) if (run.home?.id === cellId) run.home = undefined;
+    for (const run of this.open.values()) if (run.home === cellId) run.home = undefined;
   }
 
   /** A run that goes on makes itself heard. Of any other, only its own kernel knows. */
@@ -71,7 +69,7 @@ export class Runs {
     await this.panel.sessionContext.ready;
     const question = `resend_result(${JSON.stringify(id)})`;
     const isKnown = await askKernel(this.panel, question).catch(() => null);
-    if (isKnown === false && !run.trace.feed.isLive) run.trace.feed.stall('Kernel gone');
+    if (isKnown === false) run.trace.feed.stall('Kernel gone');
   }
 
   private onMessage(_: unknown, message: KernelMessage.IMessage): void {
@@ -114,7 +112,13 @@ export class Runs {
     if (askedHere && message.gradviz === 'snapshot') rememberStarter(id, path);
     // A kernel that is being restarted gets a few last words in.
     if (run.ending) trace.feed.stall(run.ending);
-    if (data.status === 'running' && data.findings.length !== findingsBefore) this.keep(run);
+    if (data.status === 'running') {
+      if (data.findings.length !== findingsBefore) this.keep(run);
+    } else if (!run.home) {
+      // The kernel updates only the display that it made for a traced cell.
+      this.keep(run);
+      this.open.delete(id);
+    }
   }
 
   /** Writes a run into its cell. While it goes on, only a finding undoes a `clear_output`. */
@@ -145,9 +149,9 @@ export class Runs {
     if (this.panel.isDisposed) return;
     for (const run of [...this.open.values()]) {
       const { feed } = run.trace;
-      if (run.ending || !feed.hasStreamed) continue;
+      if (run.ending) continue;
       if (feed.trace.peek()?.status === 'running') run.ending = ending;
-      feed.stall(ending);
+      feed.stall(feed.hasStreamed ? ending : 'Kernel gone');
       this.keep(run);
     }
   }

@@ -29,15 +29,15 @@ function displaysOf(panel: NotebookPanel, id: unknown) {
   );
 }
 
-/** Replaces each display of the trace that shows it running. With none at all, `home` gets one. */
+/** Replaces each display of the trace that shows it running. With none at all, the cell `home` gets one. */
 export function putInOutputs(
   panel: NotebookPanel,
   id: unknown,
   makeOutput: () => object,
-  home?: ICodeCellModel,
+  home?: string,
 ): void {
   const displays = displaysOf(panel, id);
-  if (displays.length === 0) home?.outputs.add(makeOutput() as never);
+  if (displays.length === 0) cellOf(panel, home)?.outputs.add(makeOutput() as never);
   for (const { cell, index, status } of displays) {
     if (status === 'running') cell.outputs.set(index, makeOutput() as never);
   }

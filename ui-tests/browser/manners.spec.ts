@@ -1,4 +1,5 @@
 // How the views behave towards the notebook around them.
+import type { Request } from '@playwright/test';
 import { expect, test } from '../support/lab';
 import { cellsOf } from '../support/programs';
 import { graphIn } from '../support/workbench';
@@ -9,7 +10,7 @@ test('an output shows more than it saves, and shares the keyboard with JupyterLa
 }) => {
   const [load, ...program] = cellsOf('next_word_lstm');
   const little = 'import gradviz.notebook.saved_output as saved\nsaved._ROOM = 20_000';
-  await lab.open([`${load}\n${little}`, ...program, 'import gradviz\ngradviz.last()']);
+  await lab.open([`${load}\n${little}`, ...program, '']);
   await lab.runAll();
   await expect.poll(async () => JSON.stringify(await lab.save())).toContain('left out to keep');
   const isWhole = async () => {
@@ -42,11 +43,15 @@ test('an output shows more than it saves, and shares the keyboard with JupyterLa
   await test.step('Ctrl+S saves, from an output and from the sidebar', async () => {
     await lab.showSidebar();
     for (const focused of [cause, lab.sidebar.getByRole('tab', { selected: true })]) {
-      const isSaving = page.waitForRequest((request) =>
-        /PUT .*ipynb/.test(`${request.method()} ${request.url()}`),
-      );
-      await focused.press('Control+s');
-      await (await isSaving).response();
+      // JupyterLab ignores the key while it is still busy with the last save.
+      await expect(async () => {
+        const isSave = (request: Request) =>
+          /^PUT .*ipynb/.test(`${request.method()} ${request.url()}`);
+        await Promise.all([
+          page.waitForRequest(isSave, { timeout: 2000 }),
+          focused.press('Control+s'),
+        ]);
+      }).toPass({ timeout: 45_000 });
     }
   });
 
