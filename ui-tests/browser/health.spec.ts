@@ -59,7 +59,8 @@ test('a flat loss gets no all-clear, and a diverging one trains after Apply', as
     );
     await lab.output
       .getByRole('region', { name: 'Node details' })
-      .locator('.gv-links button')
+      .getByRole('definition')
+      .getByRole('button')
       .last()
       .click();
     await expect(lab.output.getByRole('img', { name: /^Histogram/ })).toBeVisible();
