@@ -89,7 +89,9 @@ export class NotebookTraces {
     this.runs.evict(model.id);
     this.unmark((trace) => this.isFrom(model, trace));
     // A cure may lie in another cell than the trace, and `%gradtrace` explains another's error.
-    const isNew = model.isDirty || outputsOf(model).some(({ type }) => type === 'error');
+    // JupyterLab does not follow the edits of a cell that has lost its number.
+    const isEdited = model.isDirty || model.executionCount === null;
+    const isNew = isEdited || outputsOf(model).some(({ type }) => type === 'error');
     const pointsHere = ({ feed }: OpenTrace) =>
       feed.trace
         .peek()

@@ -88,6 +88,8 @@ test('a cell that runs again takes the marks of its old cause along', async ({ l
   const marks = lab.notebook.locator('[class*="gv-mark-"]');
   const cause = lab.editor(1).locator('.gv-mark-culprit');
   const run = async (cell: number, source?: string) => {
+    // The kernel drops a cell that is sent while another is failing.
+    await expect(lab.notebook.locator('.jp-InputPrompt', { hasText: '*' })).toHaveCount(0);
     if (source) await lab.editor(cell).fill(source);
     await lab.editor(cell).focus();
     await lab.finish('notebook:run-cell');

@@ -76,11 +76,18 @@ export class Lab {
     await this.page.evaluate(
       async (args) => {
         const panel = (await window.jupyterapp.commands.execute('docmanager:open', args)) as {
+          id: string;
           revealed: Promise<void>;
           sessionContext: { ready: Promise<void> };
         };
         await panel.revealed;
         if (!('canStart' in args.kernelPreference)) await panel.sessionContext.ready;
+        // Activation is deferred, and that of a notebook opened just before can come later.
+        const { shell } = window.jupyterapp;
+        do {
+          shell.activateById(panel.id);
+          await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+        } while (shell.currentWidget?.id !== panel.id);
       },
       { path: `${this.folder}/${name}`, kernelPreference },
     );
