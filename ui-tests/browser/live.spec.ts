@@ -171,7 +171,8 @@ test('two notebooks on one kernel keep their own traces, whenever they are opene
 
   await test.step('after a reload, the run returns to the notebook that started it', async () => {
     page.on('dialog', (dialog) => void dialog.accept());
-    await page.reload();
+    // The address names a notebook, which a plain reload would bring to the front at any moment.
+    await page.goto('?reset');
     await lab.reopen({ name: 'copy.ipynb' });
     await lab.reopen();
     await lab.showSidebar();
