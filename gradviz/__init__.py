@@ -10,7 +10,7 @@ In a notebook, run `%load_ext gradviz` and put `%%gradtrace` on top of a cell. A
 from typing import TYPE_CHECKING
 
 from gradviz import api
-from gradviz.api import Trace, last, load, trace
+from gradviz.api import Comparison, Trace, compare, last, load, trace
 from gradviz.model.errors import Stopped
 from gradviz.model.storage import TraceFileError
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 __version__ = "0.1.0"
-__all__ = ["Stopped", "Trace", "TraceFileError", "last", "load", "trace"]
+__all__ = ["Comparison", "Stopped", "Trace", "TraceFileError", "compare", "last", "load", "trace"]
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

@@ -9,9 +9,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from gradviz.model import storage
+from gradviz.model.comparison import ComparisonData
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
-from gradviz.model.trace import TraceData
+from gradviz.model.trace import TraceData, carrying
 from gradviz.render.rows import layer_rows
 from gradviz.render.summary import verdict
 from gradviz.render.text import render_text
@@ -138,6 +139,28 @@ class Trace:
         return f"<gradviz.Trace: {verdict(self._snapshot())}>"
 
 
+class Comparison:
+    """What differs between two runs, and where they part. Get one from `gradviz.compare`."""
+
+    def __init__(self, found: ComparisonData) -> None:
+        self._found = found
+        carrier = carrying(found)
+        self._shown = Trace(lambda: carrier)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data. Its `first` is None where no difference was seen."""
+        return storage.to_json_data(self._found)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+        return self._shown._repr_mimebundle_()
+
+    def __str__(self) -> str:
+        return str(self._shown)
+
+    def __repr__(self) -> str:
+        return f"<gradviz.Comparison: {self._found.verdict}>"
+
+
 class Tracing(AbstractContextManager[Trace, None]):
     """A class, because a generator would add its frames to the user's traceback."""
 
@@ -219,3 +242,16 @@ def load(path: str | os.PathLike[str]) -> Trace:
     """
     data = storage.load(Path(path))
     return Trace(lambda: data)
+
+
+def compare(a: Trace | str | os.PathLike[str], b: Trace | str | os.PathLike[str]) -> Comparison:
+    """Compare two traces, or the files of two. Two deep traces give the first operation that differs."""
+    from gradviz import comparing
+
+    if strange := [each for each in (a, b) if not isinstance(each, Trace | str | os.PathLike)]:
+        raise TypeError(
+            f"compare takes two traces, or the paths of saved ones, not {type(strange[0]).__name__}"
+        )
+    first, second = ((each if isinstance(each, Trace) else load(each))._snapshot() for each in (a, b))
+    ours, theirs = (None if isinstance(each, Trace) else os.fspath(each) for each in (a, b))
+    return Comparison(comparing.compare(first, second, (ours, theirs)))

@@ -1,26 +1,32 @@
 """Hands facts to the rules, and keeps what the views need besides their findings."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
+from gradviz.analysis.fingerprints import FingerprintKeeper
 from gradviz.analysis.health import HealthKeeper
 from gradviz.analysis.history import HistoryKeeper
 from gradviz.analysis.objectives import Objectives
 from gradviz.analysis.overview import Overview
+from gradviz.analysis.setups import SetupKeeper
 from gradviz.kinds import KINDS
 from gradviz.kinds.base import Rule
 from gradviz.model.errors import Stopped
 from gradviz.model.facts import Fact
 from gradviz.model.findings import Finding, Timeline
+from gradviz.model.fingerprints import Fingerprints
 from gradviz.model.graph import Graph
 from gradviz.model.health import Health
 from gradviz.model.history import History
+from gradviz.model.setup import Setup
 from gradviz.model.steps import Detail
 from gradviz.model.trace import FailedRule
 from gradviz.report import MAX_PER_KIND, Report
 
-Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper
+Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper | SetupKeeper | FingerprintKeeper
+T = TypeVar("T")
 
 
 def describe_fault(fault: Exception) -> str:
@@ -36,11 +42,17 @@ class Diagnosis:
         if unknown := sorted(kinds - KINDS.keys()):
             raise ValueError(f"unknown kind {unknown[0]!r}; the kinds are {', '.join(sorted(KINDS))}")
         self.report = Report(kinds)
-        self._history, self._overview = HistoryKeeper(), Overview()
-        self._objectives, self._health = (
-            Objectives(self._history.note_loss, self.observe),
-            HealthKeeper(is_deep),
-        )
+        self._history, self._overview, self._health = HistoryKeeper(), Overview(), HealthKeeper(is_deep)
+        self._setup, self._fingerprints = SetupKeeper(), FingerprintKeeper()
+        self._objectives = Objectives(self._history.note_loss, self.observe)
+        self._keepers: dict[Listener, str] = {
+            self._history: "The plot of the steps",
+            self._overview: "The graph of an ordinary step",
+            self._health: "The summary of training",
+            self._objectives: "The watch on the loss",
+            self._setup: "The record of the settings",
+            self._fingerprints: "The record of fingerprints",
+        }
         self._rules = [rule(self.report) for rule in KINDS.values()]
         self._faults: dict[Listener, str] = {}
         self._needs: Detail | None = None
@@ -75,25 +87,20 @@ class Diagnosis:
         return tuple(each for each in found if not any(each is other for other in hidden)), hidden
 
     def overview(self) -> tuple[Graph | None, tuple[Timeline, ...]]:
-        try:
-            return (None, ()) if self._overview in self._faults else self._overview.draw()
-        except Exception as fault:
-            self._switch_off(self._overview, fault)
-            return None, ()
+        drawn = None if self._overview in self._faults else self._ask(self._overview, self._overview.draw)
+        return drawn or (None, ())
 
     def history(self) -> History:
-        try:
-            return self._history.history(self._objectives.all())
-        except Exception as fault:
-            self._switch_off(self._history, fault)
-            return History()
+        return self._ask(self._history, self._history.history, self._objectives.all()) or History()
 
     def health(self, history: History) -> Health:
-        try:
-            return self._health.health(self._objectives.all(), history)
-        except Exception as fault:
-            self._switch_off(self._health, fault)
-            return Health()
+        return self._ask(self._health, self._health.health, self._objectives.all(), history) or Health()
+
+    def setup(self) -> Setup | None:
+        return self._ask(self._setup, self._setup.setup)
+
+    def fingerprints(self) -> Fingerprints | None:
+        return self._ask(self._fingerprints, self._fingerprints.fingerprints)
 
     def failed_rules(self) -> tuple[FailedRule, ...]:
         failed = (rule for rule in self._rules if rule in self._faults)
@@ -101,8 +108,7 @@ class Diagnosis:
 
     def blind_spots(self) -> list[str]:
         parts: dict[Listener, str] = {rule: f"The check for {rule.kind}" for rule in self._rules}
-        parts |= {self._history: "The plot of the steps", self._overview: "The graph of an ordinary step"}
-        parts |= {self._objectives: "The watch on the loss", self._health: "The summary of training"}
+        parts |= self._keepers
         failed = [
             f"{part} was switched off after a fault in gradviz: {self._faults[listener]}"
             for listener, part in parts.items()
@@ -111,14 +117,15 @@ class Diagnosis:
         crowded = sorted(self.report.crowded)
         return failed + [f"Only the first {MAX_PER_KIND} findings of kind {k} are kept." for k in crowded]
 
+    def _ask(self, keeper: Listener, answer: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return answer(*arguments)
+        except Exception as fault:
+            self._switch_off(keeper, fault)
+            return None
+
     def _connect(self) -> None:
-        everyone: list[Listener] = [
-            *self._rules,
-            self._history,
-            self._overview,
-            self._health,
-            self._objectives,
-        ]
+        everyone: list[Listener] = [*self._rules, *self._keepers]
         working = [each for each in everyone if each not in self._faults]
         kinds = {kind for each in working for kind in each.facts}
         self._listeners = {kind: [each for each in working if kind in each.facts] for kind in kinds}

@@ -140,6 +140,8 @@ class Session:
             history=history,
             health=diagnosis.health(history),
             recording=step.summary if (step := self.recorded()) else None,
+            setup=diagnosis.setup(),
+            fingerprints=diagnosis.fingerprints(),
             failed_rules=diagnosis.failed_rules(),
         )
 

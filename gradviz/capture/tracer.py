@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from gradviz.capture.backward import Closing, Opening, PassLog, Repeats
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, layers, modes, patches
+from gradviz.capture.fingerprints import Printer
 from gradviz.capture.intercept import (
     Calls,
     DeepMode,
@@ -46,6 +48,7 @@ from gradviz.capture.probes import (
     LossWatch,
     MutationWatch,
     Outliers,
+    Setups,
     Steering,
     Taps,
     Units,
@@ -76,6 +79,7 @@ class _Deep(NamedTuple):
     mode: DeepMode
     recorder: Recorder
     keeper: Keeper
+    printer: Printer
 
 
 class Tracer:
@@ -121,12 +125,13 @@ class Tracer:
         by_hand = ByHand(clock, schedule, outlet, namer, values, log, gradients, summaries)
         keepers = [each.end_round for each in (writes, taints, transforms, mutations)]
         rounds = Rounds(clock, schedule, outlet, log, values, keepers, summaries, graphs, sites, optimizers)
+        setups = self._setups = Setups(outlet, modules, log, readings)
         steps = StepWatch(
             clock, schedule, outlet, values.leaves, log, optimizers, writes, namer, parameters, gradients,
-            summaries, rounds,
+            summaries, rounds, setups,
         )  # fmt: skip
 
-        passes = PassLog(clock, schedule, log, gradients, by_hand, steps, summaries, rounds)
+        passes = PassLog(clock, schedule, log, gradients, by_hand, steps, summaries, rounds, setups)
         opening = Opening(
             clock, schedule, outlet, values, log, writes, readings, forward, backward, mutations, passes
         )
@@ -170,8 +175,9 @@ class Tracer:
         else:
             keeper = Keeper(outlet, modules, first_alarm)
             recorder = Recorder(clock, sites, values.leaves, namer.glance, keeper.take)
-            mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder)
-            self._deep = _Deep(mode, recorder, keeper)
+            printer = Printer(clock, outlet, sites, values, partial(guard.run, may_stop=False))
+            mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder, printer)
+            self._deep = _Deep(mode, recorder, keeper, printer)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
@@ -251,6 +257,7 @@ class Tracer:
             self.halt()
             if self._deep:
                 self._deep.mode.uninstall()
+                self._deep.printer.unhook()
             self._step_hooks.remove()
             self._methods.remove()
             layers.uninstall(self._fast_layers.run)
@@ -280,6 +287,9 @@ class Tracer:
         self._damage.finish(site)
         self._graphs.take()
         self._rounds.finish()
+        self._setups.finish()
+        if self._deep:
+            self._deep.printer.finish()
         is_on_none = type(error) in (AttributeError, TypeError) and "'NoneType'" in str(error)
         self._outlet.report(End(self._clock.step, site, tuple(self._log.recent) if is_on_none else ()))
         if self._deep:

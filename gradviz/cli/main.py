@@ -46,6 +46,8 @@ def _read_trace(given: argparse.Namespace) -> int:
 
     if given.command == "report":
         return report.report(given.trace, given.format)
+    if given.command == "compare":
+        return report.compare(given.a, given.b, given.format)
     program = Invocation.of(given.program) if given.program else None
     options = fix.Options(given.finding, given.fix, given.verify, given.timeout, given.write)
     try:
@@ -72,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, usage: str | None = None) -> Callable[..., argparse.Action]:
         added = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
-        if name != "run":
+        if name in ("report", "fix"):
             added.add_argument("trace", type=Path, metavar="PATH", help=_TRACE)
         return added.add_argument
 
@@ -88,6 +90,11 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("report", "Print a saved trace, or the merge of a folder of ranks.")
     add("--format", choices=("text", "json", "html", "dot", "svg"), default="text", help="default: text")
+
+    add = command("compare", "Print what differs between two saved runs, and where they part.")
+    add("a", type=Path, metavar="A", help=_TRACE)
+    add("b", type=Path, metavar="B", help="the run to set against it")
+    add("--format", choices=("text", "json", "html"), default="text", help="default: text")
 
     summary = "Show a finding's fix as a diff. Nothing is run or written unless you ask."
     add = command("fix", summary, f"gradviz fix PATH [OPTIONS] [-- {_PROGRAM}]")

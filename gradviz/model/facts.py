@@ -9,7 +9,9 @@ from typing import Literal, final
 from msgspec import Struct
 
 from gradviz.model.experiments import Experiment
+from gradviz.model.fingerprints import Fingerprinted
 from gradviz.model.records import Document, Holding, Leaf, OptimizerRecord, Site, Taint, Value, Write
+from gradviz.model.setup import Described
 from gradviz.model.steps import Detail, StepSummary
 from gradviz.model.training import Outlier, TrainingFact
 
@@ -339,4 +341,6 @@ Fact = (
     | End
     | TrainingFact
     | Experiment
+    | Described
+    | Fingerprinted
 )

@@ -1,14 +1,20 @@
 """The serialised trace: the only thing that views draw from."""
 
+import time
+import uuid
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gradviz.model.comparison import ComparisonData
 from gradviz.model.findings import Finding, Timeline
+from gradviz.model.fingerprints import Fingerprints
 from gradviz.model.graph import Graph
 from gradviz.model.health import Health
 from gradviz.model.history import History
 from gradviz.model.recording import RecordingSummary
+from gradviz.model.setup import Setup
 
 FORMAT = 1
 
@@ -30,7 +36,7 @@ class TraceData(Struct, frozen=True, kw_only=True):
     `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
     One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
     `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
-    A deep trace that has ended sums up its `recording`.
+    A deep trace that has ended sums up its `recording`. One with a `comparison` holds nothing else.
     """
 
     format: int = FORMAT
@@ -61,3 +67,16 @@ class TraceData(Struct, frozen=True, kw_only=True):
     failed_rules: tuple[FailedRule, ...] = ()
     health: Health = Health()
     recording: RecordingSummary | None = None
+    setup: Setup | None = None
+    fingerprints: Fingerprints | None = None
+    comparison: ComparisonData | None = None
+
+
+def for_views(trace: TraceData) -> TraceData:
+    """Without the fingerprints, which are large and which no view draws."""
+    return trace if trace.fingerprints is None else replace(trace, fingerprints=None)
+
+
+def carrying(comparison: ComparisonData) -> TraceData:
+    """A comparison in the form that outputs, widgets and pages take."""
+    return TraceData(id=uuid.uuid4().hex, status="finished", started=time.time(), comparison=comparison)

@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from gradviz.model.trace import TraceData
-from gradviz.notebook import offers, verifying
+from gradviz.notebook import comparing, offers, verifying
 from gradviz.notebook.faults import contained
 from gradviz.notebook.rerun import serving
 from gradviz.notebook.saved_output import saved_forms
@@ -82,7 +82,8 @@ def rich_display(snapshot: Callable[[], TraceData], origin: Origin | None) -> di
 
 
 def _offer(shell: InteractiveShell | None, trace: TraceData, origin: Origin | None) -> None:
-    """Lets JupyterLab's buttons ask about this trace's fixes."""
+    """Lets JupyterLab's buttons ask about this trace's fixes, and compare it with another."""
+    comparing.keep(trace)
     if origin is None or getattr(shell, "kernel", None) is None or not any(f.fixes for f in trace.findings):
         return
     import comm

@@ -12,7 +12,7 @@ from gradviz.model.folding import fold_findings, fold_ordinary_step
 from gradviz.model.history import History
 from gradviz.model.packing import TooLargeError, pack
 from gradviz.model.storage import encode, to_json_data
-from gradviz.model.trace import TraceData
+from gradviz.model.trace import TraceData, for_views
 from gradviz.render.html import render_html
 from gradviz.render.text import render_text
 from gradviz.verify.results import without_evidence
@@ -28,6 +28,7 @@ def saved_forms(trace: TraceData) -> dict[str, object]:
 
     If that is not enough, detail goes in the order of `_CUTS`, and a blind spot says what went.
     """
+    trace = for_views(trace)
     forms = _forms(trace, to_json_data(trace))
     if _fits(forms):
         return forms

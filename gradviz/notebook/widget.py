@@ -6,7 +6,7 @@ import anywidget
 import traitlets
 
 from gradviz.model.storage import to_json_data
-from gradviz.model.trace import TraceData
+from gradviz.model.trace import TraceData, for_views
 from gradviz.notebook.stream import Stream
 from gradviz.render import bundles
 
@@ -44,14 +44,14 @@ class TraceWidget(anywidget.AnyWidget):
 
     def __init__(self, snapshot: Callable[[], TraceData]) -> None:
         self._stream: Stream | None = None
-        first = snapshot()
+        first = for_views(snapshot())
         super().__init__(
             _esm=bundles.read(bundles.WIDGET_LOADER),
             assets=f"IPY_MODEL_{_shared_assets().model_id}",
             trace=to_json_data(first),
         )
         if first.status == "running":
-            self._stream = Stream(snapshot, self.send, self._keep)
+            self._stream = Stream(lambda: for_views(snapshot()), self.send, self._keep)
 
     def end_stream(self) -> None:
         if self._stream is not None:

@@ -51,7 +51,14 @@ class Merge:
 
     def add(self, rank: int, trace: TraceData) -> None:
         self.ranks[rank] = replace(
-            trace, findings=(), recording=None, graph=None, timelines=(), history=History()
+            trace,
+            findings=(),
+            recording=None,
+            fingerprints=None,
+            setup=None,
+            graph=None,
+            timelines=(),
+            history=History(),
         )
         preference = (not trace.operations, rank)
         if self._overview is None or preference < self._overview[0]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from gradviz.model.comparison import Difference
 from gradviz.model.findings import Finding
 from gradviz.model.places import Edit, Fix, Place
 from gradviz.render.characters import clip, columns, visible, wrap
@@ -31,7 +32,21 @@ class _Mark(NamedTuple):
 
 def excerpt_rows(finding: Finding, width: int) -> list[Row]:
     """Each line once, in the order of the story: what was saved, the culprit, then what followed."""
-    lines = _marks_by_line(finding)
+    related = [_Mark(place, place.label, place.role, "related") for place in finding.related]
+    marks = [mark for mark in related if mark.role in _BEFORE_THE_CULPRIT]
+    marks.append(_Mark(finding.culprit, finding.label, None, "culprit"))
+    return _marked_rows(marks + [mark for mark in related if mark.role not in _BEFORE_THE_CULPRIT], width)
+
+
+def difference_rows(difference: Difference, width: int) -> list[Row]:
+    """The line at which two runs part, after A's if that is another."""
+    marks = [_Mark(difference.other_place, "in A", None, "related")] if difference.other_place else []
+    marks.append(_Mark(difference.place, f"in {difference.run}", None, "culprit"))
+    return _marked_rows(marks, width) if difference.place.line is not None else []
+
+
+def _marked_rows(all_marks: list[_Mark], width: int) -> list[Row]:
+    lines = _marks_by_line(all_marks)
     locations = [visible(location(marks[0].place)) for marks in lines]
     gutter = max(map(columns, locations)) + 4
     stacked = gutter > _WIDEST_GUTTER
@@ -52,11 +67,7 @@ def diff_rows(fix: Fix) -> list[Row]:
     return [row for edit in fix.edits for row in _edit_rows(edit)]
 
 
-def _marks_by_line(finding: Finding) -> list[list[_Mark]]:
-    related = [_Mark(place, place.label, place.role, "related") for place in finding.related]
-    marks = [mark for mark in related if mark.role in _BEFORE_THE_CULPRIT]
-    marks.append(_Mark(finding.culprit, finding.label, None, "culprit"))
-    marks += [mark for mark in related if mark.role not in _BEFORE_THE_CULPRIT]
+def _marks_by_line(marks: list[_Mark]) -> list[list[_Mark]]:
     lines: dict[object, list[_Mark]] = {}
     for mark in marks:
         place = mark.place

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from gradviz.model import storage
+from gradviz.model.comparison import Difference
 from gradviz.model.findings import Finding
-from gradviz.model.trace import TraceData
-from gradviz.render import bundles
+from gradviz.model.trace import TraceData, for_views
+from gradviz.render import bundles, comparison
 from gradviz.render.characters import visible
-from gradviz.render.excerpts import Row, diff_rows, excerpt_rows
+from gradviz.render.excerpts import Row, diff_rows, difference_rows, excerpt_rows
 from gradviz.render.summary import SAFETY, explanation, remarks, verdict
 
 _WIDTH = 110
@@ -37,7 +38,10 @@ _POLICY = (
 
 def render_html(trace: TraceData) -> str:
     """The same diagnosis as the text form, as an HTML fragment."""
-    parts = [part for finding in trace.findings for part in _finding(finding, trace)]
+    if found := trace.comparison:
+        parts = [part for each in comparison.differences(found) for part in _difference(each)]
+    else:
+        parts = [part for finding in trace.findings for part in _finding(finding, trace)]
     parts.append(_paragraph("gradviz", verdict(trace)))
     parts += [_paragraph(heading, remark) for heading, remark in remarks(trace)]
     return '<div class="gradviz-static" style="text-align: left">\n' + "\n".join(parts) + "\n</div>"
@@ -45,7 +49,7 @@ def render_html(trace: TraceData) -> str:
 
 def render_page(trace: TraceData) -> str:
     """One file with every view. Its content security policy forbids any fetch from the network."""
-    data = storage.encode(trace).decode().replace("<", "\\u003c")
+    data = storage.encode(for_views(trace)).decode().replace("<", "\\u003c")
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -66,10 +70,7 @@ def render_page(trace: TraceData) -> str:
 
 
 def _finding(finding: Finding, trace: TraceData) -> Iterator[str]:
-    accent = _ACCENT[finding.severity]
-    yield f'<div style="border-left: 3px solid {accent}; padding-left: 12px; margin: 8px 0 16px 0">'
-    heading = _accented(finding.severity, f"{finding.severity}[{visible(finding.kind)}]:")
-    yield f'<p style="margin: 4px 0"><strong>{heading} {_prose(finding.title)}</strong></p>'
+    yield _opening(finding.severity, f"{finding.severity}[{visible(finding.kind)}]:", finding.title)
     yield _listing(excerpt_rows(finding, _WIDTH), culprit=finding.severity)
     yield from (_paragraph(topic, text) for topic, text in explanation(finding, trace))
     for fix in finding.fixes:
@@ -77,6 +78,21 @@ def _finding(finding: Finding, trace: TraceData) -> Iterator[str]:
         if fix.edits:
             yield _listing(diff_rows(fix))
     yield "</div>"
+
+
+def _difference(difference: Difference) -> Iterator[str]:
+    style = "note" if difference.is_rounding else "warning"
+    yield _opening(style, f"{comparison.heading(difference)}:", difference.title)
+    yield _listing(difference_rows(difference, _WIDTH), culprit=style)
+    yield from (_paragraph("note", note) for note in difference.notes)
+    yield "</div>"
+
+
+def _opening(style: str, heading: str, title: str) -> str:
+    return (
+        f'<div style="border-left: 3px solid {_ACCENT[style]}; padding-left: 12px; margin: 8px 0 16px 0">\n'
+        f'<p style="margin: 4px 0"><strong>{_accented(style, heading)} {_prose(title)}</strong></p>'
+    )
 
 
 def _paragraph(heading: str, *texts: str) -> str:

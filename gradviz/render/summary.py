@@ -6,6 +6,7 @@ from pathlib import Path
 from gradviz.model.findings import Finding
 from gradviz.model.places import Edit, PackageLine, Place, Safety
 from gradviz.model.trace import TraceData
+from gradviz.render import comparison
 
 SAFETY: dict[Safety, str] = {"safe": "safe", "changes-gradients": "changes gradients", "advice": "advice"}
 _PHASE = {
@@ -37,6 +38,8 @@ def is_all_clear(trace: TraceData) -> bool:
 
 def verdict(trace: TraceData) -> str:
     """The trace in one line."""
+    if trace.comparison:
+        return trace.comparison.verdict
     extent = ", ".join(
         counted(number, noun)
         for number, noun in ((trace.steps, "step"), (trace.operations, "operation"))
@@ -55,6 +58,8 @@ def verdict(trace: TraceData) -> str:
 
 def remarks(trace: TraceData) -> list[tuple[str, str]]:
     """What qualifies the verdict, each with its heading."""
+    if trace.comparison:
+        return comparison.remarks(trace.comparison)
     said = []
     if trace.error and trace.status != "interrupted":
         # PyTorch's messages go on to give advice, such as `retain_graph=True`, that a finding corrects.

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradviz.model.comparison import Difference
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData
+from gradviz.render import comparison
 from gradviz.render.characters import columns, visible, wrap
-from gradviz.render.excerpts import Row, diff_rows, excerpt_rows
+from gradviz.render.excerpts import Row, diff_rows, difference_rows, excerpt_rows
 from gradviz.render.summary import SAFETY, explanation, is_all_clear, remarks, verdict
 
 WIDTH = 110
@@ -28,7 +30,11 @@ _ANSI = {
 def render_text(trace: TraceData, *, colour: bool = False, width: int = WIDTH) -> str:
     """The findings, then the verdict with whatever qualifies it. `colour` adds ANSI codes."""
     page = _Page(colour, max(width, _NARROWEST))
-    blocks = [page.finding(finding, trace) for finding in trace.findings] + [page.ending(trace)]
+    if found := trace.comparison:
+        blocks = [*map(page.difference, comparison.differences(found))]
+    else:
+        blocks = [page.finding(finding, trace) for finding in trace.findings]
+    blocks.append(page.ending(trace))
     return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks)
 
 
@@ -67,6 +73,15 @@ class _Page:
         if fix.effect:
             yield from (f"    {line}" for line in wrap(fix.effect, self.width - 4))
         yield from (f"    {self.row(row)}" for row in diff_rows(fix))
+
+    def difference(self, difference: Difference) -> Iterator[str]:
+        style = "note" if difference.is_rounding else "warning"
+        heading = self.paint(style, f"{comparison.heading(difference)}:")
+        yield f"{heading} {self.paint('strong', visible(difference.title))}"
+        if rows := difference_rows(difference, self.width - 2):
+            yield from ("", *("  " + self.row(row, culprit=style) for row in rows), "")
+        for note in difference.notes:
+            yield from self.paragraph("  note", note)
 
     def ending(self, trace: TraceData) -> Iterator[str]:
         yield from self.paragraph(

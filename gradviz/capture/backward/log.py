@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradviz.capture.clock import Clock
+from gradviz.capture.probes import Setups
 from gradviz.capture.record import CallLog
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import ByHand, Gradients, Rounds, StepWatch, Summaries
@@ -30,6 +31,7 @@ class PassLog:
     _steps: StepWatch
     _summaries: Summaries
     _rounds: Rounds
+    _setups: Setups
 
     def __post_init__(self) -> None:
         self._earlier: deque[EarlierPass] = deque(maxlen=REMEMBERED_PASSES)
@@ -81,4 +83,5 @@ class PassLog:
         if memory is not None:
             self._earlier.append(memory)
             if not is_nested:
+                self._setups.note_pass(memory.site, leaves)
                 self._rounds.after_backward(memory.accumulates, leaves, was_let_by)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradviz.capture.compat import api, deep, streams
+from gradviz.capture.fingerprints import Printer
 from gradviz.capture.intercept import routes
 from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.intercept.routes import Route
@@ -24,6 +25,7 @@ class DeepMode(Mode):
     """It is one mode with the ordinary one, so that it steps aside wherever that does."""
 
     _recorder: Recorder
+    _printer: Printer
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,10 +41,12 @@ class DeepMode(Mode):
             op, route = routes.find(func)
         if op is None or route in _UNRECORDED or not self._can_record():
             return Mode.__torch_function__(self, func, types, args, kwargs)
-        announce = self._recorder.before_pass if route is Route.BACKWARD else self._recorder.before_call
+        recorder, printer, is_pass = self._recorder, self._printer, route is Route.BACKWARD
+        announce = recorder.before_pass if is_pass else recorder.before_call
+        note = printer.before_pass if is_pass else printer.before_call
         call = Call(func, args, kwargs or {})
         return self._recorded(
-            announce, (op, call), Mode.__torch_function__, (self, func, types, args, kwargs)
+            announce, (op, call), Mode.__torch_function__, (self, func, types, args, kwargs), note
         )
 
     def install(self) -> None:
@@ -77,11 +81,23 @@ class DeepMode(Mode):
     def _tell(self, action: Callable[..., Any], *args: Any) -> Any:
         return self._guard.run(self._recorder.safely, action, *args, may_stop=False)
 
-    def _recorded(self, announce: Callable[..., Any], about: Any, make: Callable[..., Any], args: Any) -> Any:
-        recorder = self._recorder
-        depth = recorder.depth
+    def _print(self, action: Callable[..., Any], *args: Any) -> Any:
+        return self._guard.run(self._printer.safely, action, *args, may_stop=False)
+
+    def _recorded(
+        self,
+        announce: Callable[..., Any],
+        about: Any,
+        make: Callable[..., Any],
+        args: Any,
+        note: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Tells the recorder's `announce`, and the printer's `note`, `about` the call."""
+        recorder, printer = self._recorder, self._printer
+        depth, was_muted = recorder.depth, printer.is_muted
         try:
             sequel, tape = self._tell(announce, *about), recorder.tape
+            take_prints = note and self._print(note, *about)
             result = make(*args)
         except Stopped:  # it comes after a backward pass, which so belongs to the step
             recorder.unwind(depth)
@@ -94,6 +110,9 @@ class DeepMode(Mode):
             raise
         finally:
             recorder.unwind(depth)
+            printer.is_muted = was_muted
+        if take_prints:
+            self._print(take_prints, result)
         # With several optimizers, a step can end inside the loader that gives the next its batch.
         if sequel is not None and (tape is recorder.tape or announce == recorder.before_batch):
             self._tell(sequel, result)
@@ -102,7 +121,9 @@ class DeepMode(Mode):
     def _apply(self, make: Callable[..., Any], kind: type, args: tuple[Any, ...]) -> Any:
         if not self._is_listening():
             return make(*args)
-        return self._recorded(self._recorder.before_apply, (kind, args), make, args)
+        return self._recorded(
+            self._recorder.before_apply, (kind, args), make, args, self._printer.before_apply
+        )
 
     def _backward(self, make: Callable[..., Any], node: Any, args: tuple[Any, ...]) -> Any:
         if not self._is_listening():
@@ -112,15 +133,19 @@ class DeepMode(Mode):
     def _next_batch(self, make: Callable[..., Any], iterator: Any, args: tuple[Any, ...]) -> Any:
         if not self._is_listening():
             return make(*args)
-        return self._recorded(self._recorder.before_batch, (iterator,), make, args)
+        return self._recorded(
+            self._recorder.before_batch, (iterator,), make, args, self._printer.before_batch
+        )
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_listening():
             self._steps[id(optimizer)] = self._tell(self._recorder.before_step, optimizer)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not is_dynamo_compiling() and (sequel := self._steps.pop(id(optimizer), None)):
-            self._tell(sequel, None)
+        if not is_dynamo_compiling() and id(optimizer) in self._steps:
+            self._print(self._printer.after_step, optimizer)
+            if sequel := self._steps.pop(id(optimizer)):
+                self._tell(sequel, None)
 
 
 api.never_compile(DeepMode.__torch_function__.__code__)

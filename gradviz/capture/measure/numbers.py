@@ -69,19 +69,19 @@ def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
     plain = dense(tensor)
     if plain is None or plain.dtype in WIDE:
         return None if plain is None else reduce(plain)
-    found = [reduce(part, dtype=torch.float32) for part in (_parts(plain) if plain.is_cpu else [plain])]
+    found = [reduce(part, dtype=torch.float32) for part in (parts(plain) if plain.is_cpu else [plain])]
     return found[0] if len(found) == 1 else reduce(torch.stack(found))
 
 
-def _parts(plain: Tensor) -> Iterator[Tensor]:
+def parts(plain: Tensor) -> Iterator[Tensor]:
     """Views that cover the tensor, each small enough to copy."""
     if plain.numel() <= PART_SIZE:
         yield plain
     elif len(plain) == 1:
-        yield from _parts(plain[0])
+        yield from parts(plain[0])
     else:
         for rows in plain.split(max(PART_SIZE * len(plain) // plain.numel(), 1)):
-            yield from _parts(rows)
+            yield from parts(rows)
 
 
 def read(scalar: Tensor | None) -> float | None:
@@ -181,7 +181,7 @@ def checksum(tensor: Tensor) -> tuple[float, ...] | None:
     if plain is None:
         return None
     total = weighted = 0.0
-    for index, part in enumerate(_parts(plain)):
+    for index, part in enumerate(parts(plain)):
         flat = part.reshape(-1).float().nan_to_num(0.0, 1.0, -1.0)
         weights = torch.linspace(index + 1, index + 2, len(flat), dtype=flat.dtype, device=flat.device)
         total, weighted = total + float(flat.sum()), weighted + float((flat * weights).sum())

@@ -6,6 +6,7 @@ from gradviz.capture.probes.losses import LossWatch
 from gradviz.capture.probes.mutations import Change, MutationWatch
 from gradviz.capture.probes.outliers import Outliers
 from gradviz.capture.probes.retained_graphs import GraphCount
+from gradviz.capture.probes.setups import Setups
 from gradviz.capture.probes.steering import Steering
 from gradviz.capture.probes.taps import Taps
 from gradviz.capture.probes.units import Units

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 from msgspec import Struct
-from torch import Tensor
+from torch import Size, Tensor
 
 from gradviz.model.operators import Operator, Trait
 
 MAX_NESTED_ITEMS = 10_000
+MAX_SPELLED = 40
 _NUMBERS = (int, float, bool)
+_SEQUENCES = (tuple, list, Size)
 
 
 class Call(Struct):
@@ -36,6 +38,23 @@ class Call(Struct):
             found = self.args[0] if self.args else next(iter(self.kwargs.values()), None)
         items = found if isinstance(found, list | tuple) else [found]
         return [item for item in items if isinstance(item, Tensor)]
+
+
+def spelled(item: object, depth: int = 2) -> str | None:
+    """A short constant as Python writes it. None for anything else, whose `repr` may be anyone's code."""
+    if type(item) is str:
+        return repr(item) if len(item) <= MAX_SPELLED else None
+    if item is None or item is ... or type(item) in _NUMBERS:
+        return repr(item) if type(item) is not int or item.bit_length() <= 64 else None
+    if isinstance(item, float):  # such as NumPy's
+        return float.__repr__(item)
+    if type(item) is slice:
+        ends = (spelled(end) if end is not None else "" for end in (item.start, item.stop, item.step))
+        return ":".join(end or "" for end in ends).removesuffix(":")
+    if depth and isinstance(item, tuple | list) and type(item) in _SEQUENCES and len(item) <= 8:
+        texts = [spelled(each, depth - 1) for each in item]
+        return f"({', '.join(text or '…' for text in texts)})" if any(texts) else None
+    return None
 
 
 def asks_to_write(op: Operator, kwargs: dict[str, Any]) -> bool:

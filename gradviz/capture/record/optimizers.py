@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
+from gradviz.capture.record.calls import spelled
 from gradviz.model.records import OptimizerRecord
 
 _SETTINGS = ("lr", "eps", "centered", "fused", "maximize")
@@ -51,6 +52,16 @@ def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
         return [group for group in optimizer.param_groups if isinstance(group["params"], list | tuple)]
     except Exception:
         return []
+
+
+def describe_group(group: dict[str, Any]) -> dict[str, str]:
+    """A parameter group's settings. A rate that is kept on a device is not worth a wait."""
+    plain = {
+        name: item.item() if type(item) is Tensor and item.is_cpu and item.numel() == 1 else item
+        for name, item in group.items()
+        if name not in ("params", "param_names")
+    }
+    return {str(name): text for name, item in plain.items() if (text := spelled(item))}
 
 
 def has_moments(optimizer: Optimizer) -> bool:

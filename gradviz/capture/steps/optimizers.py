@@ -15,6 +15,7 @@ from gradviz.capture.measure import movement
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import ParameterCheck
 from gradviz.capture.outlet import Outlet
+from gradviz.capture.probes import Setups
 from gradviz.capture.record import (
     CallLog,
     Leaves,
@@ -77,6 +78,7 @@ class StepWatch:
     _gradients: Gradients
     _summaries: Summaries
     _rounds: Rounds
+    _setups: Setups
 
     def __post_init__(self) -> None:
         self._step: _Step | None = None
@@ -124,6 +126,7 @@ class StepWatch:
         members = self._leaves.leaves_of(parameters_in(groups))
         if not record.steps:
             record.began_afresh = not has_moments(optimizer)
+            self._setups.note_optimizer(optimizer, record)
         if self._schedule.measures_update(record) or self._has_frozen_gradients(members):
             self._optimizers.with_settings(optimizer)
             before = movement.positions(members, with_totals=not record.all_moved)
