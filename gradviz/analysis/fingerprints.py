@@ -1,5 +1,7 @@
 """Packs each step's fingerprints, and thins the later steps to stay within a size."""
 
+from msgspec.structs import replace
+
 from gradviz import operators
 from gradviz.analysis import naming
 from gradviz.model import fingerprints as packing
@@ -8,7 +10,6 @@ from gradviz.model.fingerprints import Call, Fingerprinted, Fingerprints, StepPr
 from gradviz.model.operators import Trait
 from gradviz.model.places import Place
 from gradviz.model.records import Value
-from gradviz.source import packages
 
 MAX_CALLS = 40_000
 # As text they grow by a third, and the rest of a trace needs room too.
@@ -78,13 +79,13 @@ def _table(values: list[Value]) -> Table:
     calls = []
     for value in values:
         if (key := (value.site, value.op)) not in by_site:
-            place = naming.shown(value.site, value.site if packages.is_beneath(value.site) else None)
+            place = replace(naming.shown(value.site, value.site), library=())
             by_site[key] = places.setdefault(place, len(places)), naming.expression(value)
         index, text = by_site[key]
-        draws = value.op.has(Trait.MAY_DRAW)
-        family = value.op.name if value.op.has(Trait.CUSTOM) else value.op.family
-        name = naming.name_of(value) if value.leaf or value.op is not operators.OPTIMIZER_STEP else None
+        op, is_custom = value.op, value.op.has(Trait.CUSTOM)
+        name = naming.name_of(value) if value.leaf or op is not operators.OPTIMIZER_STEP else None
+        traits = op.has(Trait.MAY_DRAW), is_custom, naming.in_library_module(value)
         calls.append(
-            Call(family, text, name, naming.module_of(value), index, draws, value.op.has(Trait.CUSTOM))
+            Call(op.name if is_custom else op.family, text, name, naming.module_of(value), index, *traits)
         )
     return Table(calls, list(places))

@@ -6,6 +6,7 @@ from gradviz.model.facts import Fact
 from gradviz.model.records import Leaf, ModuleRecord
 from gradviz.model.setup import Described, OptimizerSetup, Part, Settings, Setup
 from gradviz.model.training import Scheduler
+from gradviz.source import places
 
 
 class SetupKeeper:
@@ -26,8 +27,9 @@ class SetupKeeper:
             )
         elif isinstance(fact, Scheduler) and fact.optimizer in old.optimizers:
             added = {f"scheduler's {name}": str(item) for name, item in fact.settings.items()}
-            settings = old.optimizers[fact.optimizer] | {"scheduler": fact.kind} | added
-            self.observe(Described({}, {}, {}, {fact.optimizer: settings}))
+            settings, site = old.optimizers[fact.optimizer]
+            added = settings | {"scheduler": fact.kind} | added
+            self.observe(Described({}, {}, {}, {fact.optimizer: (added, site)}))
 
     def setup(self) -> Setup | None:
         known = self._all
@@ -36,8 +38,8 @@ class SetupKeeper:
         key = known, [each.name for each in (*known.parts, *known.optimizers)]
         if self._made is None or self._made[0] != key:
             optimizers = tuple(
-                OptimizerSetup(name=record.name or record.kind, settings=settings)
-                for record, settings in known.optimizers.items()
+                OptimizerSetup(name=record.name or record.kind, settings=settings, place=places.of_site(site))
+                for record, (settings, site) in known.optimizers.items()
             )
             parts = _parts(known.parts)
             self._made = (

@@ -27,9 +27,7 @@ def compare(
     limits = list(found.limits) if found else []
     for run, trace, other in (("A", a, b), ("B", b, a)):
         if trace.setup is None:
-            limits.append(
-                f"The settings of the model and the optimizer: {run} has no record of them."
-            )
+            limits.append(f"The settings of the model and the optimizer: {run} has no record of them.")
         if trace.fault:
             limits.append(f"The end of {run}: tracing stopped early.")
         if found and trace.steps > other.steps:

@@ -6,9 +6,9 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 from gradviz.analysis import words
-from gradviz.model.graph import Graph
 from gradviz.comparing.names import Names
 from gradviz.model.comparison import Change
+from gradviz.model.graph import Graph
 from gradviz.model.setup import OptimizerSetup, Settings, Setup
 from gradviz.model.trace import TraceData
 
@@ -92,7 +92,9 @@ def _calls(graph: Graph | None, names: Names) -> dict[str | None, Counter[str]]:
     return found
 
 
-def _of_graphs(ours: dict[str | None, Counter[str]], theirs: dict[str | None, Counter[str]]) -> Iterator[_Row]:
+def _of_graphs(
+    ours: dict[str | None, Counter[str]], theirs: dict[str | None, Counter[str]]
+) -> Iterator[_Row]:
     for module, first in ours.items():
         if first != (second := theirs.get(module, first)):
             only = (first - second, second - first)

@@ -184,12 +184,14 @@ class Pairing:
         return None
 
     def _cut_before(self, step: Step, index: int) -> int:
-        """An added call that is given a graph, or a parameter that is frozen in this run alone, or else this."""
+        """An added call that is given a graph, or a parameter that only this run froze, or else this."""
         entries, is_a = step.plan.entries, step is self.a
         paired, other = (self.pairs, self.b) if is_a else (self.back, self.a)
         sources, extra = _until_paired(step, step.plan.operands(index), paired)
         cuts = (at for at in extra if any(entries[each].has_graph for each in step.plan.operands(at)))
-        frozen = (at for at in sorted(sources) if other.plan.entries[paired[at]].has_graph > entries[at].has_graph)
+        frozen = (
+            at for at in sorted(sources) if other.plan.entries[paired[at]].has_graph > entries[at].has_graph
+        )
         return next(cuts, next(frozen, index))
 
     def last_changed_gradient(self, least: float) -> int | None:

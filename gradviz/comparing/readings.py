@@ -33,6 +33,7 @@ class _Gap:
     place: Place | None
     a: Reading
     b: Reading
+    is_layer: bool = False
 
     @property
     def size(self) -> float:
@@ -82,13 +83,14 @@ def _other_start(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> Diff
         return None
     (first, second), shown = differing[0], [second.name for _, second in differing]
     layer = next((each for each in b.history.layers if each.name == second.name), None)
+    layers = words.listed(map(words.code, shown), 2, "more layers")
     norms = f"{_number(first.norm)} in A and {_number(second.norm)} in B"
     return Difference(
         step=0,
         stage="parameters",
         names=tuple(shown[:MAX_NAMES]),
         place=_place_of(layer, b) or Place(),
-        title=f"the parameters of {words.listed(map(words.code, shown), 2, 'more layers')} began with other values",
+        title=f"the parameters of {layers} began with other values",
         notes=(f"the norm of those of {words.code(second.name)} is {norms}",),
     )
 
@@ -109,8 +111,7 @@ def _of_objectives(a: TraceData, b: TraceData) -> Iterator[_Gap]:
 
 def _of_layers(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> Iterator[_Gap]:
     """Outputs in the order of the forward pass, and gradients in that of backward."""
-    ours = {names[0](layer.name): layer for layer in a.history.layers}
-    pairs = [(ours[path], layer) for layer in b.history.layers if (path := names[1](layer.name)) in ours]
+    pairs = _layer_pairs(a, b, names)
     series: list[tuple[Stage, str, str, str]] = [
         ("forward", "the scale of the output of", "activation_scale", "activation_steps"),
         ("gradient", "the gradient of", "gradient_norm", "steps"),
@@ -127,8 +128,24 @@ def _of_layers(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> Iterat
             )
             for step, x, y in _differing(*readings, least, counts_absence=stage == "gradient"):
                 yield _Gap(
-                    step, stage, f"{what} {words.code(second.name)}", second.name, _place_of(second, b), x, y
+                    step, stage, f"{what} {words.code(second.name)}", second.name, _place_of(second, b), x, y, True
                 )
+
+
+def _layer_pairs(
+    a: TraceData, b: TraceData, names: tuple[Names, Names]
+) -> list[tuple[LayerHistory, LayerHistory]]:
+    """A layer that is frozen in one run has no row there."""
+    ours, theirs = (
+        {rename(each.name): each for each in run.history.layers}
+        for run, rename in zip((a, b), names, strict=True)
+    )
+    for run, rename, rows, others in ((a, names[0], ours, theirs), (b, names[1], theirs, ours)):
+        for path, member in changes.members(run.setup, rename).items() if run.setup else ():
+            if path in others and path not in rows and not run.history.omitted_layers:
+                none = (None,) * len(run.history.steps)
+                rows[path] = LayerHistory(name=member.name, gradient_norm=none, update_ratio=none)
+    return [(ours[path], theirs[path]) for path in ours | theirs if path in ours and path in theirs]
 
 
 def _differing(
@@ -158,8 +175,7 @@ def _relative(a: Reading, b: Reading) -> float:
 def _describe(gaps: list[_Gap], before: int | None, b: TraceData, is_rounding: bool) -> Difference:
     stage = min((gap.stage for gap in gaps), key=_STAGES.index)
     first, *others = [gap for gap in gaps if gap.stage == stage]
-    layers = {layer.name for layer in b.history.layers}
-    inner = next((gap for gap in (first, *others) if gap.name in layers), None)
+    inner = next((gap for gap in (first, *others) if gap.is_layer), None)
     notes = []
     if inner is not None and inner is not first:
         notes.append(f"the first layer that shows it: {_sentence(inner)}")
@@ -173,7 +189,9 @@ def _describe(gaps: list[_Gap], before: int | None, b: TraceData, is_rounding: b
         notes.append(f"norms cannot tell whether {causes} or the forward pass differs; two deep traces can")
     place = (inner if inner and inner.place and stage == inner.stage else first).place
     if stage == "update" and b.setup:
-        named = (each for each in b.setup.optimizers if each.name == first.name or len(b.setup.optimizers) == 1)
+        named = (
+            each for each in b.setup.optimizers if each.name == first.name or len(b.setup.optimizers) == 1
+        )
         place = next((each.place for each in named), place)
     return Difference(
         step=first.step,

@@ -19,7 +19,13 @@ _SETTING = re.compile(r"(\w+)=(\([^)]*\)|[^,]*)")
 def apart(size: float) -> str:
     """An estimate from one projection is good to a digit."""
     digit = float(f"{size:.1g}")
-    return "entirely" if digit >= 1 else f"by about {100 * digit:g}%" if digit >= 1e-3 else f"by about {words.rounded(digit)}"
+    return (
+        "entirely"
+        if digit >= 1
+        else f"by about {100 * digit:g}%"
+        if digit >= 1e-3
+        else f"by about {words.rounded(digit)}"
+    )
 
 
 def describe(pairing: Pairing, origin: Origin, is_real: bool, before: int | None) -> Difference:
@@ -64,7 +70,10 @@ class _Story:
     def difference(self) -> Difference:
         origin, place = self._origin, self._step.plan.place(self._index)
         other = None if self._a is None or self._b is None else self._pairing.a.plan.place(self._a)
-        is_same = other is None or (other.source.strip(), other.inside) == (place.source.strip(), place.inside)
+        is_same = other is None or (other.source.strip(), other.inside) == (
+            place.source.strip(),
+            place.inside,
+        )
         return Difference(
             step=self._number,
             stage=self._stage,
@@ -94,13 +103,23 @@ class _Story:
                 self._notes.append(seen if before == self._number else thinned)
         self._notes.append(self._sizes())
         if self._stage == "input":
-            is_made = self._call.family != operators.OUTSIDE.family
+            is_made = self._show_maker()
             unseen = "this is its first use: it came from a loader, from NumPy or from before the trace"
             self._notes.append("it got its values here" if is_made else unseen)
             self._name_the_batch()
 
+    def _show_maker(self) -> bool:
+        """Of the two runs' lines, one that made the data tells more than one that only used it."""
+        ends = (self._pairing.b, self._b), (self._pairing.a, self._a)
+        made = [at is not None and step.call(at).family != operators.OUTSIDE.family for step, at in ends]
+        if made[0] != made[1]:
+            self._point(*((None, self._b) if made[0] else (self._a, None)))
+        return any(made)
+
     def tell_of_rewrite(self) -> None:
-        self._title = f"from {operation(self._step, self._index)} on, the runs take other ways to the same end"
+        self._title = (
+            f"from {operation(self._step, self._index)} on, the runs take other ways to the same end"
+        )
         size = max(self._pairing.outcome.values())
         self._origin = replace(self._origin, size=size)
         self._notes.append(f"the step's loss, gradients and parameters differ {apart(size)} at most")
@@ -184,7 +203,9 @@ class _Story:
                     return
         users = words.listed(operation(pairing.b, user) for user in pairing.b.plan.consumers.get(own, ()))
         self._title = f"the gradient of {result} differs"
-        self._notes.append(f"those of all later results agree, which leaves a hook on it, or the backward of {users}")
+        self._notes.append(
+            f"those of all later results agree, which leaves a hook on it, or the backward of {users}"
+        )
 
     def _tell_of_parameter(self) -> None:
         pairing = self._pairing

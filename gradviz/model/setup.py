@@ -5,7 +5,8 @@ from typing import final
 
 from msgspec import Struct
 
-from gradviz.model.records import Leaf, ModuleRecord, OptimizerRecord
+from gradviz.model.places import Place
+from gradviz.model.records import Leaf, ModuleRecord, OptimizerRecord, Site
 
 Settings = dict[str, str]
 
@@ -19,8 +20,11 @@ class Part(Struct, frozen=True, kw_only=True):
 
 
 class OptimizerSetup(Struct, frozen=True, kw_only=True):
+    """`place` is that of its first step."""
+
     name: str
     settings: Settings
+    place: Place
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -40,4 +44,4 @@ class Described:
     versions: Settings
     run: Settings
     parts: dict[ModuleRecord | Leaf, tuple[Settings, float | None]]
-    optimizers: dict[OptimizerRecord, Settings]
+    optimizers: dict[OptimizerRecord, tuple[Settings, Site]]

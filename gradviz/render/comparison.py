@@ -37,4 +37,4 @@ def _sentence(change: Change) -> str:
     shown += [f"{change.count - len(shown):,} more"] if change.count > len(shown) else []
     whose = f" of {' and '.join(filter(None, [', '.join(shown[:-1]), shown[-1]]))}" if shown else ""
     a, b = ("absent" if text is None else f"`{text}`" for text in (change.a, change.b))
-    return f"{change.setting}{whose} is {a} in A and {b} in B"
+    return f"{change.setting}{whose}: {a} in A, {b} in B"

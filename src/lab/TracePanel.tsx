@@ -1,11 +1,9 @@
+import type { Contents } from '@jupyterlab/services';
 import { Widget } from '@lumino/widgets';
 import { signal, type ReadonlySignal, type Signal } from '@preact/signals';
-import { useMemo } from 'preact/hooks';
-import { isStuck } from '../model/health';
+import { useMemo, useState } from 'preact/hooks';
 import type { View } from '../model/selection';
 import type { Place } from '../model/trace';
-import { isPartlyUnchecked } from '../model/verdict';
-import { counted } from '../view/format';
 import { mount } from '../view/mount';
 import { IconButton } from '../view/parts/Icon';
 import { Workbench } from '../view/Workbench';
@@ -13,14 +11,16 @@ import type { ControlsInTrace } from './fixes/controls';
 import { EveryCellSwitch } from './EveryCellSwitch';
 import { labHost } from './host';
 import type { NotebookTraces } from './NotebookTraces';
-import type { OpenTrace } from './traces';
 import { traceDeeply } from './traceCell';
+import { TraceList } from './TraceList';
+import { TwoRuns } from './TwoRuns';
 
 interface Options {
   label: string;
   active: ReadonlySignal<NotebookTraces | null>;
   goTo: (notebook: NotebookTraces, place: Place) => void;
   controlsIn: ControlsInTrace;
+  contents: Contents.IManager;
   traceCell: () => void;
   openInMainArea?: () => void;
 }
@@ -55,7 +55,8 @@ export class TracePanel extends Widget {
 }
 
 function Body(props: Options & { view: Signal<View> }) {
-  const { label, active, goTo, controlsIn, traceCell, openInMainArea, view } = props;
+  const { label, active, goTo, controlsIn, contents, traceCell, openInMainArea, view } = props;
+  const [isComparing, setComparing] = useState(false);
   const notebook = active.value;
   const trace = notebook?.current.value;
   const host = useMemo(
@@ -78,55 +79,23 @@ function Body(props: Options & { view: Signal<View> }) {
         <span class="gv-notebook" title={notebook?.name.value}>
           {notebook?.name.value}
         </span>
+        {notebook && (
+          <IconButton icon="compare" label="Compare two runs" pressed={isComparing} onClick={() => setComparing(!isComparing)} />
+        )}
         {openInMainArea && (
           <IconButton icon="expand" label="Open in the main area" onClick={openInMainArea} />
         )}
-        {notebook && trace && <TraceList notebook={notebook} current={trace} />}
+        {notebook && trace && !isComparing && <TraceList notebook={notebook} current={trace} />}
       </header>
-      {host ? (
+      {notebook && isComparing ? (
+        <TwoRuns key={notebook} notebook={notebook} contents={contents} goTo={goTo} />
+      ) : host ? (
         <Workbench key={host.feed} host={host} />
       ) : (
         <Welcome traceCell={notebook ? traceCell : undefined} />
       )}
       {notebook && <EveryCellSwitch key={notebook} panel={notebook.panel} />}
     </div>
-  );
-}
-
-// With AM or PM the summary is too long for a narrow sidebar.
-const CLOCK = { timeStyle: 'short', hourCycle: 'h23' } as const;
-
-function summaryOf({ feed }: OpenTrace): string {
-  const trace = feed.trace.value;
-  if (!trace) return 'Unreadable trace';
-  const time = new Date(trace.started * 1000).toLocaleTimeString([], CLOCK);
-  const { status, findings } = trace;
-  const unchecked = isPartlyUnchecked(trace);
-  const stuck = findings.length === 0 && trace.health.losses.find(isStuck);
-  // "0 findings" would pass a run that did not learn, or was not watched whole, for a healthy one.
-  const counts = findings.length > 0 || (status === 'finished' && !unchecked && !stuck);
-  const outcome = counts ? [counted(findings.length, 'finding')] : [];
-  if (stuck) outcome.push(`loss ${stuck.trend}`);
-  if (unchecked) outcome.push('not all checked');
-  if (status !== 'finished') outcome.push(feed.stalled.value?.toLowerCase() ?? status);
-  return [trace.cell === null ? 'Trace' : `Cell ${trace.cell}`, ...outcome, time].join(' · ');
-}
-
-function TraceList({ notebook, current }: { notebook: NotebookTraces; current: OpenTrace }) {
-  const traces = notebook.all.value;
-  return (
-    <select
-      aria-label="Trace"
-      title={`Traces of ${notebook.name.value}`}
-      value={traces.indexOf(current)}
-      onChange={(event) =>
-        (notebook.chosen.value = traces[Number(event.currentTarget.value)] ?? null)
-      }
-    >
-      {traces.map((trace, index) => (
-        <option value={index}>{summaryOf(trace)}</option>
-      ))}
-    </select>
   );
 }
 

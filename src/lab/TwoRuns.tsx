@@ -1,16 +1,20 @@
+import type { ISessionContext } from '@jupyterlab/apputils';
 import { PathExt } from '@jupyterlab/coreutils';
 import type { Contents } from '@jupyterlab/services';
+import { signal } from '@preact/signals';
 import { useEffect, useMemo, useState } from 'preact/hooks';
 import { lossCurves } from '../model/comparison';
-import type { ComparisonData, TraceData } from '../model/trace';
+import type { ComparisonData, Place, TraceData } from '../model/trace';
 import { ComparisonView, RunTag, SideBySide } from '../view/compare/ComparisonView';
 import { Curves } from '../view/compare/Curves';
+import { HostContext } from '../view/host';
 import { Alert, Empty } from '../view/parts/Message';
 import { compareIn, type Labelled } from './compare';
+import { labHost } from './host';
 import type { NotebookTraces } from './NotebookTraces';
 import { readTraceFile } from './traceFile';
 import { summaryOf } from './TraceList';
-import type { OpenTrace } from './traces';
+import { OpenTrace } from './traces';
 
 /** A trace of the notebook, or the path of a file. */
 type Source = OpenTrace | string;
@@ -18,10 +22,15 @@ type Source = OpenTrace | string;
 interface Props {
   notebook: NotebookTraces;
   contents: Contents.IManager;
+  goTo: (notebook: NotebookTraces, place: Place) => void;
 }
 
 /** Two of the notebook's traces, or of the trace files beside it, side by side. */
-export function TwoRuns({ notebook, contents }: Props) {
+export function TwoRuns({ notebook, contents, goTo }: Props) {
+  const host = useMemo(
+    () => labHost(new OpenTrace(), { view: signal('findings'), fit: 'panel', goTo: (place) => goTo(notebook, place) }),
+    [notebook, goTo],
+  );
   const files = useTraceFiles(contents, PathExt.dirname(notebook.panel.context.path));
   const traces = notebook.all.value.filter(({ feed }) => feed.trace.value?.comparison === null);
   const sources: Source[] = [...traces, ...files];
@@ -40,7 +49,7 @@ export function TwoRuns({ notebook, contents }: Props) {
   }
   const problem = [first, second].find((each) => typeof each === 'string');
   return (
-    <>
+    <HostContext.Provider value={host}>
       <div class="gv-run-pickers">
         {(['A', 'B'] as const).map((run) => (
           <label>
@@ -65,13 +74,13 @@ export function TwoRuns({ notebook, contents }: Props) {
       {typeof first === 'object' && typeof second === 'object' && (
         <Compared notebook={notebook} a={first} b={second} />
       )}
-    </>
+    </HostContext.Provider>
   );
 }
 
 function Compared({ notebook, a, b }: { notebook: NotebookTraces; a: Labelled; b: Labelled }) {
   const [answer, setAnswer] = useState<ComparisonData | Error>();
-  const kernel = notebook.kernel.value;
+  const kernel = useKernel(notebook.panel.sessionContext);
   useEffect(() => {
     let isWanted = true;
     const take = (next: ComparisonData | Error) => isWanted && setAnswer(next);
@@ -98,6 +107,16 @@ function Compared({ notebook, a, b }: { notebook: NotebookTraces; a: Labelled; b
       </SideBySide>
     </>
   );
+}
+
+function useKernel(context: ISessionContext) {
+  const [kernel, setKernel] = useState(context.session?.kernel);
+  useEffect(() => {
+    const follow = () => setKernel(context.session?.kernel);
+    context.kernelChanged.connect(follow);
+    return () => void context.kernelChanged.disconnect(follow);
+  }, [context]);
+  return kernel;
 }
 
 function useTraceFiles(contents: Contents.IManager, folder: string): string[] {

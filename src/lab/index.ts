@@ -51,6 +51,7 @@ function addPanels(
       active: notebooks.active,
       goTo: (notebook, place) => void goTo(app, notebook.panel, place),
       controlsIn,
+      contents: app.serviceManager.contents,
       traceCell: () => void commands.execute(TRACE_CELL),
       openInMainArea,
     });

@@ -14,7 +14,7 @@ import { OpenTrace } from './traces';
 const FILE_TYPE = 'gradtrace';
 const FACTORY = 'gradviz';
 
-function read(text: string): OpenTrace {
+export function readTraceFile(text: string): OpenTrace {
   const trace = new OpenTrace();
   const reject = (why: string) => (trace.feed.problem.value = `This file cannot be shown: ${why}.`);
   const json = text.trim();
@@ -44,7 +44,7 @@ class TraceFile extends Widget {
   }
 
   private draw(): void {
-    const trace = read(this.context.model.toString());
+    const trace = readTraceFile(this.context.model.toString());
     const host = labHost(trace, { view: signal<View>('findings'), fit: 'panel' });
     this.unmount = mountWorkbench(this.node, host);
   }

@@ -3,6 +3,7 @@ import { useEffect, useErrorBoundary, useRef, useState } from 'preact/hooks';
 import { VIEWS, type View } from '../model/selection';
 import type { TraceData } from '../model/trace';
 import { hasEvidence } from '../model/verdict';
+import { ComparisonView } from './compare/ComparisonView';
 import { FindingsView } from './findings/FindingsView';
 import { FocusPicker } from './FocusPicker';
 import { GradientsView } from './gradients/GradientsView';
@@ -48,7 +49,11 @@ export function Workbench({ host }: { host: Host }) {
         {problem && <Alert text={problem} />}
         {trace && <Unchecked trace={trace} />}
         {trace &&
-          (host.fit === 'panel' || hasEvidence(trace) ? (
+          (trace.comparison ? (
+            <Guarded>
+              <ComparisonView comparison={trace.comparison} />
+            </Guarded>
+          ) : host.fit === 'panel' || hasEvidence(trace) ? (
             <Views trace={trace} arrangement={arrangement} />
           ) : (
             // Empty views would only push the cell's traceback out of sight.

@@ -234,9 +234,8 @@ class Printer:
         """A write through `.data` leaves a parameter's version as it was."""
         lasting = self._lasting
         for tensor in written:
-            if lasting.is_unset(tensor) and not op.has(Trait.WRITES_BY_INDEX):
-                if tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes():
-                    lasting.unset.discard(tensor.untyped_storage())
+            if lasting.is_unset(tensor) and not op.has(Trait.WRITES_BY_INDEX) and _fills_storage(tensor):
+                lasting.unset.discard(tensor.untyped_storage())
             owner = self._sheet.owners.get(api.storage_id(tensor), _NO_OWNER)[1]
             lasting.prints.pop(owner, None)
             lasting.prints.pop(id(tensor), None)
@@ -273,6 +272,10 @@ _NO_OWNER = Role.RESULT, 0
 
 def _record(op: Operator, where: Where) -> Value:
     return Value(op, *where, 0, 0, (), (), None, False, _nothing)
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
 def _nothing() -> None:

@@ -46,7 +46,7 @@ def read_all(pending: Sequence[Pending]) -> list[Print | None]:
         columns = [numbers.read_all(column) for column in zip(*group, strict=True)]
         for each, digest, norm, projection in zip(group, *columns, strict=True):
             is_read = digest is not None and norm is not None and projection is not None
-            read[id(each)] = Print(digest, norm, projection) if is_read else None  # type: ignore[arg-type]
+            read[id(each)] = Print(digest, norm, projection) if is_read else None
     return [each if isinstance(each, Print) else read.get(id(each)) for each in pending]
 
 

@@ -63,6 +63,7 @@ class Sheet:
     ) -> int:
         is_learned = role is not Role.RESULT or tensor.requires_grad or any(map(self.is_learned, operands))
         entry = Entry(role, operands, shape_of(tensor), dtype_name(tensor.dtype), arguments, is_learned)
+        entry.has_graph = tensor.requires_grad
         index = self.add(entry, value, self._take(tensor))
         self.file(tensor, index)
         return index
@@ -130,7 +131,7 @@ class Sheet:
     def _read_outside(self, tensor: Tensor, role: Role, operands: tuple[int, ...], value: Value) -> int:
         held, version, taken = self._lasting.prints.get(id(tensor), (lambda: None, None, None))
         entry = Entry(role, operands, shape_of(tensor), dtype_name(tensor.dtype))
-        entry.is_learned = self.holds_learned(tensor)
+        entry.is_learned, entry.has_graph = self.holds_learned(tensor), tensor.requires_grad
         entry.is_carried = held() is tensor or self._was(tensor) is not None
         is_current = held() is tensor and version is not None and version == api.version(tensor)
         index = self.add(entry, value, taken if is_current else self._take(tensor))

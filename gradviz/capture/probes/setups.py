@@ -3,7 +3,7 @@
 import math
 import platform
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +30,7 @@ MAX_LOOKS = 8
 MAX_PARTS = 5_000
 MAX_GROUPS = 8
 
-_SWITCHES = {
+_SWITCHES: dict[str, Callable[[], object]] = {
     "seed": torch.initial_seed,
     "threads": torch.get_num_threads,
     "default dtype": lambda: dtype_name(torch.get_default_dtype()),
@@ -65,16 +65,16 @@ class Setups:
             self._describe(Site(), ())
             self._readings.settle()
 
-    def note_optimizer(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
+    def note_optimizer(self, optimizer: Optimizer, record: OptimizerRecord, site: Site) -> None:
         self._optimizers += 1
         if self._optimizers > MAX_LOOKS:
             return
         groups, settings = groups_of(optimizer), {"type": record.kind}
         for number, group in enumerate(groups[:MAX_GROUPS]):
-            own = describe_group(group) | {"parameters": str(len(group["params"]))}
+            own = describe_group(group) | {"number of parameters": str(len(group["params"]))}
             settings |= {f"{name} of group {number}" if number else name: text for name, text in own.items()}
-        settings["groups"] = str(len(groups))
-        self._outlet.report(Described(_versions([optimizer], Site()), {}, {}, {record: settings}))
+        settings["number of groups"] = str(len(groups))
+        self._outlet.report(Described(_versions([optimizer], site), {}, {}, {record: (settings, site)}))
 
     def _describe(self, site: Site, leaves: Collection[Leaf]) -> None:
         """Only what ran or got a gradient: a notebook holds other models too."""
@@ -141,7 +141,9 @@ def _of_tensors(tensors: dict[str, Tensor]) -> Settings:
     if not tensors:
         return {}
     every = tensors.values()
-    return {name or "shape": str(list(shape_of(each))) for name, each in tensors.items()} | {
+    return {
+        f"shape of {name}" if name else "shape": str(list(shape_of(each))) for name, each in tensors.items()
+    } | {
         "dtype": _either(dtype_name(each.dtype) for each in every),
         "device": _either(each.device.type for each in every),
         "requires_grad": _either(str(each.requires_grad) for each in every),

@@ -126,7 +126,7 @@ class StepWatch:
         members = self._leaves.leaves_of(parameters_in(groups))
         if not record.steps:
             record.began_afresh = not has_moments(optimizer)
-            self._setups.note_optimizer(optimizer, record)
+            self._setups.note_optimizer(optimizer, record, site)
         if self._schedule.measures_update(record) or self._has_frozen_gradients(members):
             self._optimizers.with_settings(optimizer)
             before = movement.positions(members, with_totals=not record.all_moved)

@@ -15,6 +15,7 @@ const PATHS = {
   fit: 'M2.5 6V2.5H6M10 2.5h3.5V6M13.5 10v3.5H10M6 13.5H2.5V10',
   close: 'M4 4l8 8M12 4l-8 8',
   download: 'M8 2.5v8M4.7 7.3L8 10.6l3.3-3.3M3 13.5h10',
+  compare: 'M2 3h4.5v10H2zM9.5 3H14v10H9.5z',
   expand: 'M9.5 2.5h4v4M13.5 2.5L8 8M6.5 3.5h-4v10h10v-4',
 };
 
@@ -28,10 +29,16 @@ export function Icon({ name }: { name: IconName }) {
   );
 }
 
-export function IconButton(props: { icon: IconName; label: string; onClick: () => void }) {
-  const { icon, label, onClick } = props;
+interface ButtonProps {
+  icon: IconName;
+  label: string;
+  pressed?: boolean;
+  onClick: () => void;
+}
+
+export function IconButton({ icon, label, pressed, onClick }: ButtonProps) {
   return (
-    <button type="button" class="gv-icon-button" aria-label={label} title={label} onClick={onClick}>
+    <button type="button" class="gv-icon-button" aria-label={label} aria-pressed={pressed} title={label} onClick={onClick}>
       <Icon name={icon} />
     </button>
   );
