@@ -1,5 +1,7 @@
 """Compares two traces. It reads only what they saved, so it needs no torch."""
 
+from pathlib import PurePath
+
 from gradviz.analysis import words
 from gradviz.comparing import changes, curves, operations, readings
 from gradviz.comparing.names import matching
@@ -7,8 +9,6 @@ from gradviz.comparing.operations import Parting
 from gradviz.model.comparison import ComparisonData, Run
 from gradviz.model.trace import TraceData
 from gradviz.render.summary import verdict
-
-MAX_CHANGES = 40
 
 
 def compare(
@@ -40,8 +40,8 @@ def compare(
         verdict=_verdict(found),
         first=first,
         rounding=found.rounding if found and found.real else None,
-        changes=tuple(changed[:MAX_CHANGES]),
-        omitted_changes=len(changed[MAX_CHANGES:]),
+        changes=(shown := changes.shortened(changed)),
+        omitted_changes=len(changed) - len(shown),
         curves=tuple(curves.both(a, b, names, first)),
         notes=tuple(found.notes if found else ()),
         limits=tuple(limits),
@@ -49,7 +49,8 @@ def compare(
 
 
 def _run(trace: TraceData, label: str | None) -> Run:
-    where = trace.program or ("a trace" if trace.cell is None else f"cell {trace.cell}")
+    files = (PurePath(loss.place.file).name for loss in trace.health.losses if loss.place.file)
+    where = trace.program or (next(files, "Trace") if trace.cell is None else f"Cell {trace.cell}")
     losses = [
         f"{words.code(loss.name) if loss.name else 'loss'} from {_level(loss.first)} to {_level(loss.last)}"
         for loss in trace.health.losses[: curves.MAX_OBJECTIVES]

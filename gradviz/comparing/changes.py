@@ -13,6 +13,9 @@ from gradviz.model.setup import OptimizerSetup, Settings, Setup
 from gradviz.model.trace import TraceData
 
 MAX_NAMES = 8
+MAX_CHANGES = 40
+MAX_OF_A_SETTING = 3
+OPERATIONS = "operations"
 _ORDER = get_args(get_type_hints(Change)["topic"])
 _TOPICS = {
     "mode": "mode",
@@ -53,6 +56,16 @@ def between(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> list[Chan
         for (topic, setting, ours, theirs), whose in grouped.items()
     ]
     return sorted(found, key=lambda change: _ORDER.index(change.topic))
+
+
+def shortened(found: list[Change]) -> tuple[Change, ...]:
+    """A setting may differ in another way in each block."""
+    seen: Counter[tuple[str, str]] = Counter()
+    kept = []
+    for change in found:
+        seen[key := (change.topic, change.setting)] += 1
+        kept += [change] if seen[key] <= MAX_OF_A_SETTING else []
+    return tuple(kept[:MAX_CHANGES])
 
 
 def members(setup: Setup, names: Names) -> dict[str | None, Member]:
@@ -99,7 +112,7 @@ def _of_graphs(
         if first != (second := theirs.get(module, first)):
             only = (first - second, second - first)
             a, b = (words.listed(op if n == 1 else f"{op} ({n})" for op, n in each.items()) for each in only)
-            yield "model", "operations", a or None, b or None, module
+            yield "model", OPERATIONS, a or None, b or None, module
 
 
 def _parent(path: str | None) -> str:

@@ -64,7 +64,7 @@ class _Walk:
 
     def take(self, pairing: Pairing, before: int | None) -> None:
         self._latest, found = pairing, self.found
-        if not any(pairing.outcome.values()) and pairing.a.plan.outcomes[Role.LOSS]:
+        if not any(pairing.outcome.values()) and pairing.a.plan.is_training:
             self._note_harmless(pairing, before)
             return
         for origin in pairing.origins():
@@ -86,9 +86,8 @@ class _Walk:
         """Other operations may come to the same end. That shows only until rounding has grown."""
         ends = (pairing.a, origin.a), (pairing.b, origin.b)
         key = tuple(None if index is None else step.call(index) for step, index in ends)
-        has_extra = pairing.unpaired(pairing.a) or pairing.unpaired(pairing.b)
-        is_computed = origin.cause is not Cause.OUTSIDE and pairing.a.plan.outcomes[Role.LOSS]
-        if has_extra and is_computed and max(pairing.outcome.values()) <= pairing.rounding:
+        is_computed = origin.cause is not Cause.OUTSIDE and pairing.a.plan.is_training
+        if pairing.has_extra and is_computed and max(pairing.outcome.values()) <= pairing.rounding:
             self._rewrites.add((key[0], key[1]))
         return key in self._rewrites
 

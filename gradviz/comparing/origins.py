@@ -69,6 +69,10 @@ class Pairing:
         """That of the narrowest type that the step computes in."""
         return tolerance(*self.a.plan.entries, *self.b.plan.entries)
 
+    @cached_property
+    def has_extra(self) -> bool:
+        return bool(self.unpaired(self.a) or self.unpaired(self.b))
+
     def unpaired(self, step: Step) -> list[int]:
         """The operations of training that only this run has."""
         paired, plan = self.pairs if step is self.a else self.back, step.plan
@@ -117,15 +121,16 @@ class Pairing:
             return self._of_gradient(i, j)
         sources, only_a, only_b = self._behind(i)
         upstream = max((self.sizes.get(each, 0.0) for each in sources), default=0.0)
-        is_sure = _are_known(a, i) and _are_known(b, j)
+        if (direct := self._between_operands(i)) is not None and size > JUMP * direct:
+            sources, only_a, only_b, upstream = set(), [], [], direct  # however each run came by them
+        is_sure = _are_known(a, i) and _are_known(b, j) and a.is_detailed == b.is_detailed
         jumps = size > JUMP * upstream
         if ours.arguments != theirs.arguments and (jumps or ours.role is Role.UPDATE):
             return Origin(Cause.ARGUMENTS, i, j, size, upstream if is_sure or upstream else None, True)
         if not jumps:
             return None
-        if not is_sure and not (only_a or only_b):
-            was = self._upstream_of_loss() if ours.role is Role.LOSS else upstream
-            return None if was else Origin(Cause.RESULT, i, j, size, None, size > self.rounding)
+        if not is_sure and not (a.is_detailed and b.is_detailed and (only_a or only_b)):
+            return None if upstream else Origin(Cause.RESULT, i, j, size, None, size > self.rounding)
         if only_a or only_b:
             return self._of_extra(only_a, only_b, size, upstream, size > self.rounding)
         if [self.pairs.get(each) for each in ours.operands] != list(theirs.operands) and sources:
@@ -135,9 +140,10 @@ class Pairing:
         given = (step.plan.entries[each] for step, at in ((a, i), (b, j)) for each in step.plan.operands(at))
         return Origin(Cause.RESULT, i, j, size, upstream, size > tolerance(ours, theirs, *given))
 
-    def _upstream_of_loss(self) -> float:
-        entries = self.a.plan.entries
-        return max((size for i, size in self.sizes.items() if entries[i].role <= Role.INPUT), default=0.0)
+    def _between_operands(self, i: int) -> float | None:
+        ours, theirs = self.a.plan.operands(i), self.b.plan.operands(self.pairs[i])
+        sizes = (distance(self.a.value(p), self.b.value(q)) or 0.0 for p, q in zip(ours, theirs, strict=True))
+        return max(sizes, default=0.0) if len(ours) == len(theirs) else None
 
     def _of_extra(
         self, only_a: list[int], only_b: list[int], size: float, upstream: float, is_real: bool
@@ -216,7 +222,7 @@ def _until_paired(step: Step, start: list[int], paired: dict[int, int]) -> tuple
             fresh = set(step.plan.operands(index)) - seen
             seen |= fresh
             pending += fresh
-    return seen & paired.keys(), sorted(seen - paired.keys())
+    return {at for at in seen if at in paired}, sorted(at for at in seen if at not in paired)
 
 
 def _change(step: Step, index: int) -> float | None:

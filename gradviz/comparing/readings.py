@@ -52,7 +52,11 @@ def search(a: TraceData, b: TraceData, names: tuple[Names, Names], changed: list
         gaps.setdefault(gap.step, []).append(gap)
     dtypes = (name for change in changed if change.topic == "dtype" for name in (change.a, change.b))
     small = max([SMALL, *(ROUNDING.get(name or "", 0.0) for name in dtypes)])
-    if any(change.topic in ("model", "mode", "optimizer") for change in changed):
+    # Other operations may compute the same, but other settings do not.
+    if any(
+        each.topic in ("model", "mode", "optimizer") and each.setting != changes.OPERATIONS
+        for each in changed
+    ):
         small = 0.0
     drift = 0.0
     for before, step in zip([None, *common], common, strict=False):
@@ -128,7 +132,14 @@ def _of_layers(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> Iterat
             )
             for step, x, y in _differing(*readings, least, counts_absence=stage == "gradient"):
                 yield _Gap(
-                    step, stage, f"{what} {words.code(second.name)}", second.name, _place_of(second, b), x, y, True
+                    step,
+                    stage,
+                    f"{what} {words.code(second.name)}",
+                    second.name,
+                    _place_of(second, b),
+                    x,
+                    y,
+                    True,
                 )
 
 

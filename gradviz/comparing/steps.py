@@ -23,17 +23,20 @@ _OF_PARAMETERS = (Role.PARAMETER, Role.GRADIENT, Role.UPDATE)
 
 
 class Plan:
-    """A step's entries. Each has the stage that it feeds, which is None for such as a validation's."""
+    """A step's entries. Each has the stage that it feeds, which is None for such as a validation's.
 
-    def __init__(self, entries: list[Entry], table: Table, names: Names) -> None:
+    In a run whose only step has no loss, everything counts as the forward pass.
+    """
+
+    def __init__(self, entries: list[Entry], table: Table, names: Names, is_only: bool) -> None:
         for index, entry in enumerate(entries):
             is_sound = all(UNKNOWN <= each < index for each in entry.operands)
             if not is_sound or not 0 <= entry.call < len(table.calls) or len(entries) > packing.MAX_ENTRIES:
                 raise ValueError("its fingerprints are damaged: they refer to what is not there")
         self.entries, self.calls = entries, [table.calls[entry.call] for entry in entries]
         self._table, self._names = table, names
-        has_loss = any(entry.role is Role.LOSS for entry in entries)
-        self.stages = [_STAGES.get(each.role) if has_loss else _STAGES[Role.LOSS] for each in entries]
+        self.is_training = not is_only or any(entry.role is Role.LOSS for entry in entries)
+        self.stages = [_STAGES.get(each.role) if self.is_training else _STAGES[Role.LOSS] for each in entries]
         for index in reversed(range(len(entries))):
             for source in self.operands(index):
                 if entries[source].role not in _STAGES:
@@ -103,12 +106,13 @@ class Steps:
 
     def __init__(self, packed: Fingerprints, names: Names) -> None:
         self.kept: dict[int, StepPrints] = {each.step: each for each in packed.steps}
-        self.plans = packed.plans
         table = packing.unpack(packed.table, Table)
         if any(not 0 <= each.plan < len(packed.plans) for each in packed.steps):
             raise ValueError("its fingerprints are damaged: they refer to what is not there")
         self._plan: Callable[[int], Plan] = lru_cache(maxsize=4)(
-            lambda index: Plan(packing.unpack(packed.plans[index], list[Entry]), table, names)
+            lambda index: Plan(
+                packing.unpack(packed.plans[index], list[Entry]), table, names, len(self.kept) == 1
+            )
         )
 
     def __getitem__(self, number: int) -> Step:

@@ -194,7 +194,7 @@ class _Story:
         result = words.code(name) if name else f"the result of {operation(self._step, own)}"
         self._names.insert(0, name)
         for step, index, paired in ((pairing.b, own, pairing.back), (pairing.a, found, pairing.pairs)):
-            for user in step.plan.consumers.get(index, ()):
+            for user in reversed(step.plan.consumers.get(index, [])):
                 if step.plan.stages[user] and (user not in paired or step.call(user).is_custom):
                     is_b, other = step is pairing.b, paired.get(user)
                     self._point(*((other, user) if is_b else (user, other)))
@@ -210,7 +210,8 @@ class _Story:
     def _tell_of_parameter(self) -> None:
         pairing = self._pairing
         for i in pairing.sizes:
-            if self._names and pairing.b.call(pairing.pairs[i]).name == self._names[0]:
+            call = pairing.b.call(pairing.pairs[i])
+            if [call.name] == self._names[:1] and call.family == self._call.family:
                 self._point(i, pairing.pairs[i])
         self._title, self._notes[1] = f"the gradient of {self._some()} differs", self._sizes()
         if pairing.a.is_detailed and pairing.b.is_detailed and self._is_real:

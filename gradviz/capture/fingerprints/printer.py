@@ -35,6 +35,7 @@ from gradviz.capture.record import (
 from gradviz.model.fingerprints import DETAILED_STEPS, UNKNOWN, Entry, Role
 from gradviz.model.operators import Operator, Trait
 from gradviz.model.records import Value
+from gradviz.source import packages
 
 Sequel = Callable[[Any], None]
 
@@ -103,19 +104,22 @@ class Printer:
         for root in tensors_in(call.args[:1]):
             value, known = self._describe(where, root, 0), sheet.known(root)
             index = self._read(op, where, root, 0)
-            losses.append(sheet.add_tensor(root, Role.LOSS, value, (index,)))
+            given = (at for at, entry in enumerate(sheet.entries) if entry.role <= Role.INPUT)
+            losses.append(
+                sheet.add_tensor(root, Role.LOSS, value, (index, *(given if index == UNKNOWN else ())))
+            )
             sheet.file(root, known.entry if known else index)
         return partial(self._after_pass, op, where, tuple(losses))
 
     def before_batch(self, _: object) -> None:
         """How a loader makes its batch is not compared, since workers would do that out of sight."""
         if not self.is_muted:
-            self._turn(has_graph=False, is_learned=False)
+            self._turn(runs_model=False, is_learned=False)
             self.is_muted = True
 
     def after_step(self, optimizer: Optimizer) -> None:
         sheet, where = self._sheet, (self._sites.current()[0], None)
-        sheet.step, self._has_stepped = min(sheet.step, self._clock.step), True
+        sheet.step, self._has_updated = min(sheet.step, self._clock.step), True
         for group in groups_of(optimizer):
             arguments = _joined({"type": type(optimizer).__name__} | describe_group(group))
             for parameter in parameters_in([group]):
@@ -138,7 +142,7 @@ class Printer:
     def _begin(self, previous: Sheet | None) -> None:
         is_detailed = self._clock.step < DETAILED_STEPS and self._spent < MAX_DETAILED_ENTRIES
         self._sheet = Sheet(self._clock.step, is_detailed, self._lasting, previous)
-        self._has_stepped = self._has_written = False
+        self._has_updated = False
 
     def _hand_over(self) -> None:
         sheet = self._sheet
@@ -150,9 +154,9 @@ class Printer:
         if any(entry.is_learned for entry in sheet.entries):
             self._outlet.report(sheet.fact())
 
-    def _turn(self, has_graph: bool, is_learned: bool) -> None:
-        """With no optimizer a step ends at its backward, but the update by hand still belongs to it."""
-        is_over = self._has_stepped or has_graph or (self._has_written and not is_learned)
+    def _turn(self, runs_model: bool, is_learned: bool) -> None:
+        """Writes to parameters still belong to the step that has just ended, as an update by hand does."""
+        is_over = runs_model or (self._has_updated and not is_learned)
         if is_over and self._clock.step > self._sheet.step:
             self._hand_over()
 
@@ -161,7 +165,7 @@ class Printer:
         has_graph = torch.is_grad_enabled() and not op.has(Trait.DETACHES, Trait.SETS_REQUIRES_GRAD)
         has_graph = has_graph and any(each.requires_grad for each in given)
         is_learned = any(map(self._sheet.holds_learned, given))
-        self._turn(has_graph, is_learned)
+        self._turn(has_graph or bool(where[1]), is_learned)
         if not self._has_begun:
             is_building = where[0].is_in_constructor
             self._has_begun = is_learned and (bool(where[1]) or has_graph) and not is_building and not written
@@ -178,14 +182,22 @@ class Printer:
             # A whole dataset is not read for each batch.
             entry = Entry(Role.INPUT, (), shape_of(tensor), dtype_name(tensor.dtype))
             return sheet.add(entry, self._describe(where, tensor, 0), None)
-        return sheet.read(tensor, partial(self._describe, where, position=position))
+        index = first = sheet.read(tensor, partial(self._describe, where, position=position))
+        if where[1] and not sheet.is_learned(index):
+            while sheet.values[first].op.has(Trait.CAST) and sheet.entries[first].operands:
+                first = sheet.entries[first].operands[0]
+            # A model has better names for its batch than the library that fetched it.
+            met = sheet.values[first]
+            if met.op is operators.OUTSIDE and met.module is None and packages.is_beneath(met.site):
+                sheet.values[first] = replace(_record(operators.OUTSIDE, where), index=position)
+        return index
 
     def _describe(self, where: Where, tensor: Tensor, position: int) -> Value:
         """An operand at this use, unless an earlier step's call made it. No record is filed."""
         known = self._values.known(tensor)
         if isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf):
             return replace(self._of_leaf(operators.OUTSIDE, where, tensor), index=position)
-        if known is not None and known.op is not operators.OUTSIDE and (known.inputs or known.step):
+        if known is not None and known.op is not operators.OUTSIDE and not _is_loaded(known):
             return known
         return replace(_record(operators.OUTSIDE, where), index=position, names=known.names if known else ())
 
@@ -216,7 +228,7 @@ class Printer:
             if written:
                 sheet.note_write(tensor, index)
             if role is Role.UPDATE and not op.has(Trait.SETS_REQUIRES_GRAD):
-                self._has_written = True
+                self._has_updated = True
                 self._promote(owner)
             elif index != UNKNOWN and tensor.requires_grad and not (written and api.base(tensor) is not None):
                 self._hook(tensor, index)
@@ -272,6 +284,10 @@ _NO_OWNER = Role.RESULT, 0
 
 def _record(op: Operator, where: Where) -> Value:
     return Value(op, *where, 0, 0, (), (), None, False, _nothing)
+
+
+def _is_loaded(value: Value) -> bool:
+    return any(name.endswith(".__next__") for name in value.site.wrappers)
 
 
 def _fills_storage(tensor: Tensor) -> bool:

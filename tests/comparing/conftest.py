@@ -1,0 +1,1 @@
+from tests.kinds.conftest import one_thread  # noqa: F401
