@@ -6,9 +6,9 @@ from gradviz.analysis import words
 from gradviz.comparing import wording
 from gradviz.comparing.names import Names
 from gradviz.comparing.origins import Cause, Origin, Pairing
-from gradviz.comparing.steps import Steps
+from gradviz.comparing.steps import Step, Steps
 from gradviz.model.comparison import Difference
-from gradviz.model.fingerprints import Fingerprints, Role
+from gradviz.model.fingerprints import MAX_RESULTS, Fingerprints, Role
 from gradviz.source import places
 
 MAX_PRINTS = 6_000_000
@@ -26,15 +26,17 @@ class Parting:
 
 
 def search(a: Fingerprints, b: Fingerprints, names: tuple[Names, Names]) -> Parting | None:
-    """None if the runs have no step in common."""
+    """None if the runs have no step in common, or their parameters could not be read."""
     ours, theirs = _steps(a, names[0], "A"), _steps(b, names[1], "B")
     common = sorted(ours.kept.keys() & theirs.kept.keys())
-    if not common:
+    if not common or not all(_is_readable(run[common[0]]) for run in (ours, theirs)):
         return None
     detailed = sum(ours.kept[step].is_detailed and theirs.kept[step].is_detailed for step in common)
     extent = [f"every operation of {words.counted(detailed, 'step')}"] if detailed else []
     if later := len(common) - detailed:
         extent.append(f"the inputs, loss, gradients and parameters of {words.counted(later, 'later step')}")
+    if not detailed and not ours[common[0]].plan.is_training:
+        extent = [f"the first {MAX_RESULTS:,} tensors"]
     walk, work = _Walk(Parting(", and ".join(extent))), 0
     for before, step in zip([None, *common], common, strict=False):
         if ours.kept[step].prints != theirs.kept[step].prints or before is None:
@@ -45,6 +47,12 @@ def search(a: Fingerprints, b: Fingerprints, names: tuple[Names, Names]) -> Part
             if walk.found.real:
                 break
     return walk.conclude()
+
+
+def _is_readable(step: Step) -> bool:
+    """Wrapped tensors, such as those that are spread over ranks, have no prints."""
+    own = [step.value(at).print for at in step.plan.outcomes[Role.UPDATE].values()]
+    return 2 * own.count(None) <= len(own)
 
 
 def _steps(packed: Fingerprints, names: Names, run: str) -> Steps:

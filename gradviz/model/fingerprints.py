@@ -16,8 +16,8 @@ from gradviz.model.records import Value
 T = TypeVar("T")
 
 DETAILED_STEPS = 100
-MAX_ENTRIES = 30_000
-"""In one step."""
+MAX_RESULTS, MAX_ENTRIES = 20_000, 40_000
+"""In one step. The rest of the room is for its losses, gradients and updates."""
 MAX_UNPACKED = 16 * 2**20
 UNKNOWN = -1
 """An operand that has no entry."""

@@ -12,7 +12,7 @@ from gradviz.capture.compat import api
 from gradviz.capture.fingerprints import prints
 from gradviz.capture.fingerprints.prints import Pending
 from gradviz.capture.measure.layout import dtype_name, shape_of
-from gradviz.model.fingerprints import MAX_ENTRIES, UNKNOWN, Entry, Fingerprinted, Role
+from gradviz.model.fingerprints import MAX_ENTRIES, MAX_RESULTS, UNKNOWN, Entry, Fingerprinted, Role
 from gradviz.model.records import Value
 
 
@@ -51,7 +51,8 @@ class Sheet:
         self._earlier = {} if previous is None else previous._lessons()
 
     def add(self, entry: Entry, value: Value, taken: Pending) -> int:
-        if len(self.entries) >= MAX_ENTRIES:
+        self.is_detailed &= len(self.entries) < MAX_RESULTS
+        if not self._has_room(entry.role):
             return UNKNOWN
         self.entries.append(entry)
         self.values.append(replace(value, inputs=(), taint=None))
@@ -64,7 +65,7 @@ class Sheet:
         is_learned = role is not Role.RESULT or tensor.requires_grad or any(map(self.is_learned, operands))
         entry = Entry(role, operands, shape_of(tensor), dtype_name(tensor.dtype), arguments, is_learned)
         entry.has_graph = tensor.requires_grad
-        index = self.add(entry, value, self._take(tensor))
+        index = self.add(entry, value, self._take(tensor, role))
         self.file(tensor, index)
         return index
 
@@ -114,8 +115,7 @@ class Sheet:
             )
 
     def fact(self) -> Fingerprinted:
-        is_whole = self.is_detailed and len(self.entries) < MAX_ENTRIES
-        return Fingerprinted(self.step, is_whole, self.entries, self.values, prints.read_all(self.prints))
+        return Fingerprinted(self.step, self.is_detailed, self.entries, self.values, prints.read_all(self.prints))
 
     def _read_leaf(self, tensor: Tensor, known: Known | None, value: Value) -> int:
         """Any other leaf counts as an input until something updates it."""
@@ -134,15 +134,17 @@ class Sheet:
         entry.is_learned, entry.has_graph = self.holds_learned(tensor), tensor.requires_grad
         entry.is_carried = held() is tensor or self._was(tensor) is not None
         is_current = held() is tensor and version is not None and version == api.version(tensor)
-        index = self.add(entry, value, taken if is_current else self._take(tensor))
+        index = self.add(entry, value, taken if is_current else self._take(tensor, role))
         self.file(tensor, index)
         if role is Role.PARAMETER:
             self.keep_print(tensor, index)
         return index
 
-    def _take(self, tensor: Tensor) -> Pending:
-        is_full = len(self.entries) >= MAX_ENTRIES
-        return None if is_full or self._lasting.is_unset(tensor) else prints.take(tensor)
+    def _has_room(self, role: Role) -> bool:
+        return len(self.entries) < (MAX_RESULTS if role in (Role.INPUT, Role.RESULT) else MAX_ENTRIES)
+
+    def _take(self, tensor: Tensor, role: Role) -> Pending:
+        return prints.take(tensor) if self._has_room(role) and not self._lasting.is_unset(tensor) else None
 
     def _was(self, tensor: Tensor) -> bool | None:
         """Whether it was learned in the step before, if that step had it."""
