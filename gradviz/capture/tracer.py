@@ -147,7 +147,7 @@ class Tracer:
             losses,
             failures,
             passes,
-            Outliers(schedule),
+            outliers := Outliers(schedule),
         )
         repeats = Repeats(clock, schedule, outlet, values, log, writes, readings, taints, losses, passes)
 
@@ -178,6 +178,7 @@ class Tracer:
             printer = Printer(clock, outlet, sites, values, partial(guard.run, may_stop=False))
             mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder, printer)
             self._deep = _Deep(mode, recorder, keeper, printer)
+            outliers.batch_of = recorder.batch_of
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)

@@ -41,4 +41,3 @@ export function TraceList({ notebook, current }: { notebook: NotebookTraces; cur
     </select>
   );
 }
-

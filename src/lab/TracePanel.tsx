@@ -80,7 +80,12 @@ function Body(props: Options & { view: Signal<View> }) {
           {notebook?.name.value}
         </span>
         {notebook && (
-          <IconButton icon="compare" label="Compare two runs" pressed={isComparing} onClick={() => setComparing(!isComparing)} />
+          <IconButton
+            icon="compare"
+            label="Compare two runs"
+            pressed={isComparing}
+            onClick={() => setComparing(!isComparing)}
+          />
         )}
         {openInMainArea && (
           <IconButton icon="expand" label="Open in the main area" onClick={openInMainArea} />

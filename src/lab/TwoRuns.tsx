@@ -28,7 +28,12 @@ interface Props {
 /** Two of the notebook's traces, or of the trace files beside it, side by side. */
 export function TwoRuns({ notebook, contents, goTo }: Props) {
   const host = useMemo(
-    () => labHost(new OpenTrace(), { view: signal('findings'), fit: 'panel', goTo: (place) => goTo(notebook, place) }),
+    () =>
+      labHost(new OpenTrace(), {
+        view: signal('findings'),
+        fit: 'panel',
+        goTo: (place) => goTo(notebook, place),
+      }),
     [notebook, goTo],
   );
   const files = useTraceFiles(contents, PathExt.dirname(notebook.panel.context.path));
@@ -145,7 +150,7 @@ function useRun(source: Source | undefined, contents: Contents.IManager) {
     };
     let isWanted = true;
     void contents
-      .get(source, { type: 'file', format: 'text' })
+      .get(source, { type: 'file', format: 'text', content: true })
       .then(read, () => 'This file cannot be read.')
       .then((read) => isWanted && setFile({ path: source, read }));
     return () => void (isWanted = false);

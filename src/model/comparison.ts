@@ -3,7 +3,7 @@ import type { ComparisonData, Curve, TraceData } from './trace';
 /** What the kernel needs of a trace to compare it. */
 export function comparable(trace: TraceData): TraceData {
   const findings = trace.findings.map((each) => ({ ...each, graph: null }));
-  return { ...trace, findings, graph: null, timelines: [], recording: null };
+  return { ...trace, findings, timelines: [], recording: null };
 }
 
 function lossesOf({ history }: TraceData): (Curve & { name: string | null })[] {

@@ -1,6 +1,13 @@
 // Generated from gradviz/model by `npm run types`. Do not edit.
 
 /**
+ * `plan` indexes the packed entries. `prints` has two for each: of its value, and of its gradient.
+ *
+ * @minItems 4
+ */
+export type StepPrints = [unknown, unknown, unknown, unknown, ...unknown[]];
+
+/**
  * Everything known about one trace.
  *
  * `status` is that of the user's code, and `error` the exception that ended it. `fault` is set
@@ -8,7 +15,7 @@
  * `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
  * One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
  * `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
- * A deep trace that has ended sums up its `recording`.
+ * A deep trace that has ended sums up its `recording`. One with a `comparison` holds nothing else.
  */
 export interface TraceData {
   format: 1;
@@ -39,6 +46,9 @@ export interface TraceData {
   failed_rules: FailedRule[];
   health: Health;
   recording: RecordingSummary | null;
+  setup: Setup | null;
+  fingerprints: Fingerprints | null;
+  comparison: ComparisonData | null;
 }
 /**
  * One root cause.
@@ -256,6 +266,9 @@ export interface VersionEvent {
 }
 /**
  * One stop on a non-finite value's way from its birth to the damage that it did.
+ *
+ * Bad data can be noticed in a `batch` that was taken from the tensor called `name`. The counts and `index`
+ * are then the batch's, and `first_in_data` is the index of the first bad element in that tensor.
  */
 export interface PathStop {
   state: 'born' | 'damaged' | 'healed' | 'passed-on' | 'unchecked';
@@ -268,6 +281,8 @@ export interface PathStop {
   inf: number | null;
   size: number | null;
   index: number[] | null;
+  batch: string | null;
+  first_in_data: number[] | null;
   operands: Operand[];
   node: number | null;
 }
@@ -407,4 +422,106 @@ export interface TensorSummary {
   nan: number;
   inf: number;
   bad: number[][];
+}
+/**
+ * Each part is as it was when it first took part in a step. `run` has torch's own settings.
+ */
+export interface Setup {
+  versions: {
+    [k: string]: string;
+  };
+  run: {
+    [k: string]: string;
+  };
+  parts: Part[];
+  optimizers: OptimizerSetup[];
+}
+/**
+ * Modules, or loose parameters, that are alike. Each has the norm of its parameters before training.
+ */
+export interface Part {
+  settings: {
+    [k: string]: string;
+  };
+  names: string[];
+  norms: (number | null)[];
+}
+/**
+ * `place` is that of its first step.
+ */
+export interface OptimizerSetup {
+  name: string;
+  settings: {
+    [k: string]: string;
+  };
+  place: Place;
+}
+/**
+ * Of a deep trace, for comparing it with another. Only gradviz reads the packed parts.
+ */
+export interface Fingerprints {
+  table: string;
+  plans: string[];
+  steps: StepPrints[];
+}
+/**
+ * `first` is the first real difference, or else the first of rounding, or null if none was seen.
+ *
+ * `rounding` came before a real one. `limits` say what could not be compared.
+ */
+export interface ComparisonData {
+  a: Run;
+  b: Run;
+  verdict: string;
+  first: Difference | null;
+  rounding: Difference | null;
+  changes: Change[];
+  omitted_changes: number;
+  curves: CurvePair[];
+  notes: string[];
+  limits: string[];
+}
+export interface Run {
+  label: string;
+  verdict: string;
+}
+/**
+ * `place` is in B, unless only A has the operation; `other_place` is A's, where that is another line.
+ *
+ * `size` is about the norm of the difference over that of the values, or null where that has no meaning.
+ * `inputs_equal` is null if it is not known. One that `is_rounding` is no larger than rounding makes.
+ */
+export interface Difference {
+  step: number;
+  stage: 'forward' | 'gradient' | 'input' | 'parameters' | 'update';
+  names: string[];
+  place: Place;
+  run: 'A' | 'B';
+  other_place: Place | null;
+  title: string;
+  notes: string[];
+  size: number | null;
+  inputs_equal: boolean | null;
+  is_rounding: boolean;
+}
+/**
+ * A setting that `count` modules or the like, of which these are the first `names`, have differently.
+ */
+export interface Change {
+  topic: 'dtype' | 'mode' | 'model' | 'optimizer' | 'run' | 'version';
+  names: string[];
+  count: number;
+  setting: string;
+  a: string | null;
+  b: string | null;
+}
+export interface CurvePair {
+  title: string;
+  is_logarithmic: boolean;
+  a: Curve;
+  b: Curve;
+}
+export interface Curve {
+  steps: number[];
+  values: (number | 'nonfinite' | null)[];
 }

@@ -115,7 +115,9 @@ class Sheet:
             )
 
     def fact(self) -> Fingerprinted:
-        return Fingerprinted(self.step, self.is_detailed, self.entries, self.values, prints.read_all(self.prints))
+        return Fingerprinted(
+            self.step, self.is_detailed, self.entries, self.values, prints.read_all(self.prints)
+        )
 
     def _read_leaf(self, tensor: Tensor, known: Known | None, value: Value) -> int:
         """Any other leaf counts as an input until something updates it."""

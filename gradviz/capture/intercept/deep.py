@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import ref
 
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradviz.capture.compat import api, deep, streams
+from gradviz.capture.compat.hooks import is_users_own
 from gradviz.capture.fingerprints import Printer
 from gradviz.capture.intercept import routes
 from gradviz.capture.intercept.mode import Mode
@@ -40,7 +43,10 @@ class DeepMode(Mode):
         except (KeyError, TypeError):
             op, route = routes.find(func)
         if op is None or route in _UNRECORDED or not self._can_record():
-            return Mode.__torch_function__(self, func, types, args, kwargs)
+            result = Mode.__torch_function__(self, func, types, args, kwargs)
+            if route is Route.REGISTER_HOOK and self._can_record():
+                self._tell(self._note_hook, args[0])
+            return result
         recorder, printer, is_pass = self._recorder, self._printer, route is Route.BACKWARD
         announce = recorder.before_pass if is_pass else recorder.before_call
         note = printer.before_pass if is_pass else printer.before_call
@@ -49,6 +55,11 @@ class DeepMode(Mode):
             announce, (op, call), Mode.__torch_function__, (self, func, types, args, kwargs), note
         )
 
+    def run_hook(self, table: int, hook: Callable[..., Any], gradient: Any) -> Any:
+        if not self._is_listening():
+            return hook(gradient)
+        return self._recorded(self._recorder.before_hook, (table, hook, [gradient]), hook, [gradient])
+
     def install(self) -> None:
         api.never_compile(self._before_step.__code__)
         api.never_compile(self._after_step.__code__)
@@ -56,6 +67,8 @@ class DeepMode(Mode):
         deep.FUNCTION_BACKWARD.install(self._backward)
         deep.NEXT_BATCH.install(self._next_batch)
         deep.NEXT_INDEX.install(self)
+        for patch in deep.MODULE_HOOKS:
+            patch.install(self._watch_module_hooks)
         self._handles.append(register_optimizer_step_pre_hook(self._before_step))
         self._handles.append(register_optimizer_step_post_hook(self._after_step))
 
@@ -64,6 +77,8 @@ class DeepMode(Mode):
         deep.FUNCTION_BACKWARD.uninstall(self._backward)
         deep.NEXT_BATCH.uninstall(self._next_batch)
         deep.NEXT_INDEX.uninstall(self)
+        for patch in deep.MODULE_HOOKS:
+            patch.uninstall(self._watch_module_hooks)
         while self._handles:
             self._handles.pop().remove()
         self._steps.clear()
@@ -137,6 +152,22 @@ class DeepMode(Mode):
             self._recorder.before_batch, (iterator,), make, args, self._printer.before_batch
         )
 
+    def _note_hook(self, tensor: Any) -> None:
+        self._recorder.attach(id(api.gradient_hooks(tensor)[0]), [tensor])
+
+    def _watch_module_hooks(self, hooks: list[Any], tensors: list[Any]) -> None:
+        """The list is torch's own, made for this call of the module."""
+        if hooks and self._is_listening():
+            self._tell(self._recorder.attach, id(hooks), tensors)
+            run = partial(_run_module_hook, ref(self), id(hooks))
+            hooks[:] = [partial(run, each) if is_users_own(each) else each for each in hooks]
+
+    def record_module_hook(self, key: int, hook: Any, args: tuple[Any, ...]) -> Any:
+        """The mode is on by now, as it is for any custom Function's node."""
+        if not self._is_listening():
+            return hook(*args)
+        return self._recorded(self._recorder.before_hook, (key, hook, args[1]), hook, args)
+
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_listening():
             self._steps[id(optimizer)] = self._tell(self._recorder.before_step, optimizer)
@@ -146,6 +177,11 @@ class DeepMode(Mode):
             self._print(self._printer.after_step, optimizer)
             if sequel := self._steps.pop(id(optimizer)):
                 self._tell(sequel, None)
+
+
+def _run_module_hook(held: ref[DeepMode], key: int, hook: Any, *args: Any) -> Any:
+    """The graph that holds this can outlive the trace."""
+    return hook(*args) if (mode := held()) is None else mode.record_module_hook(key, hook, args)
 
 
 api.never_compile(DeepMode.__torch_function__.__code__)

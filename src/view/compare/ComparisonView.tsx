@@ -22,18 +22,18 @@ export function ComparisonView({ comparison }: { comparison: ComparisonData }) {
   return (
     <SideBySide>
       <div class="gv-compare-column">
-        <dl class="gv-runs">
+        <div class="gv-runs">
           {[a, b].map(({ label, verdict }, index) => (
             <div>
-              <dt>
+              <h3>
                 <RunTag run={index ? 'B' : 'A'} /> {label}
-              </dt>
-              <dd>
+              </h3>
+              <p>
                 <Prose text={capital(verdict)} />
-              </dd>
+              </p>
             </div>
           ))}
-        </dl>
+        </div>
         {first ? <Parting difference={first} /> : <h3 role="status">{capital(verdict)}</h3>}
         {rounding && <Parting difference={rounding} />}
         <Sentences texts={notes} />
@@ -153,7 +153,8 @@ function Changes({ comparison: { changes, omitted_changes } }: { comparison: Com
 
 function Whose({ change: { names, count, topic } }: { change: Change }) {
   const [name] = names;
-  if (name === undefined) return topic === 'version' ? <span class="gv-muted"> version</span> : null;
+  if (name === undefined)
+    return topic === 'version' ? <span class="gv-muted"> version</span> : null;
   return (
     <div class="gv-muted" title={names.join('\n')}>
       <code>{breakable(name)}</code>

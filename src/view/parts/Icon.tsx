@@ -38,7 +38,14 @@ interface ButtonProps {
 
 export function IconButton({ icon, label, pressed, onClick }: ButtonProps) {
   return (
-    <button type="button" class="gv-icon-button" aria-label={label} aria-pressed={pressed} title={label} onClick={onClick}>
+    <button
+      type="button"
+      class="gv-icon-button"
+      aria-label={label}
+      aria-pressed={pressed}
+      title={label}
+      onClick={onClick}
+    >
       <Icon name={icon} />
     </button>
   );
