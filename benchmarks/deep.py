@@ -1,4 +1,4 @@
-"""Times 100 steps under a deep trace, experiments included. Fails if the transformer's limit is broken."""
+"""Times 100 steps under a deep trace, experiments included. Also sizes its file. Fails past a limit."""
 
 import argparse
 import statistics
@@ -6,16 +6,34 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
+from torch import nn
 
 import gradviz
 from benchmarks.speed import Setting, measure, ratios
 from benchmarks.workloads import WORKLOADS
+from gradviz.model.storage import MAX_DEEP_BYTES
 
 STEPS = 100
 LIMITS = {"transformer": 1.5}
 SETTINGS: dict[str, Setting] = {"plain": nullcontext, "deep": partial(gradviz.trace, deep=True)}
+
+
+def longest_file() -> int:
+    """The bytes of a deep trace of 300 layers, which has run until its later steps were thinned."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh()) for _ in range(300)))
+    optimizer = torch.optim.Adam(model.parameters())
+    with gradviz.trace(deep=True) as trace:
+        for _ in range(160):
+            optimizer.zero_grad()
+            model(torch.randn(2, 4)).square().mean().backward()
+            optimizer.step()
+    with TemporaryDirectory() as folder:
+        trace.save(path := Path(folder, "long.gradtrace"))
+        return path.stat().st_size
 
 
 def main() -> int:
@@ -34,7 +52,11 @@ def main() -> int:
         cell = f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
         print(f"| {name} | {step * 1e3:.1f} ms | {cell} | {LIMITS.get(name, '-')} |", flush=True)
         is_broken |= statistics.median(found) > LIMITS.get(name, float("inf"))
-    return int(is_broken)
+    size = longest_file()
+    print(
+        f"\nA saved trace with all the fingerprints that it may hold: {size / 1e6:.1f} MB, of {MAX_DEEP_BYTES / 1e6:.0f}"
+    )
+    return int(is_broken or size > MAX_DEEP_BYTES)
 
 
 if __name__ == "__main__":

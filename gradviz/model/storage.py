@@ -14,13 +14,14 @@ from typing import Any
 import msgspec
 
 from gradviz.model.folding import fold_findings
-from gradviz.model.packing import PACKED_FORMAT, unpack
+from gradviz.model.packing import PACKED_FORMAT, TooLargeError, pack, unpack
 from gradviz.model.trace import TraceData
 
 if sys.platform != "win32":
     import fcntl
 
 MAX_BYTES = 64 * 2**20
+MAX_DEEP_BYTES = 16_000_000
 MAX_DEPTH = 32
 
 _TOO_LARGE = f"it is larger than the limit of {MAX_BYTES // 2**20} MiB"
@@ -54,6 +55,9 @@ def to_json_data(value: msgspec.Struct | dict[str, object]) -> dict[str, Any]:
 
 def save(trace: TraceData, path: Path) -> None:
     content = encode(trace)
+    if trace.fingerprints and len(content) > MAX_DEEP_BYTES:  # they leave a large model's graph little room
+        with suppress(TooLargeError):
+            content = encode(pack(to_json_data(trace)))
     if len(content) > MAX_BYTES:  # each finding has a graph of its own
         content = encode(fold_findings(trace, 500))
     if len(content) > MAX_BYTES:

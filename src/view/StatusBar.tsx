@@ -19,6 +19,7 @@ const STATUS: Record<TraceData['status'], [string, IconName]> = {
 
 function progressOf(trace: TraceData, live: boolean): ComponentChildren {
   const { steps, seconds, operations, ignored } = trace;
+  if (trace.comparison) return trace.comparison.verdict;
   if (!wasTraced(trace) && !live) return 'not traced';
   const work = steps > 0 ? counted(steps, 'step') : counted(operations, 'operation');
   const stuck = trace.health.losses.find(isStuck);
@@ -38,11 +39,12 @@ export function StatusBar({ trace }: { trace: TraceData }) {
   const { feed, script } = useHost();
   const [exportFailed, setExportFailed] = useState(false);
   const stalled = feed.stalled.value;
-  const [word, plainIcon] = stalled ? [stalled, 'stopped' as const] : STATUS[trace.status];
+  const state = trace.comparison ? (['Two runs', 'compare'] as const) : STATUS[trace.status];
+  const [word, plainIcon] = stalled ? [stalled, 'stopped' as const] : state;
   // A run that ends without an exception may have computed nonsense, or gone unchecked.
   const worst = trace.findings.find(({ severity }) => severity !== 'note')?.severity;
   const icon =
-    trace.status === 'finished'
+    trace.status === 'finished' && !trace.comparison
       ? (worst ?? (doubtAbout(trace) ? 'unknown' : plainIcon))
       : plainIcon;
 
