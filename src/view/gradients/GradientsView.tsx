@@ -26,10 +26,15 @@ function Charts({ trace }: { trace: TraceData }) {
   const { steps, reach, objectives } = history;
   const { pinned } = useViewState();
   const [hovered, setHovered] = useState<number | null>(null);
-  const span = useMemo(() => {
+  const plotted = useMemo(() => {
     const all = [steps, ...objectives.map((each) => each.steps)].flat();
     return [...new Set(all)].sort((a, b) => a - b);
   }, [steps, objectives]);
+  // A step that failed has no readings, and its finding must be on the axis all the same.
+  const span = useMemo(
+    () => [...plotted, ...findings.map(({ step }) => step)].sort((a, b) => a - b),
+    [plotted, findings],
+  );
   const marks = useMemo(
     () =>
       findings
@@ -39,12 +44,12 @@ function Charts({ trace }: { trace: TraceData }) {
   );
   const reachLines = useMemo(() => [{ steps, readings: reach }], [steps, reach]);
   const pointed = hovered ?? pinned.value;
-  const onPin = (step: number) => (pinned.value = step === span.at(-1) ? null : step);
+  const onPin = (step: number) => (pinned.value = step === plotted.at(-1) ? null : step);
   const axis: Axis = { span, marks, pointed, onPoint: setHovered, onPin };
 
   return (
     <div class="gv-page gv-gradients">
-      <Objectives trace={trace} axis={axis} />
+      <Objectives trace={trace} axis={axis} plotted={plotted} />
       {health.terms.length > 0 && <Terms terms={health.terms} />}
       {history.layers.length > 0 && <Layers trace={trace} axis={axis} />}
       {reach.some((back) => back > 0) ? (

@@ -51,14 +51,15 @@ function readout({ steps, readings }: Series, step: number | null = null): strin
 }
 
 /** Each loss has a chart of its own, since their scales differ. */
-export function Objectives({ trace, axis }: { trace: TraceData; axis: Axis }) {
+export function Objectives(props: { trace: TraceData; axis: Axis; plotted: number[] }) {
+  const { trace, axis, plotted } = props;
   const finding = useHost().selection.finding.value;
   const curves = useMemo(() => curvesOf(trace.history), [trace.history]);
   const rated = useMemo(() => curves.filter(({ rate }) => rate.steps.length > 0), [curves]);
   const rates = useMemo(() => rated.map(({ rate }) => rate), [rated]);
   const allRates = rates.flatMap(({ readings }) => readings);
   const isAlone = curves.length === 1;
-  const sampled = coverage(axis.span, trace.steps);
+  const sampled = coverage(plotted, trace.steps);
 
   return (
     <section class="gv-figure" aria-label="Objectives">
@@ -106,7 +107,7 @@ export function Objectives({ trace, axis }: { trace: TraceData; axis: Axis }) {
       <Key findings={trace.findings} curves={curves} axis={axis} />
       {sampled && (
         <p class="gv-muted gv-small" role="note">
-          {sampled} {gapBefore(axis.span, finding?.step)}
+          {sampled} {gapBefore(plotted, finding?.step)}
         </p>
       )}
     </section>
