@@ -56,8 +56,11 @@ class Stream:
                     return
                 changes = _changes(sent, trace)
                 if changes.keys() & {"findings", "graph"} or began >= snapshot_due:
+                    drawn = time.thread_time()
                     self._publish("snapshot", trace, trace=to_json_data(trace))
-                    snapshot_due = began + SECONDS_BETWEEN_SNAPSHOTS - LONGEST_PERIOD
+                    # A deep model's graph is megabytes, so it is repeated less often.
+                    wait = (time.thread_time() - drawn) / _SHARE_OF_TIME
+                    snapshot_due = began + max(wait, SECONDS_BETWEEN_SNAPSHOTS - LONGEST_PERIOD)
                 else:
                     self._publish("progress", trace, changes=to_json_data(changes))
                 sent = trace
