@@ -82,7 +82,11 @@ function heading(box: Box, graph: Graph): [title: string, detail: string] {
     input: [isModuleState(node, graph) ? 'module state' : title !== 'input' && 'input'],
     untraced: [line ? `line ${line}` : 'not traced'],
     cut: [op, line && `line ${line}`],
-    operation: [layer && fitted(layer.slice(layer.lastIndexOf('.') + 1)), op, line && `line ${line}`],
+    operation: [
+      layer && fitted(layer.slice(layer.lastIndexOf('.') + 1)),
+      op,
+      line && `line ${line}`,
+    ],
   }[node.kind];
   const times = calls > 1 && node.kind !== 'parameter' ? ` ×${calls.toLocaleString('en')}` : '';
   return [fitted(title) + times, details.filter(Boolean).join(' · ')];
