@@ -33,7 +33,7 @@ def notebook_bytes(forms: dict[str, object]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("blocks", type=int, nargs="?", default=100)
-    parser.add_argument("--steps", type=int, default=48, help="48 fill the history of 100 blocks")
+    parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--save", type=Path, help="write the output's data here")
     options = parser.parse_args()
 

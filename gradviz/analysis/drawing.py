@@ -153,7 +153,7 @@ class Drawing:
     def _node(self, box: _Box) -> Node:
         value, nodes = box.value, box.nodes
         incoming = next((node.incoming for node in nodes if node.incoming is not None), None)
-        norm = float(f"{incoming:.4g}") if incoming is not None and math.isfinite(incoming) else None
+        norm = float(f"{incoming:.6g}") if incoming is not None and math.isfinite(incoming) else None
         distinct = {node.number: node for node in reversed(nodes)}  # two passes can run one node
         slots = (each for node in nodes if distinct[node.number] is node for each in node.saved)
         saved = tuple(_saved(each, value) for each in islice(slots, 12))
