@@ -3,6 +3,7 @@ import { strFromU8, strToU8, Unzlib, zlibSync } from 'fflate';
 import type { TraceData } from './trace';
 
 export const PACKED_FORMAT = 2;
+const MAX_PACKED = 4 * 2 ** 20;
 const MAX_BYTES = 64 * 2 ** 20;
 const MAX_VALUES = 3_000_000;
 // DEFLATE expands up to a thousandfold, so the limits are checked after every small piece.
@@ -58,6 +59,7 @@ function sizeCheck() {
 }
 
 function inflate(base64: string): string {
+  if (base64.length > MAX_PACKED) throw new TooLarge();
   const [input, decoder, check] = [strToU8(atob(base64), true), new TextDecoder(), sizeCheck()];
   let text = '';
   const stream = new Unzlib((piece, isLast) => {
@@ -82,7 +84,7 @@ function byRow(graph: Json | null | undefined): Json | null {
 
 /** A column named "+id" holds the differences between ids. Null stands for a field that is absent. */
 function rows(table: unknown): unknown {
-  if (Array.isArray(table)) return table;
+  if (typeof table !== 'object' || Array.isArray(table)) return table;
   const fields: [string, unknown][][] = [];
   for (const [key, column] of Object.entries(table as Record<string, unknown[]>)) {
     const name = key.replace(/^\+/, '');
