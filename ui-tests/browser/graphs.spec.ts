@@ -1,7 +1,12 @@
 // The graph and the NaN path, on models of a real size.
+import { readFileSync } from 'node:fs';
+import path from 'node:path';
 import { expect, MIME_TYPE, test } from '../support/lab';
 import { cellsOf } from '../support/programs';
 import { graphIn, openPage, showView } from '../support/workbench';
+
+const SAMPLE = path.join(__dirname, '../../tests/samples/format-1.gradtrace');
+const FORMAT_1 = { [MIME_TYPE]: JSON.parse(readFileSync(SAMPLE, 'utf8')) as unknown };
 
 interface Notebook {
   cells: { outputs: { data?: Record<string, { format: number; status: string }> }[] }[];
@@ -15,6 +20,7 @@ test('a GPT-2 is saved whole, a ResNet is searched, and a late NaN has its step'
     ...cellsOf('gpt2'),
     ...cellsOf('resnet').slice(1),
     ...cellsOf('late_nan').slice(1),
+    { source: 'train()', outputs: [{ output_type: 'display_data', data: FORMAT_1, metadata: {} }] },
   ]);
   const run = async (cells: number) => {
     for (let cell = 0; cell < cells; cell++) await lab.finish('notebook:run-cell-and-select-next');
@@ -66,4 +72,9 @@ test('a GPT-2 is saved whole, a ResNet is searched, and a late NaN has its step'
   await expect(born).toContainText('Born readings in the input, step 137');
   await expect(born).toContainText('batch: 1 NaN in 20 values, at index [2, 3]');
   await expect(born).toContainText('readings: its first bad element is at index [550, 3]');
+
+  // An output of format 1 opens beside these, with all that it holds.
+  await expect(lab.output.getByRole('article', { name: 'error: inplace-modified' })).toBeVisible();
+  await expect(await graphIn(lab.output)).toContainText('backward failed');
+  await expect(await showView(lab.output, 'Versions')).toContainText('Overwritten');
 });
