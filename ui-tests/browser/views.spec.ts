@@ -15,13 +15,15 @@ test('a healthy transformer opens folded, and can be explored and searched', asy
 
   const search = workbench.getByRole('searchbox', { name: 'Find a node' });
   await search.fill('blocks[7].mlp[2]');
-  await search.press('Shift+Enter');
+  await search.press('Enter');
   await expect(graph.getByRole('button', { pressed: true })).toBeInViewport();
   const details = workbench.getByRole('region', { name: 'Node details' });
   await expect(details).toContainText('model.blocks[7].mlp[2]');
   await expect(details).toContainText('4×10×32 · float32 · cpu');
   await expect(details).toContainText('self.mlp(x)');
   await expect(details.getByRole('table')).toContainText(/\d kB/);
+  await search.press('Shift+Enter');
+  await expect(details).toContainText('model.blocks[7].mlp[2].bias');
 
   await workbench.getByRole('button', { name: 'Legend' }).click();
   await expect(workbench.getByRole('list', { name: 'Legend' })).toContainText('freed');
