@@ -28,8 +28,8 @@ class BatchMixing(Rule):
 
     Only a layer or a softmax that runs along the batch, or after such a `view`, gets a warning. Batch
     normalisation, mixup, in-batch negatives and messages along the edges of a graph are left alone.
-    A statistic of the batch that goes on into a layer gets a note. Attention between samples that is meant
-    cannot be told from a mistake: [ignore the finding](../guide.md) there.
+    A statistic of the batch that goes on into a layer gets a note. So does attention between
+    samples that have no sequence of their own, or in a model that also attends along that sequence.
 
     The culprit is the `view`, or else the operation that mixes.
     """
@@ -88,6 +88,9 @@ class BatchMixing(Rule):
                 if axis is None
                 else f"its operand is {shape}, with the samples along axis {axis}",
                 f"axis {fact.axis} of the data counts as the batch: {reason}",
+                "this may be meant, as in attention over a set or between datapoints"
+                if fact.is_aimed
+                else None,
             ],
             help=[advice],
         )
@@ -102,6 +105,8 @@ def _severity(fact: SamplesMixed) -> Severity | None:
     op = fact.call.op
     if not fact.row_per_sample:
         return None
+    if fact.is_aimed:
+        return "note"
     if fact.is_reduced and fact.layer and _is_false_batch(fact):
         return "warning"
     if fact.is_reduced and not op.has(Trait.ALONG_AN_AXIS):

@@ -9,6 +9,12 @@ from gradviz.model.operators import Trait
 from gradviz.source.syntax import location
 
 WEAK_MASK = 100.0
+_THROUGH = {
+    "shift": "it goes through a mask or integers that are computed from later tokens",
+    "choice": "this may be accepted: it goes through a choice that the model makes, as a router does",
+    "layout": "this may be meant: it goes through a mask or a count, and the changed tokens may have put "
+    "padding or separators where they never are",
+}
 
 
 class FutureLeak(Rule):
@@ -22,7 +28,8 @@ class FutureLeak(Rule):
     positions, or by a triangular mask, `is_causal=True` or padding on the left alone. Bidirectional encoders
     show none of these. Positions that the loss does not score, such as the prompt of a prefix model, may see
     ahead. Without shifted targets, a leak gets a warning only if it is in the masked attention itself, and
-    else a note. So does one that passes through a sampled code, as in a variational autoencoder.
+    else a note. So does one that passes through a sampled code, as in a variational autoencoder,
+    through a choice of the model's, such as a router's, or through a count of tokens, such as a length.
 
     The culprit is the operation at which the change moves to earlier positions, or the one that applies
     the mask which should have kept it from there.
@@ -41,7 +48,7 @@ class FutureLeak(Rule):
         call, data = fact.call, words.code(naming.text_of(fact.data))
         what = naming.operation(call) if naming.in_library_module(call) else naming.quoted(call)
         is_weak = fact.mask_adds is not None and fact.mask_adds < WEAK_MASK
-        is_meant = (fact.shift or fact.is_masked) and not fact.is_sampled
+        is_meant = (fact.shift or fact.is_masked) and not fact.is_sampled and fact.through in (None, "shift")
         return self.finding(
             "warning" if is_meant else "note",
             f"{what} lets earlier positions see later ones{', despite its mask' * fact.is_masked}",
@@ -68,12 +75,15 @@ class FutureLeak(Rule):
                 if is_weak
                 else None,
                 "this may be meant: a sampled code lies on the way" if fact.is_sampled else None,
+                fact.through and _THROUGH[fact.through],
             ],
             help=[_advice(fact, is_weak)],
         )
 
 
 def _advice(fact: FutureSeen, is_weak: bool) -> str:
+    if fact.through:
+        return "compute it for each position from that one and those before it, as `cumsum` does"
     if is_weak:
         return "put `-inf` where attention is forbidden, or give torch's attention a mask of booleans"
     if fact.is_masked:

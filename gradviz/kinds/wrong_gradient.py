@@ -139,7 +139,11 @@ class WrongGradient(Rule):
             names=[operand, fact.call.op.name, fact.leaf and fact.leaf.name],
             related=[naming.mention(fact.returned_by, "backward", "the gradient is computed here")],
             notes=[
-                _evidence(fact.measured, fact.claimed, "of `forward`, called on copies," if fact.was_called else "in float64"),
+                _evidence(
+                    fact.measured,
+                    fact.claimed,
+                    "of `forward`, called on copies," if fact.was_called else "in float64",
+                ),
                 f"it is {words.rounded(fact.factor)} times the derivative, in every direction that was tried"
                 if fact.factor
                 else None,

@@ -126,6 +126,7 @@ class SamplesMixed:
     for the batch; plain `rows` could also be one sequence, or one set.
     The `operand` of the call had that axis at `operand_axis`. The mixed values go on to
     a `layer`, or else to one of torch's losses, and the loss may still get a `row_per_sample`.
+    Attention `is_aimed` at the batch if the samples have no sequence, or other attention runs along that.
     """
 
     call: Value
@@ -142,6 +143,7 @@ class SamplesMixed:
     is_reduced: bool
     layer: bool
     row_per_sample: bool
+    is_aimed: bool
     leaves: tuple[Leaf, ...]
 
 
@@ -153,7 +155,8 @@ class FutureSeen:
     The targets are the data `shift`ed by so many positions, or else a causal mask or padding is the `sign`
     that the model is meant to be causal. `call` is where the change moved back. If it applies a `mask`,
     `mask_adds` is the largest size of what that adds to the scores, where that is finite.
-    It `is_sampled` if noise with no time axis is mixed in further on.
+    It `is_sampled` if noise with no time axis is mixed in further on. It may go `through` integers: a
+    `choice` of the model's, a `shift` of the input that goes into a layer, or else the input's `layout`.
     """
 
     call: Value
@@ -169,6 +172,7 @@ class FutureSeen:
     mask: Value | None
     mask_adds: float | None
     is_sampled: bool
+    through: Literal["choice", "shift", "layout"] | None = None
 
 
 class Term(NamedTuple):

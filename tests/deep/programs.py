@@ -8,12 +8,26 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tests.kinds.programs import run
 
 HEAD = """\
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import fft, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 """
+
+ALTERED = """
+first, second, last = layers = nn.ModuleList([nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 1)])
+optimizer = torch.optim.SGD(layers.parameters(), 0.01)
+seen, mask = {{}}, torch.arange(6.0) % 2
+for step in range(3):
+    optimizer.zero_grad()
+    h = first(torch.randn(8, 4))
+    {}
+    (last(F.dropout(second(h).tanh(), 0.2)) - 1).square().mean().backward()
+    optimizer.step()
+"""
+"""A loop with one more line, which may change the gradient of `h`."""
 
 
 def program(*parts):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.deep.programs import blind_spots, few_steps, remarks, traced, verdict
+from tests.deep.programs import ALTERED, blind_spots, few_steps, program, remarks, traced, verdict
 from tests.kinds.programs import apply, assert_diagnosed, case, cases, run
 
 
@@ -79,13 +79,115 @@ def test_custom_function(forward, backward, severity, tmp_path):
     assert not [spot for spot in blind_spots(result) if "`Op`" in spot or "replay" in spot]
 
 
-def test_a_function_that_leaves_torch_is_a_blind_spot(tmp_path):
-    code = FUNCTION.format(
-        forward="x + torch.from_numpy(x.detach().numpy() ** 2)", backward="g * (1 + 2 * x)"
+NUMPY = "torch.from_numpy(np.{})"
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "severity"),
+    [
+        ("sin(2 * x.numpy())", "2 * g * (2 * x).cos()", None),
+        ("sin(2 * x.numpy())", "g * (2 * x).cos()", "warning"),
+        ("tanh(x.numpy().astype('f'))", "g * (1 - y * y)", None),
+        ("tanh(x.numpy().astype('f'))", "g * (1 - y)", "warning"),
+        ("dot(x.numpy(), np.eye(6, dtype='f')) ** 3", "g * x**2", "warning"),
+        ("maximum(x.numpy(), 0)", "g * (x > 0)", None),
+        ("sign(x.numpy()) * abs(x.numpy()).mean()", "g * (1 - x.tanh() ** 2)", None),
+    ],
+)
+def test_a_function_that_computes_in_numpy(forward, backward, severity, tmp_path):
+    result = traced(tmp_path, FUNCTION.format(forward=NUMPY.format(forward), backward=backward))
+    assert verdict(result, "wrong-gradient") == ([(severity, "Op.apply(h)")] if severity else [])
+    assert not [spot for spot in blind_spots(result) if "`Op`" in spot]
+
+
+def test_a_forward_that_is_called_again_changes_nothing_of_the_users(tmp_path):
+    forward = (
+        "(calls.append(x), setattr(Op, 'last', x), total.add_(1), np.random.rand(), next(ticks), {})[-1]"
     )
-    result = traced(tmp_path, code)
+    code = (
+        "import itertools; np.random.seed(0); calls, total, ticks = [], torch.zeros(()), itertools.count()",
+        FUNCTION.format(forward=forward.format(NUMPY.format("square(x.numpy())")), backward="g * x"),
+        "state = torch.tensor([len(calls), Op.last is calls[-1], np.random.rand(), next(ticks)])",
+    )
+    result = traced(tmp_path, *code)
+    assert verdict(result, "wrong-gradient") == [("warning", "Op.apply(h)")]
+    assert result.outcome == run(program(*code), tmp_path, traced=False).outcome
+
+
+@pytest.mark.parametrize(
+    ("factor", "reason"),
+    [("np.random.rand()", "gave other results"), ("next(stream)", "uses a `generator`")],
+)
+def test_a_forward_that_cannot_be_repeated_is_a_blind_spot(factor, reason, tmp_path):
+    code = FUNCTION.format(forward=NUMPY.format(f"sin(x.numpy()) * {factor}"), backward="g * x")
+    result = traced(tmp_path, "np.random.seed(0); stream = (2 for _ in range(3))", code)
     assert verdict(result, "wrong-gradient") == []
-    assert any("`Op` was not tested" in spot for spot in blind_spots(result))
+    assert any("`Op` was not tested" in spot and reason in spot for spot in blind_spots(result))
+
+
+@pytest.mark.parametrize(("kept", "expected"), [("ctx", []), ("Sine", [("warning", "Sine.apply(h)")])])
+def test_a_function_that_is_right_only_on_the_call_that_backward_reaches_first(kept, expected, tmp_path):
+    function = f"""
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            {kept}.slope = x.cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * {kept}.slope
+    """
+    result = traced(tmp_path, function, ALTERED.format("for _ in range(3): h = Sine.apply(h)"))
+    assert verdict(result, "wrong-gradient") == expected
+
+
+HOOK, ONCE = "h.register_hook(lambda g: {})", "step or {}"
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (HOOK.format("g.flip(1)"), ("warning", "g.flip(1)")),
+        (HOOK.format("seen.update(size=g.abs_().mean().item())"), ("warning", "g.abs_()")),
+        (HOOK.format("g @ second.weight.detach()"), ("note", "g @ second.weight.detach()")),
+        (ONCE.format("second.weight.register_hook(lambda g: g.t() * 1)"), ("warning", "g.t() * 1")),
+        (
+            ONCE.format("second.register_full_backward_hook(lambda _, g, __: (g[0].roll(1, 1),))"),
+            ("warning", "g[0].roll(1, 1)"),
+        ),
+        (
+            ONCE.format("last.register_full_backward_pre_hook(lambda _, g: (0.1 - g[0],))"),
+            ("warning", "0.1 - g[0]"),
+        ),
+        (HOOK.format("seen.update(g=g.clone())"), None),
+        (HOOK.format("g.clamp_(-0.01, 0.01)"), None),
+        (HOOK.format("g / max(1e-3, g.norm().item())"), None),
+        (HOOK.format("-0.3 * g"), None),
+        (HOOK.format("g * mask"), None),
+        (HOOK.format("g + torch.randn_like(g)"), None),
+        (HOOK.format("g - g.mean(1, True)"), None),
+        ("[" + HOOK.format("g.flip(1)") + " for _ in range(2)]", None),
+        ("h.data = F.normalize(h.data)", ("warning", "h.data")),
+        ("h.data /= h.data.std()", ("warning", "h.data /= h.data.std()")),
+        ("with torch.no_grad(): h.tanh_()", ("warning", "h.tanh_()")),
+        ("h = h * h.detach(); h.data.mul_(3)", ("warning", "h.data.mul_(3)")),
+        ("h.data.mul_(mask)", ("note", "h.data.mul_(mask)")),
+        ("h.data = h.data.sign()", None),
+        ("h.data.mul_(4).round_().div_(4)", None),
+        ("h.data.clamp_(-0.2, 0.2)", None),
+        ("h.data = second.weight.data[torch.cdist(h.data, second.weight.data).argmin(1)]", None),
+        ("h = h + (h.sign() - h).detach(); h.data.add_(torch.randn(8, 6))", None),
+        ("second.weight.data.mul_(0.9)", None),
+    ],
+)
+def test_hooks_and_writes_that_change_the_gradient(line, expected, tmp_path):
+    result = traced(tmp_path, ALTERED.format(line))
+    assert verdict(result, "wrong-gradient") == ([expected] if expected else [])
+    assert not [spot for spot in blind_spots(result) if "replay" in spot]
+    assert result.outcome == run(program(ALTERED.format(line)), tmp_path, traced=False).outcome
+    for finding in result.alarms:
+        assert "of the loss in float64" in finding.notes[0] and "all of the difference" in finding.notes[0]
 
 
 CLASSIFIER = """
@@ -116,6 +218,19 @@ ENCODER = "nn.TransformerEncoderLayer(8, 2, 8{})"
         ("nn.GRU(8, 8)", "f(h.view(5, 12, 8))[0][-1]", PICKED, ("warning", "h.view(5, 12, 8)")),
         (ENCODER.format(""), "f(h).mean(1)", PICKED, ("warning", "f(h)")),
         (ENCODER.format(", batch_first=True"), "f(h).mean(1)", LOADER, None),
+        (ENCODER.format(""), "f(h.mean(1))", LOADER, ("note", "f(h.mean(1))")),
+        (
+            ENCODER.format(""),
+            "f(f(h.transpose(0, 1)).transpose(0, 1)).mean(1)",
+            LOADER,
+            ("note", "f(f(h.transpose(0, 1)).transpose(0, 1))"),
+        ),
+        (
+            ENCODER.format(", batch_first=True"),
+            "f(h.transpose(0, 1))[0]",
+            LOADER,
+            ("warning", "f(h.transpose(0, 1))"),
+        ),
         ("nn.BatchNorm1d(5)", "f(h).mean(1)", LOADER, None),
         (
             "nn.BatchNorm1d(5)",
@@ -141,13 +256,19 @@ optimizer = torch.optim.SGD(layers.parameters(), 0.01)
 def attend(h, hide):
     scores = h @ h.mT / 16
     return hide(scores) @ h
+def routed(rows):
+    experts = rows[:, :3].argmax(1)
+    order = experts.argsort(stable=True)
+    parts = rows[order].split(experts.bincount().tolist())
+    return torch.cat([part * at for at, part in enumerate(parts)])[order.argsort()]
+
 def convolve(h, left, right):
     return f(F.pad(h.mT, (left, right))).mT
 ahead = torch.ones(8, 8).triu(1).bool()
 for step in range(3):
     optimizer.zero_grad()
     text = torch.randint(11, (8, 9))
-    h = table(text[:, :-1])
+    h = table(x := text[:, :-1])
     h = h + {body}
     F.cross_entropy(out(h.relu()).flatten(0, 1), {targets}.flatten()).backward()
     optimizer.step()
@@ -183,6 +304,12 @@ FILL = "s.masked_fill({}, -1e9)"
         ("nn.Conv1d(16, 16, 3)", "convolve(h, 2, 0)", NEXT, None),
         ("nn.Conv1d(16, 16, 3)", "convolve(h, 1, 1)", NEXT, ("warning", "F.pad(h.mT, (left, right))")),
         ("nn.Conv1d(16, 16, 3)", "convolve(h, 2, 0).flip(1)", TAGS, ("note", "convolve(h, 2, 0).flip(1)")),
+        ("None", "h * (x.roll(-1, 1) > 5)[..., None]", NEXT, ("warning", "x.roll(-1, 1)")),
+        ("None", "h / (x != 0).sum(1)[:, None, None]", NEXT, ("note", "(x != 0).sum(1)")),
+        ("None", "h * (h >= h.topk(3, 1).values[:, -1:])", NEXT, ("note", "h.topk(3, 1)")),
+        ("nn.Embedding(9, 16)", "f((x != 0).cumsum(1))", NEXT, None),
+        ("nn.Linear(16, 16)", "torch.where(h.argmax(-1, True) > 7, f(h), h)", NEXT, None),
+        ("None", "routed(h.flatten(0, 1)).view_as(h)", NEXT, None),
         ("nn.BatchNorm1d(16)", "f(h.mT).mT", NEXT, None),
         ("nn.GroupNorm(1, 16)", "f(h.mT).mT", NEXT, ("warning", "f(h.mT)")),
         ("None", "(h.mean(1, True) + torch.randn(1, 1, 16))", NEXT, ("note", "h.mean(1, True)")),

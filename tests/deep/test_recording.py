@@ -1,6 +1,7 @@
 """A recorded step gives the real tensors and gradients, changes nothing, and says when it cannot."""
 
 import gc
+import runpy
 import subprocess
 import sys
 import weakref
@@ -71,10 +72,11 @@ def model(body="self.block(hidden)", parts=1, autocast=False):
         model("checkpoint(self.block, hidden, use_reentrant=True)"),
         model("checkpoint(lambda h: Cube.apply(self.block(h)), hidden, use_reentrant=False)"),
         model("self.block(hidden) * torch.bernoulli(hidden.sigmoid().detach(), generator=generator)"),
+        model("self.block(hidden.register_hook(lambda g: g.clamp(0) * hidden) and hidden)"),
         model(autocast=True),
         model(parts=3),
     ],
-    ids=["plain", "function", "reentrant", "checkpoint", "generator", "autocast", "accumulation"],
+    ids=["plain", "function", "reentrant", "checkpoint", "generator", "hook", "autocast", "accumulation"],
 )
 def test_the_latest_step_is_the_real_one(code, tmp_path):
     result = traced(tmp_path, code)
@@ -140,6 +142,31 @@ def test_the_step_of_the_first_finding_is_kept_and_its_row_is_named(bad, workers
     )
 
 
+@pytest.mark.parametrize("size", ["1", "None"])
+def test_the_row_of_a_lone_sample_is_named(size, tmp_path):
+    (finding,) = traced(tmp_path, ROWS.replace("data, 5", f"data, {size}").format(bad=-1, workers=0)).alarms
+    assert "only sample, row 22 of the loader's dataset and row 17 of" in " ".join(finding.notes)
+
+
+@pytest.mark.parametrize(("given", "is_named"), [("(x - 0.5).double().float()", True), ("x.flip(0)", False)])
+def test_the_row_of_an_outlier_is_named_if_the_samples_kept_their_order(given, is_named, tmp_path):
+    code = f"""
+    X, layer = torch.rand(60, 3), nn.Linear(3, 1)
+    X[17] = 300
+    optimizer = torch.optim.SGD(layer.parameters(), 0.005)
+    for x, y in DataLoader(TensorDataset(X, torch.rand(60, 1)), 3):
+        optimizer.zero_grad()
+        x = {given}
+        F.mse_loss(layer(x), y).backward()
+        optimizer.step()
+    """
+    (finding,) = traced(tmp_path, code).alarms
+    named = (
+        "sample 2 of `x`, row 17 of the loader's dataset, reached" if is_named else "sample 0 of `x` reached"
+    )
+    assert finding.kind == "diverging" and finding.notes[0].startswith(named)
+
+
 def test_a_replay_that_disagrees_is_not_used(tmp_path):
     code = """
     w = nn.Parameter(torch.ones(3))
@@ -159,8 +186,9 @@ def test_a_replay_that_disagrees_is_not_used(tmp_path):
         result.trace.recording["w"]
 
 
-def test_gradients_that_a_hook_changed_are_withheld(tmp_path):
-    result = traced(tmp_path, model("(h := self.block(hidden), h.register_hook(lambda g: g * 9))[0]"))
+def test_gradients_that_were_changed_out_of_sight_are_withheld(tmp_path):
+    body = "(h := self.block(hidden), h.grad_fn.register_prehook(lambda g: (g[0] * 9,)))[0]"
+    result = traced(tmp_path, model(body))
     assert result.trace.recording["block"].equal(result.variables["real"]["scores"])
     with pytest.raises(LookupError, match="others than the real ones"):
         result.trace.recording.grad("stem.0.weight")
@@ -231,27 +259,60 @@ def test_a_long_experiment_shows_progress_and_can_be_interrupted(monkeypatch):
 def test_nothing_stays_patched(tmp_path):
     loader = torch.utils.data.dataloader._BaseDataLoaderIter
     owners = (*torch.autograd.Function.__mro__[:2], torch.autograd.function.BackwardCFunction, loader)
+    owners += (torch.utils.hooks.BackwardHook,)
     before = [dict(vars(each)) for each in owners]
     traced(tmp_path, model())
     assert [dict(vars(each)) for each in owners] == before
 
 
-def test_a_nan_inside_compiled_code_is_found_eagerly(tmp_path):
-    code = """
-    class Block(nn.Linear):
-        def forward(self, x):
-            length = (F.linear(x, self.weight) ** 2).sum(-1).sqrt()
-            return length + self.bias.sum()
+COMPILED = """
+class Block(nn.Linear):
+    def forward(self, x):
+        seen.append(1)
+        return (F.linear(x, self.weight) ** 2).sum(-1).sqrt() + self.bias.sum()
 
-    block = Block(4, 4)
-    fast, optimizer = torch.compile(block, backend="aot_eager"), torch.optim.SGD(block.parameters(), 0.1)
-    for x in (torch.ones(2, 4), torch.zeros(2, 4)):
-        optimizer.zero_grad()
-        fast(x).mean().backward()
-        optimizer.step()
-    """
-    (finding,) = traced(tmp_path, code).alarms
-    assert (finding.phase, finding.step) == ("backward", 1) and finding.culprit.source.endswith(".sqrt()")
+def closing_over(norm):
+    calls = 0
+
+    @torch.compile(backend="aot_eager")
+    def function(batch):
+        nonlocal calls
+        calls += 1
+        return norm(batch["x"]).sum(1) * block(batch["x"]) * batch["x"][:, 0].log(), calls
+
+    return function
+
+block, norm, seen = Block(4, 4), nn.BatchNorm1d(4), []
+module, function = torch.compile(block, backend="aot_eager"), closing_over(norm)
+optimizer = torch.optim.SGD([*block.parameters(), *norm.parameters()], 0.1)
+X = torch.rand(6, 4) + 0.1
+X[4] = {bad}
+for x in DataLoader(X, 3):
+    optimizer.zero_grad()
+    {call}.mean().backward()
+    optimizer.step()
+calls = function.__wrapped__.__closure__[0].cell_contents
+counts = torch.tensor([len(seen), calls, norm.num_batches_tracked])
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "bad", "phase", "culprit", "counts"),
+    [
+        ("module(x)", 0, "backward", ".sqrt()", [2, 0, 0]),
+        ("function({'x': x})[0]", -1, "forward", "[:, 0].log()", [2, 2, 2]),
+    ],
+)
+def test_a_nan_inside_compiled_code_is_found_on_copies(call, bad, phase, culprit, counts, tmp_path):
+    result = traced(tmp_path, COMPILED.format(call=call, bad=bad))
+    (finding,) = result.alarms
+    assert (finding.phase, finding.step) == (phase, 1)
+    assert finding.culprit.source[: finding.culprit.end_column].endswith(culprit)
+    assert "sample 1 of the batch, row 4 of" in " ".join(finding.notes)
+    assert result.variables["counts"].tolist() == counts
+    result.trace.export(path := tmp_path / "repro.py")
+    with pytest.raises(AssertionError, match="reproduced"):
+        runpy.run_path(str(path))
 
 
 def test_the_command_line_the_magic_and_pytest_trace_deeply(tmp_path):

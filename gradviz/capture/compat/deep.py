@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.autograd import function
 from torch.compiler import is_dynamo_compiling
-from torch.utils.hooks import BackwardHook
 from torch.utils.data import Subset, dataloader, default_collate
+from torch.utils.hooks import BackwardHook
 
 from gradviz.capture.compat import api
 from gradviz.capture.compat.patches import Patch
@@ -101,7 +101,10 @@ def _module_hooks(method: str, attribute: str) -> Patch[Callable[[list[Any], lis
     return patch
 
 
-MODULE_HOOKS = _module_hooks("setup_input_hook", "user_hooks"), _module_hooks("setup_output_hook", "user_pre_hooks")
+MODULE_HOOKS = (
+    _module_hooks("setup_input_hook", "user_hooks"),
+    _module_hooks("setup_output_hook", "user_pre_hooks"),
+)
 
 
 def last_batch(iterator: Any) -> tuple[list[Any], list[int] | None, bool] | None:

@@ -54,7 +54,9 @@ class Outliers:
             each for row in peaks for each in ((None, None) if row is None else (row.max(), row.median()))
         ]
         found = numbers.read_all(scalars)
-        for (user, source, data), row, peak, middle in zip(sources, peaks, found[::2], found[1::2], strict=True):
+        for (user, source, data), row, peak, middle in zip(
+            sources, peaks, found[::2], found[1::2], strict=True
+        ):
             if row is None or not peak or middle is None:
                 continue
             usual = self._usual.setdefault((user.site, user.module, user.inputs.index(source)), peak)
@@ -66,7 +68,9 @@ class Outliers:
                     if middle < STANDS_OUT * usual
                     else []
                 )
-                backward.outlier = Outlier(source, user, tuple(rows[:MAX_ROWS]), peak, usual, self.batch_of(data))
+                backward.outlier = Outlier(
+                    source, user, tuple(rows[:MAX_ROWS]), peak, usual, self.batch_of(data)
+                )
                 self._latest[backward.site] = backward.outlier
                 return
 

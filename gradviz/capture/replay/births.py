@@ -81,7 +81,9 @@ def behind(tape: Tape, slots: list[Slot]) -> Birth | None:
                 if (level := badness([value := player[slot]])) and source:
                     born[slot] = source
                 elif level > worst and not op.operator.fills:
-                    born[slot] = Birth(op, slot, value.isnan() if level == 2 else value.isinf(), None, level == 2)
+                    born[slot] = Birth(
+                        op, slot, value.isnan() if level == 2 else value.isinf(), None, level == 2
+                    )
     return next((born[slot] for slot in slots if slot in born), None)
 
 

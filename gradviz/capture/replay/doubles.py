@@ -27,18 +27,14 @@ MAX_OBJECTS = 200_000
 _METACLASSES = (type, ABCMeta, type(torch.autograd.Function))
 
 
-def fresh(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
 class _Withheld:
     """Stands for what cannot be copied, such as a file or a generator. Any use of it raises."""
 
     def __init__(self, kind: type) -> None:
-        vars(self)["kind"] = kind.__name__
+        vars(self)["problem"] = f"it uses a `{kind.__name__}`, which cannot be copied"
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise Unplayable(f"it uses a `{self.kind}`, which cannot be copied")
+        raise Unplayable(vars(self)["problem"])
 
     __getattr__ = __setattr__ = __call__ = __iter__ = __next__ = __enter__ = __exit__ = _refuse
 
@@ -64,7 +60,7 @@ class _ModuleDouble:
 
 
 class Doubles:
-    """`value_of` gives the numbers that a tensor's copy is to have. What installed packages hold is shared."""
+    """`value_of` gives the numbers for a tensor's copy. What installed packages hold is shared."""
 
     def __init__(self, value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
         self._value_of, self._size = value_of, 0
@@ -74,6 +70,8 @@ class Doubles:
         if type(item) in PLAIN_TYPES or type(item) is bytes:
             return item
         if id(item) not in self._made:
+            is_tensor, is_array = issubclass(type(item), Tensor), hasattr(type(item), "nbytes")
+            self._size += budget.size_of(item) if is_tensor else item.nbytes if is_array else 0
             if len(self._made) > MAX_OBJECTS or self._size > budget.limit():
                 raise Unplayable("it reaches too much to copy")
             apart.tick()
@@ -89,9 +87,7 @@ class Doubles:
         if (written := deep.uncompiled(item)) is not item:
             return self.of(written)
         if issubclass(kind, Tensor):
-            self._size += budget.size_of(item)
-            value = fresh(self._value_of(item))
-            return Parameter(value, value.requires_grad) if issubclass(kind, Parameter) else value
+            return self._tensor(item)
         if kind is FunctionType:
             return self._function(item)
         if kind is MethodType:
@@ -111,6 +107,15 @@ class Doubles:
             is_users = item.__name__ == "__main__" or (file and not is_library(file))
             return _ModuleDouble(self._globals(vars(item))) if is_users else item
         return self._object(item)
+
+    def _tensor(self, real: Tensor) -> Tensor:
+        value = self._value_of(real).detach().clone()
+        is_parameter = isinstance(real, Parameter)
+        double = (
+            Parameter(value, real.requires_grad) if is_parameter else value.requires_grad_(real.requires_grad)
+        )
+        vars(self._note(real, double)).update(self.of(vars(real)))
+        return double
 
     def _globals(self, real: dict[str, Any]) -> Any:
         # `~id` is the id of nothing, which keeps these apart from a plain copy of the same dictionary.
@@ -162,7 +167,6 @@ class Doubles:
         if isinstance(recipe, str):
             return real
         make, args, state, items, pairs = (*recipe, None, None, None)[:5]
-        self._size += sys.getsizeof(real, 0)
         double = self._note(real, self.of(make)(*self.of(args)))
         if state is not None and hasattr(type(double), "__setstate__"):
             double.__setstate__(self.of(state))

@@ -29,8 +29,10 @@ def record(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], slots: Sl
         except TypeError:
             return ref(set[None]())  # dead at once
 
-    kept = _mapped((target, args, kwargs), keep)
-    return Invocation(*kept, reads, modes.random_state(modes.device_of(reads)), modes.autocast(reads))
+    target, args, kwargs = _mapped((target, args, kwargs), keep)
+    return Invocation(
+        target, args, kwargs, reads, modes.random_state(modes.device_of(reads)), modes.autocast(reads)
+    )
 
 
 def prepare(call: Invocation, doubles: Doubles, value_of: Callable[[Slot], Tensor]) -> Any:

@@ -58,7 +58,7 @@ def of_tensors(tape: Tape, modules: Modules) -> dict[str, Slot]:
 
 def parameters(wanted: Iterable[str], slots: dict[str, Slot], modules: Modules) -> dict[str, Slot]:
     """The parameters with these names, or in these modules. One that the step never read is copied now."""
-    found = {}
+    found: dict[str, Slot] = {}
     for path in map(dotted, wanted):
         owned = {name: slot for name, slot in slots.items() if slot.is_parameter and slot.requires_grad}
         within = {name: slot for name, slot in owned.items() if f"{dotted(name)}.".startswith(f"{path}.")}
@@ -73,7 +73,9 @@ def _live(path: str, modules: Modules) -> Iterator[tuple[str, Parameter]]:
             inner = f"{name}.{key}"
             if isinstance(item, Parameter) and item.requires_grad and f"{inner}.".startswith(f"{path}."):
                 yield inner, item
-            elif isinstance(item, Module) and all(a == b for a, b in zip(inner.split("."), path.split("."), strict=False)):
+            elif isinstance(item, Module) and all(
+                a == b for a, b in zip(inner.split("."), path.split("."), strict=False)
+            ):
                 pending.append((inner, item))
 
 

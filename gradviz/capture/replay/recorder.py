@@ -96,6 +96,7 @@ class Recorder:
         is_new = not any(map(self.slots.known, given))
         if operator.has(Trait.TO_PYTHON):
             self._lose_sight(not is_new, [])
+            self._note_escapes(given)
             return None
         if not given or operator.operands == 0:
             return lambda result: self._note_made(
@@ -122,6 +123,8 @@ class Recorder:
             self._close(op, tensors, result, written)
             if op.made:
                 ops.append(op)
+            elif type(result) in (int, float):
+                self._note_escapes(tensors)
             if operator.has(Trait.PICKS_ROWS) and op.made and not has_graph:
                 op.made[0].batch = batches.picked(call.args)
 
@@ -182,7 +185,10 @@ class Recorder:
             self._levels.append(_Level(None))
             return self._before_compiled(args)
         kept = tuple(slots.read(each) if isinstance(each, Tensor) else None for each in args)
-        operator, applied = operators.custom_function(kind.__name__), Applied(invocations.record(kind, args, {}, slots))
+        operator, applied = (
+            operators.custom_function(kind.__name__),
+            Applied(invocations.record(kind, args, {}, slots)),
+        )
         op = Op(None, operator, kept, {}, [*filter(None, kept)], *where, self._has_grad(), applied=applied)
         self._levels.append(_Level(applied.forward, applied))
 
@@ -207,7 +213,10 @@ class Recorder:
                 self.tape.unseen_functions.add(name)
             self._levels.append(_Level(None))
             return None
-        run = Backward(id(self._level.during), [slots.add(each) if isinstance(each, Tensor) else None for each in gradients])
+        run = Backward(
+            id(self._level.during),
+            [slots.add(each) if isinstance(each, Tensor) else None for each in gradients],
+        )
         self._levels.append(_Level(run.ops))
         key = type(node), location(site)
         is_observed = key not in self._observed and len(self._observed) < MAX_OBSERVED
@@ -224,7 +233,7 @@ class Recorder:
 
     def attach(self, key: int, tensors: list[Any]) -> None:
         """The hooks that go by this key will be given the gradients of these tensors."""
-        if self._ops(begins_step=True) is not None:
+        if self._ops(begins_step=False) is not None:
             known = [self.slots.known(each) if isinstance(each, Tensor) else None for each in tensors]
             self._attached[key] = known, self._sites.current()[0]
 
@@ -232,7 +241,7 @@ class Recorder:
         call, attached = self._level.during, self._attached.get(key)
         if call is None or attached is None or self.tape.problem is not None:
             return None
-        self._levels.append(_Level(ops := []))
+        self._levels.append(_Level(ops := list[Op]()))
         return hooks.record(call, self.slots, hook, attached, given, ops)
 
     def before_batch(self, iterator: Any) -> Sequel | None:
@@ -357,6 +366,10 @@ class Recorder:
                 level.applied.opaque = True
         for tensor in written:
             self.slots.forget(tensor)
+
+    def _note_escapes(self, tensors: list[Tensor]) -> None:
+        for slot in filter(None, map(self.slots.known, tensors)):
+            self.tape.escapes.setdefault(slot, len(self.tape.ops))
 
     def _note_variables(self) -> None:
         for scope in reversed(self._scopes()):

@@ -201,6 +201,7 @@ class Tape:
     """`witnesses` are copies of real results, against which a replay is checked.
 
     `size` counts the bytes of the copies, and `work` those of the tensors that a replay makes.
+    `escapes` has the tensors that became Python's numbers, with how many calls had been made by then.
     `eager` is the compiled call that made NaN, with a tape of it run eagerly.
     A tape with a `problem` holds nothing else.
     """
@@ -213,6 +214,7 @@ class Tape:
     eager: "tuple[Compiled, Tape] | None" = None
     trials: list[Trial] = field(default_factory=list)
     unseen_functions: set[str] = field(default_factory=set)
+    escapes: dict[Slot, int] = field(default_factory=dict)
     variables: dict[str, Slot] = field(default_factory=dict)
     size: int = 0
     work: int = 0

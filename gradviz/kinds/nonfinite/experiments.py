@@ -21,9 +21,7 @@ def amended(finding: Finding, fact: BadSamples | BornEagerly) -> Finding:
         label="inside `torch.compile`",
         phase="backward" if fact.is_backward else "forward",
         names=distinct_names([naming.name_of(call), *finding.names]),
-        notes=(
-            f"found by running the compiled code eagerly, on copies, with the data of step {fact.step}",
-        ),
+        notes=(f"found by running the compiled code eagerly, on copies, with the data of step {fact.step}",),
         help=("make the operand safe before this operation",),
         fixes=(),
     )

@@ -8,7 +8,16 @@ from functools import partial
 
 from gradviz.capture.replay import apart
 from gradviz.capture.replay.agreement import Agreement
-from gradviz.capture.replay.experiments import compiled, derivatives, functions, futures, mixing, rows, slopes, terms
+from gradviz.capture.replay.experiments import (
+    compiled,
+    derivatives,
+    functions,
+    futures,
+    mixing,
+    rows,
+    slopes,
+    terms,
+)
 from gradviz.capture.replay.tape import Op, Tape
 from gradviz.model.experiments import Experiment, Replayed
 from gradviz.model.findings import Finding

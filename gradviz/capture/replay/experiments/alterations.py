@@ -19,7 +19,11 @@ def of_hook(
     given, returned = given.to_dense(), returned.to_dense()
     ops = needed(hook.run.ops, filter(None, hook.run.returned))
     own = {*hook.run.given, *(slot for op in ops for slot in op.made)}
-    others = [slot for slot in (*hook.run.returned, *(s for op in ops for s in op.reads)) if slot and slot not in own]
+    others = [
+        slot
+        for slot in (*hook.run.returned, *(s for op in ops for s in op.reads))
+        if slot and slot not in own
+    ]
     blamed = ops[-1] if ops else Op(None, operators.GRADIENT, (), {}, [hook.slot], hook.site, None, False)
     blamed = next((op for op in ops if op.writes), blamed)
     product, lengths = float((given * returned).sum()), (float(given.norm()), float(returned.norm()))
@@ -54,7 +58,9 @@ def of_write(
 ) -> WriteTested:
     """`old` and `new` are how the tensor moves with the parameters, before the write and after it."""
     ops = [*takewhile(lambda each: each is not op, flow.between(before, op.writes[0])), op]
-    chain = [each for each in needed(flow.ops, op.reads) if not any(s.requires_grad for s in each.made)] + [op]
+    chain = [each for each in needed(flow.ops, op.reads) if not any(s.requires_grad for s in each.made)] + [
+        op
+    ]
     upstream = {"upstream": gradient.to(after.dtype)}
     tape.trials.append(Trial("wrong-gradient", op, ops, before, [after], extra=upstream))
     is_same = torch.isclose(new, old, 1e-3, 1e-6 * float(old.abs().max()))

@@ -33,18 +33,19 @@ def search(tape: Tape, alarm: Finding) -> Iterator[BornEagerly | str]:
     """Only where no call outside accounts for the finding, since compiled code can hold harmless NaN."""
     if not tape.compiled or alarm.phase == "update" or births.find(tape, alarm):
         return
+    is_backward = alarm.phase == "backward"
     spoiled = [call for call in tape.compiled if badness(slot.copy for slot in call.results)]
-    suspects = spoiled or (tape.compiled[::-1] if alarm.phase == "backward" else [])
+    suspects = tape.compiled[::-1] if is_backward else spoiled
     problem = None
     for call in suspects[:MAX_CALLS]:
         try:
-            eager, birth = run(tape, call)
+            eager, birth = run(tape, call, is_backward)
         except Exception as error:
             problem = str(error) if isinstance(error, Unplayable) else f"it raised {error!r:.200}"
             continue
-        if birth and (birth.given is None or alarm.phase == "backward"):
+        if birth:
             tape.eager = call, eager
-            yield BornEagerly(tape.step, birth.op.describe(tape.step), birth.given is not None, birth.is_nan)
+            yield BornEagerly(tape.step, birth.op.describe(tape.step), is_backward, birth.is_nan)
             return
     if problem:
         yield f"The compiled code of step {tape.step} could not be run eagerly on copies: {problem}."
@@ -53,7 +54,7 @@ def search(tape: Tape, alarm: Finding) -> Iterator[BornEagerly | str]:
 
 
 def run(
-    tape: Tape, call: Compiled, prepare: Callable[[Player], None] = lambda _: None
+    tape: Tape, call: Compiled, is_backward: bool, prepare: Callable[[Player], None] = lambda _: None
 ) -> tuple[Tape, Birth | None]:
     """The call's own tape, and where its results or its gradients stop being finite."""
     taping = _Taping(tape.step)
@@ -61,17 +62,20 @@ def run(
         prepare(player)
         player.run(needed(tape.ops, [*call.invocation.reads, *call.inputs]))
         # The step has changed the parameters since, and they are to be as the call had them.
-        recorded = {id(tensor): player[slot] for slot, held in call.inputs.items() if (tensor := held()) is not None}
-        copies = doubles.Doubles(lambda tensor: recorded.get(id(tensor), tensor))
+        held = {
+            slot: slot.original for op in tape.ops[::-1] for slot in op.reads if slot.original
+        } | call.inputs
+        slots = {id(tensor): slot for slot, alive in held.items() if (tensor := alive()) is not None}
+        copies = doubles.Doubles(lambda tensor: player[slots[id(tensor)]] if id(tensor) in slots else tensor)
         function, args, kwargs = invocations.prepare(call.invocation, copies, player.__getitem__)
         casting = call.invocation.autocast
         with torch.autocast(*casting) if casting else nullcontext():
             results = taping.forward(function, args, kwargs)
-    eager, slots = taping.recorder.tape, taping.recorder.slots
+    eager, read = taping.recorder.tape, taping.recorder.slots.read
     if eager.problem is not None:
         raise Unplayable(eager.problem)
-    if birth := births.behind(eager, [slots.read(each) for each in results if badness([each])]):
-        return eager, birth
+    if not is_backward:
+        return eager, births.behind(eager, [read(each) for each in results if badness([each])])
     # What the rest of the step sent back does not matter to a slope that is not finite.
     taping.backward([each for each in results if each.requires_grad])
     return eager, births.in_backward(eager, [op for op in eager.ops if not op.roots], eager.completed())

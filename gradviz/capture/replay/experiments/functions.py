@@ -45,7 +45,7 @@ class _Case(NamedTuple):
             player.values[self.slot] = value.to(player[self.slot].dtype, copy=True)
             if self.applied.invocation is None:
                 player.run(self.applied.forward)
-                return [slot and player[slot] for slot in self.applied.outputs]
+                return [None if slot is None else player[slot] for slot in self.applied.outputs]
             with doubles.rehearsal():
                 kind, args, _ = invocations.prepare(self.applied.invocation, Doubles(), player.__getitem__)
                 found = kind.apply(*args)
@@ -81,7 +81,7 @@ def _test_calls(
             player.play(op)
             try:
                 if op in runs:
-                    real = [slot and player[slot].detach() for slot in op.results]
+                    real = [None if slot is None else player[slot].detach() for slot in op.results]
                     yield from _test_call(tape, op, runs[op], observed[runs[op]], operands, real)
             except Unplayable as problem:
                 yield f"The gradient of `{op.operator.name}` was not tested: {problem}."

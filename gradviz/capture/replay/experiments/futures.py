@@ -1,6 +1,7 @@
 """Changes the later positions of a sequence, and finds where an earlier prediction changes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from math import ceil, isfinite
@@ -37,6 +38,8 @@ class _Run:
     time: dict[Slot, int] = field(default_factory=dict)
     moved: Tensor | None = None
     noise: float = 0.0
+    decides: bool = False
+    """A call made integers or truth values out of what was changed, and a twin does not follow those."""
     scores: set[Slot] = field(default_factory=set)
     """They pair each position with every other, and it is for a mask to put their rows in order."""
 
@@ -52,7 +55,7 @@ def test(tape: Tape, call: Op) -> Iterator[FutureSeen]:
         length = shift.seed.shape[shift.axis]
         for position in dict.fromkeys((length // 2 | 1, length - 1)):
             run = _play(tape, flow, shift, position)
-            if leak := _leak(tape, flow, shift, run, signs):
+            if leak := _leak(tape, flow, shift, run, signs) or _by_integers(tape, flow, shift, run, signs):
                 found.append(leak)
                 break
         else:
@@ -60,6 +63,37 @@ def test(tape: Tape, call: Op) -> Iterator[FutureSeen]:
             if shift.by and run.in_order.get(shift.scored.prediction):
                 return
     yield from found[:1]
+
+
+def _by_integers(
+    tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign]
+) -> FutureSeen | None:
+    """Only on the CPU, where an index out of range is an error that can be caught.
+
+    Nor where the program had made Python's numbers of the data, as the recorded calls have the old ones.
+    """
+    if not run.decides or any(slot.device.type != "cpu" for op in flow.ops for slot in op.made):
+        return None
+    end = tape.ops.index(flow.makers[shift.scored.prediction])
+    escaped = [slot for slot, at in tape.escapes.items() if at <= end and slot.dtype is not torch.bool]
+    if shift.seed in escaped or any(shift.seed in op.reads for op in needed(tape.ops, escaped)):
+        return None
+    with suppress(twins.Strayed):
+        free = _play(tape, flow, shift, run.position, twins.FreeTwin)
+        if leak := _leak(tape, flow, shift, free, signs):
+            path = _path(flow, free, shift.scored.prediction)
+            is_used = any(flow.uses_weights(op) for op, _ in flow.after(path[0]))
+            is_moved = all(map(_only_moves, takewhile(lambda op: not is_float(op.made[0]), path)))
+            is_choice = any(not is_float(slot) and slot in flow.learned for slot in free.in_order)
+            leak.through = "choice" if is_choice else "shift" if is_used and is_moved else "layout"
+            return leak
+    return None
+
+
+def _only_moves(op: Op) -> bool:
+    """Or tests each element by itself."""
+    is_test = op.made[0].dtype is torch.bool and op.made[0].shape == op.reads[0].shape
+    return is_test or op.operator.has(*twins.MOVES)
 
 
 def _signs(tape: Tape, flow: Flow) -> dict[Op, _Sign]:
@@ -109,14 +143,16 @@ def _unshifted(flow: Flow, signs: dict[Op, _Sign]) -> Iterator[Shift]:
             yield from islice((each for each in found if each.shape[each.time] == seed.shape[axis]), 1)
 
 
-def _play(tape: Tape, flow: Flow, shift: Shift, position: int) -> _Run:
+def _play(tape: Tape, flow: Flow, shift: Shift, position: int, kind: type[twins.Twin] = twins.Twin) -> _Run:
     run, length, prediction = _Run(position), shift.seed.shape[shift.axis], shift.scored.prediction
     parts = [lambda slot: twins.along(slot, shift.axis, lambda index: index >= position)]
-    for op, made, (twin,), base in twins.play(tape, flow, [shift.seed], parts):
+    for op, made, (twin,), base in twins.play(tape, flow, [shift.seed], parts, kind):
         for slot in made:
             if base[slot].layout is not torch.strided or not size(slot):
                 continue
-            if op and size(slot) == 1 and is_float(slot) and not op.operator.view:
+            if op and not is_float(slot) and not op.operator.has(*twins.MOVES):
+                run.decides |= any(each in run.in_order for each in op.reads)
+            if op and size(slot) == 1 and slot in twin.values and not op.operator.view:
                 twin.undo(slot, torch.tensor(True))  # a scale for the whole batch, as in quantisation
             elif bool((changed := twin.changed(slot)).any()):
                 is_padded = op and op.operator.has(Trait.PADS) and run.in_order.get(op.reads[0]) is False

@@ -13,6 +13,7 @@ from gradviz.capture.replay.flow import Flow, is_float, size
 from gradviz.capture.replay.tape import Op, Slot, Tape, Trial
 from gradviz.model.experiments import SamplesMixed
 from gradviz.model.operators import Trait
+from gradviz.source import packages
 from gradviz.source.syntax import location
 
 SAMPLE = 1
@@ -86,6 +87,7 @@ def test(tape: Tape, call: Op) -> Iterator[SamplesMixed | str]:
             is_reduced=len(op.reads) == 1 and size(op.made[0]) < size(mix.operand),
             layer=_reaches_layer(flow, op),
             row_per_sample=is_per_sample,
+            is_aimed=op.operator.has(Trait.ATTENTION) and not reshape and _is_aimed(flow, run, mix, count),
             leaves=flow.leaves(),
         )
 
@@ -183,6 +185,22 @@ def _prediction(flow: Flow, op: Op) -> tuple[int, ...]:
         if (later.operator.is_loss or (later.made and size(later.made[0]) == 1)) and size(through[0]) > 1
     ]
     return min(ends, key=lambda end: end[0])[1] if ends else ()
+
+
+def _is_aimed(flow: Flow, run: _Run, mix: _Mix, count: int) -> bool:
+    """Whether attention had no other axis to run along, or was turned to the batch in an axial model."""
+    slot: Slot | None = mix.operand
+    is_turned = False
+    while slot is not None:
+        if [length for length in slot.shape if length > 1][:-1] == [count]:
+            return True
+        if (maker := flow.makers.get(slot)) is None or flow.uses_weights(maker):
+            break
+        source = next((each for each in maker.reads if each in run.axes), None)
+        is_moved = source is not None and maker.operator.view and run.axes.get(slot) != run.axes[source]
+        is_turned, slot = is_turned or (is_moved and packages.is_direct(maker.site)), source
+    mixing = {each.op for each in run.mixes}
+    return is_turned and any(op.operator.has(Trait.ATTENTION) and op not in mixing for op in flow.ops)
 
 
 def _reshape_before(flow: Flow, run: _Run, slot: Slot | None) -> Op | None:

@@ -27,7 +27,9 @@ def search(tape: Tape, alarm: Finding) -> Iterator[BadSamples]:
             batches.setdefault(batch, []).append(slot)
 
     def find(prepare: Callable[[Player], None] = lambda _: None) -> Birth | None:
-        return compiled.run(tape, tape.eager[0], prepare)[1] if tape.eager else births.find(tape, alarm, prepare)
+        if tape.eager:
+            return compiled.run(tape, tape.eager[0], alarm.phase == "backward", prepare)[1]
+        return births.find(tape, alarm, prepare)
 
     birth = find() if batches else None
     is_in_data = birth is None or _LOADING in birth.op.site.wrappers

@@ -10,11 +10,13 @@ stop-gradient makes no difference.
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradviz import operators
 from gradviz.capture.replay.experiments import alterations, functions
 from gradviz.capture.replay.flow import Flow, is_float
 from gradviz.capture.replay.player import Observed, Player
@@ -69,7 +71,9 @@ class _Survey:
         with Player(self.tape, is_precise=True, graph=any(op.roots for op in self.flow.ops)) as player:
             for slot, way in direction.items():
                 player.values[slot] = (player[slot].detach() + step * way).requires_grad_(player.graph)
-            seen: dict[_Moment, Tensor] = {(None, slot): player[slot].detach() for slot in made & {*direction}}
+            seen: dict[_Moment, Tensor] = {
+                (None, slot): player[slot].detach() for slot in made & {*direction}
+            }
             for op in self.flow.ops:
                 for slot in self._constants(op):
                     if not torch.equal(player[slot], self.held[op, slot]):
@@ -78,8 +82,8 @@ class _Survey:
                     seen[op, slot] = player[slot].detach().clone()
                 player.play(op, **({"retain_graph": True} if op.roots else {}))
                 seen |= {(None, slot): player[slot].detach().clone() for slot in made.intersection(op.made)}
-                if slot := self.writes.get(op):  # under the written slot, which no other moment has
-                    seen[op, op.writes[0]] = player[_after(op, slot)].detach().clone()
+                if op in self.writes:  # under the written slot, which no other moment has
+                    seen[op, op.writes[0]] = player[_after(op, self.writes[op])].detach().clone()
         return seen
 
     def _constants(self, op: Op) -> Iterator[Slot]:
@@ -99,10 +103,14 @@ def test(tape: Tape, call: Op) -> Iterator[FunctionTested | HookTested | WriteTe
     applied = {op: run for op, run in untested.items() if op.applied and (op.applied.forward or run.ops)}
     survey = _Survey(tape, flow, call, dict(_hidden_writes(flow)), applied)
     has_suspects = call.hooks or survey.writes or applied
-    if not has_suspects or not (direction := _direction(tape, flow)):
+    if not has_suspects or not (direction := _direction(flow)):
         return
     claimed, ahead = survey.claimed(direction), survey.moved(direction, STEP)
-    moves = {at: (ahead[at] - each) / (2 * STEP) for at, each in survey.moved(direction, -STEP).items() if each.is_floating_point()}
+    moves = {
+        at: (ahead[at] - each) / (2 * STEP)
+        for at, each in survey.moved(direction, -STEP).items()
+        if each.is_floating_point()
+    }
     measured, is_whole = float(moves[None, call.roots[0]]), not any(map(_hides_its_slope, flow.ops))
 
     def slopes(gap: _Gap) -> Slopes | None:
@@ -116,19 +124,25 @@ def test(tape: Tape, call: Op) -> Iterator[FunctionTested | HookTested | WriteTe
     for op, gradient in survey.after_writes.items():
         old, new = moves[op, slot := survey.writes[op]], moves[op, op.writes[0]]
         if old.shape == new.shape and (gap := _gap([(gradient, new)], [(gradient, old)])):
-            yield alterations.of_write(tape, flow, op, slot, _after(op, slot), gradient, old, new, slopes(gap))
+            yield alterations.of_write(
+                tape, flow, op, slot, _after(op, slot), gradient, old, new, slopes(gap)
+            )
     worst: dict[Hashable, tuple[float, Op]] = {}
     for op, run in applied.items():
         arrived, sent = survey.observed.get(run, ([], []))
-        results = [(each, moves.get((None, slot))) for each, slot in zip(arrived, op.results, strict=False) if slot]
+        results = [
+            (each, moves.get((None, slot))) for each, slot in zip(arrived, op.results, strict=False) if slot
+        ]
         operands = [(each, moves.get((op, slot))) for each, slot in zip(sent, op.args, strict=False) if slot]
         line = op.operator.name, location(op.site)
         if (gap := _gap(results, operands)) and gap.share > worst.get(line, (0.0,))[0]:
             worst[line] = gap.share, op
-    yield from functions.test_again(tape, call, {op: applied[op] for _, op in [*worst.values()][:MAX_NARROWED]})
+    yield from functions.test_again(
+        tape, call, {op: applied[op] for _, op in [*worst.values()][:MAX_NARROWED]}
+    )
 
 
-def _direction(tape: Tape, flow: Flow) -> dict[Slot, Tensor]:
+def _direction(flow: Flow) -> dict[Slot, Tensor]:
     generator, found = torch.Generator().manual_seed(0), {}
     for slot in flow.trained():
         if slot.dtype.is_floating_point:
@@ -145,17 +159,21 @@ def _hidden_writes(flow: Flow) -> Iterator[tuple[Op, Slot]]:
     last_use = {slot: at for at, op in enumerate(flow.ops) for slot in reads_of(op) if op.grad}
     computed: dict[int, list[Slot]] = {}
     for at, op in enumerate(flow.ops):
-        is_assigned = getattr(op.func, "__name__", "") == "__set__"
-        for target in op.writes[:1] if op.writes and op.writes[0].memory in computed else ():
-            if is_assigned or not (op.grad and target.requires_grad):
-                alive = [slot for slot in computed[target.memory] if slot is target.before]
-                alive += [slot for slot in computed[target.memory] if last_use.get(slot, 0) > at]
-                yield from ((op, slot) for slot in alive[:1] if target.requires_grad or slot is not target.before)
+        for target in op.writes[:1]:
+            sharing = computed.get(target.memory, [])
+            if not target.requires_grad:  # through an alias, such as `.data`
+                yield from islice(((op, slot) for slot in sharing if last_use.get(slot, 0) > at), 1)
+            elif target.before in sharing and (not op.grad or op.operator is operators.SET_DATA):
+                yield op, target.before
         for slot in op.made:
-            has_history = slot.before in computed.get(slot.memory, ()) or any(s.requires_grad for s in op.reads)
-            if slot.requires_grad and has_history and not slot.is_parameter and slot.dtype.is_floating_point:
-                if slot in op.results and op.grad or slot.memory in computed:
-                    computed.setdefault(slot.memory, []).append(slot)
+            is_new = (
+                op.grad
+                and slot in op.results
+                and not any(s.is_parameter and s.memory == slot.memory for s in op.reads)
+            )
+            has_history = is_new or slot.before in computed.get(slot.memory, ())
+            if has_history and slot.requires_grad and slot.dtype.is_floating_point:
+                computed.setdefault(slot.memory, []).append(slot)
 
 
 def _after(op: Op, slot: Slot) -> Slot:

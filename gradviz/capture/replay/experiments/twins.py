@@ -2,6 +2,7 @@
 
 Twins share the base run's integers, so that no shape changes and no index can be out of range. A change
 to tokens is only marked, and becomes a change of numbers where the tokens are looked up.
+A free twin has tokens and integers of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from gradviz.model.operators import Trait
 Part = Callable[[Slot], Tensor]
 """Gives the mask of the elements to change. It broadcasts to the slot's shape."""
 NUDGE = 0.3
+MOVES = Trait.VIEW, Trait.COPY, Trait.CAST, Trait.PADS
 
 
 def along(slot: Slot, axis: int, chosen: Callable[[Tensor], Tensor]) -> Tensor:
@@ -64,7 +66,7 @@ class Twin(Player):
 
     def follow(self, op: Op) -> None:
         marked = [slot for slot in op.reads if slot in self._marks]
-        is_moved = op.operator.has(Trait.VIEW, Trait.COPY, Trait.CAST, Trait.PADS) and not op.writes
+        is_moved = op.operator.has(*MOVES) and not op.writes
         carries = is_moved and not op.operator.has(Trait.LOOKS_UP) and marked == op.reads[:1] != []
         if carries or (marked and op.operator.has(Trait.JOINS)):
             args, kwargs = fill((op.args, op.kwargs), lambda slot: self._marks.get(slot, self[slot]))
@@ -99,13 +101,47 @@ class Twin(Player):
         return torch.rand(like.shape, generator=self._noise).to(like)
 
 
+class Strayed(Exception):
+    """A free twin made another shape, or raised. The recorded calls need not fit it from there on."""
+
+
+class FreeTwin(Twin):
+    def __getitem__(self, slot: Slot) -> Tensor:
+        return Player.__getitem__(self, slot)
+
+    def changed(self, slot: Slot) -> Tensor:
+        return super().changed(slot) if is_float(slot) else self[slot] != self._base[slot]
+
+    def nudge(self, slot: Slot) -> None:
+        """Tokens are replaced by others of the same sequence, which are sure to be valid."""
+        if is_float(slot):
+            super().nudge(slot)
+            return
+        value, part = self[slot], self._part(slot)
+        axes = [axis for axis, length in enumerate(part.shape) if length > 1]
+        self.values[slot] = torch.where(part, value.flip(axes), value)
+
+    def follow(self, op: Op) -> None:
+        if op.operator.is_loss or op.roots:
+            super().follow(op)
+            return
+        try:
+            self.play(op)
+        except (RuntimeError, IndexError, ValueError):
+            raise Strayed from None
+        if any(self[slot].shape != slot.shape for slot in op.made):
+            raise Strayed
+        if op.operator.has(Trait.BATCH_STATISTICS):
+            self._mend(op, [])
+
+
 def play(
-    tape: Tape, flow: Flow, seeds: Sequence[Slot], parts: Sequence[Part]
+    tape: Tape, flow: Flow, seeds: Sequence[Slot], parts: Sequence[Part], kind: type[Twin] = Twin
 ) -> Iterator[tuple[Op | None, list[Slot], list[Twin], Player]]:
     """After each call, gives the slots that it made. A seed from outside comes with no call."""
     last_use = {slot: op for op in flow.ops for slot in reads_of(op)}
     with Player(tape, graph=any(op.roots for op in flow.ops)) as base:
-        twins = [Twin(tape, base, part) for part in parts]
+        twins = [kind(tape, base, part) for part in parts]
         try:
             for op in [None, *flow.ops]:
                 made = [seed for seed in seeds if seed.copy is not None] if op is None else op.made

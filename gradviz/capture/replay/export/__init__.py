@@ -15,7 +15,6 @@ from gradviz.capture.replay.tape import Slot, Tape
 from gradviz.model.findings import Finding
 from gradviz.model.storage import write_atomically
 
-
 _LIMITS = {
     "graph-cut": "its values may have left torch, where a recording cannot follow them",
     "wrong-gradient": "the code at fault may compute outside torch",

@@ -51,7 +51,9 @@ def _joined(tapes: list[Tape], failed: Op) -> tuple[Tape, list[Op]]:
 
     def is_involved(op: Op) -> bool:
         """It wrote to the failed call's tensors, or ran backward through them."""
-        touched = (slot for each in needed(before, op.roots) for slot in each.reads) if op.roots else op.writes
+        touched = (
+            (slot for each in needed(before, op.roots) for slot in each.reads) if op.roots else op.writes
+        )
         return op.operator is not operators.OUTSIDE and any(slot.memory in memories for slot in touched)
 
     others = list(filter(is_involved, before))
@@ -105,7 +107,9 @@ def _update(stepped: list[Stepped]) -> Op:
     """By a new optimizer: its state changes no version."""
     first, parameters = stepped[0], [each.parameter for each in stepped]
     step = partial(_step, first.kind)
-    op = Op(step, operators.OPTIMIZER_STEP, (parameters,), settings_of(first), parameters, first.site, None, True)
+    op = Op(
+        step, operators.OPTIMIZER_STEP, (parameters,), settings_of(first), parameters, first.site, None, True
+    )
     op.writes = list(map(_written, parameters))
     return op
 

@@ -13,7 +13,18 @@ from gradviz.capture.replay import births
 from gradviz.capture.replay.births import Birth
 from gradviz.capture.replay.flow import size
 from gradviz.capture.replay.player import Player
-from gradviz.capture.replay.tape import Backward, Op, Slot, Stepped, Tape, Trial, needed, nested, reads_of, runs_of
+from gradviz.capture.replay.tape import (
+    Backward,
+    Op,
+    Slot,
+    Stepped,
+    Tape,
+    Trial,
+    needed,
+    nested,
+    reads_of,
+    runs_of,
+)
 from gradviz.model.findings import Finding
 from gradviz.source import places
 
@@ -58,7 +69,9 @@ def of_trials(tape: Tape, alarm: Finding) -> Iterator[list[Plan]]:
         place = places.of_site(trial.blamed.site)
         if (trial.kind, place.file, place.cell, place.line) == (alarm.kind, at.file, at.cell, at.line):
             hooks = [trial.hook] if trial.hook else []
-            data = data_of(tape, trial.ops, [trial.seed, *(slot for each in hooks for slot in _given(each.run))])
+            data = data_of(
+                tape, trial.ops, [trial.seed, *(slot for each in hooks for slot in _given(each.run))]
+            )
             yield [Plan(trial.ops, data, trial.extra, trial=trial)]
 
 
@@ -144,7 +157,11 @@ def data_of(tape: Tape, ops: Iterable[Op], besides: Iterable[Slot] = ()) -> dict
     with Player(tape) as player:
         for op in needed(tape.ops, late, chosen):
             for slot in reads_of(op) if op in chosen else ():
-                if slot not in made and slot not in found and (slot in player.values or slot.copy is not None):
+                if (
+                    slot not in made
+                    and slot not in found
+                    and (slot in player.values or slot.copy is not None)
+                ):
                     found[slot] = player[slot].detach().clone()
             with suppress(*[Exception] * (op.error is not None)):
                 player.play(op)

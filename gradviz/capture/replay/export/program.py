@@ -125,6 +125,10 @@ class Program:
         last = None
         for op in self.plan.ops:
             place = places.of_site(op.site)
-            if place.line is not None and op.operator is not operators.OUTSIDE and last != (last := (place.file, place.cell, place.line)):
+            if (
+                place.line is not None
+                and op.operator is not operators.OUTSIDE
+                and last != (last := (place.file, place.cell, place.line))
+            ):
                 yield f"# {places.describe(place)}: {' '.join(place.source.split())}"[:WIDTH]
             yield from self._speller.statement(op)
