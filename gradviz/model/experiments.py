@@ -71,7 +71,6 @@ class HookTested:
     call: Value
     name: str
     tensor: Value
-    attached: Site
     slopes: Slopes | None
     cosine: float | None
     keeps_signs: bool

@@ -311,6 +311,7 @@ def test_a_nan_inside_compiled_code_is_found_on_copies(call, bad, phase, culprit
     assert "sample 1 of the batch, row 4 of" in " ".join(finding.notes)
     assert result.variables["counts"].tolist() == counts
     result.trace.export(path := tmp_path / "repro.py")
+    assert "CompiledFunction" not in path.read_text()
     with pytest.raises(AssertionError, match="reproduced"):
         runpy.run_path(str(path))
 

@@ -98,6 +98,7 @@ class Keeper:
             if is_due and alarm.id not in self._explained:
                 self._explained.add(alarm.id)
                 self._run(self._kept, partial(experiments.explain, alarm=alarm))
+                self._kept.alarm = self._first_alarm() or alarm  # it may have a new culprit
 
     def _examine(self, step: Step) -> None:
         is_allowed = len(self._examined) < MAX_EXAMINED or step is self._kept

@@ -32,8 +32,7 @@ def of_hook(
     return HookTested(
         call=blamed.describe(tape.step),
         name=hook.name,
-        tensor=flow.describe(hook.slot, tape.step),
-        attached=hook.site,
+        tensor=flow.describe(_as_given(flow, hook.slot), tape.step),
         slopes=slopes,
         cosine=product / (lengths[0] * lengths[1]) if all(lengths) else None,
         keeps_signs=bool(((given * returned > 0) | (returned == 0)).all()),
@@ -43,6 +42,14 @@ def of_hook(
         and not any(op.operator.has(Trait.MIXING, Trait.SPECTRAL) for op in ops),
         returns_nothing=hook.returns_nothing,
     )
+
+
+def _as_given(flow: Flow, slot: Slot) -> Slot:
+    """For a module's hooks, torch passes its tensors through a Function that returns them as they are."""
+    maker = flow.makers.get(slot)
+    if maker and maker.applied and not maker.applied.forward and slot in maker.results:
+        return maker.applied.outputs[maker.results.index(slot)] or slot
+    return slot
 
 
 def of_write(

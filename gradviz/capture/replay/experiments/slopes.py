@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from gradviz import operators
+from gradviz.capture.replay import budget
 from gradviz.capture.replay.experiments import alterations, functions
 from gradviz.capture.replay.flow import Flow, is_float
 from gradviz.capture.replay.player import Observed, Player
@@ -103,8 +104,12 @@ def test(tape: Tape, call: Op) -> Iterator[FunctionTested | HookTested | WriteTe
     applied = {op: run for op, run in untested.items() if op.applied and (op.applied.forward or run.ops)}
     survey = _Survey(tape, flow, call, dict(_hidden_writes(flow)), applied)
     has_suspects = call.hooks or survey.writes or applied
-    if not has_suspects or not (direction := _direction(flow)):
+    if not has_suspects or not any(slot.dtype.is_floating_point for slot in flow.trained()):
         return
+    if tape.work + tape.size * 3 > budget.limit():  # in float64, with a direction and gradients beside them
+        yield f"The gradient of the whole loss was not tested: step {tape.step} is too large to play in float64."
+        return
+    direction = _direction(flow)
     claimed, ahead = survey.claimed(direction), survey.moved(direction, STEP)
     moves = {
         at: (ahead[at] - each) / (2 * STEP)
