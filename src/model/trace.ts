@@ -164,7 +164,7 @@ export interface Edit {
   digest: string;
 }
 /**
- * Nodes in the order they ran. Merged nodes can make cycles. `omitted` nodes did not fit.
+ * Nodes in the order they ran. Merged nodes can make cycles. Only older traces have `omitted` any.
  */
 export interface Graph {
   nodes: Node[];
@@ -178,7 +178,8 @@ export interface Graph {
  *
  * `progress` tells how far backward got: it "ran" here, "failed" here, had not got here
  * ("pending"), or an earlier backward had "freed" this node. `place` indexes `Graph.places`.
- * `module` is a dotted path. `repeats` above 1 means that so many calls were merged into this one.
+ * `module` is a dotted path. `repeats` above 1 means that so many calls were merged into this one:
+ * like calls or, if it is `folded`, different ones that did not fit one by one.
  */
 export interface Node {
   id: number;
@@ -197,6 +198,7 @@ export interface Node {
   gradient: GradientStats | null;
   nonfinite: boolean;
   repeats: number;
+  folded: boolean;
 }
 /**
  * A tensor that a node keeps for backward. `slot` is PyTorch's name for it, e.g. "mat2".
@@ -254,6 +256,9 @@ export interface VersionEvent {
 }
 /**
  * One stop on a non-finite value's way from its birth to the damage that it did.
+ *
+ * Bad data can be noticed in a `batch` that was taken from the tensor called `name`. The counts and `index`
+ * are then the batch's, and `first_in_data` is the index of the first bad element in that tensor.
  */
 export interface PathStop {
   state: 'born' | 'damaged' | 'healed' | 'passed-on' | 'unchecked';
@@ -266,6 +271,8 @@ export interface PathStop {
   inf: number | null;
   size: number | null;
   index: number[] | null;
+  batch: string | null;
+  first_in_data: number[] | null;
   operands: Operand[];
   node: number | null;
 }
@@ -279,6 +286,7 @@ export interface Operand {
 /**
  * Readings at `steps`, which thin out to one in `stride` as the run grows.
  *
+ * `loss` is that of the last objective in each step; `objectives` has each one's own.
  * `reach` is how many steps back the step's gradient went: 0 when it stayed in its own step.
  */
 export interface History {
@@ -288,14 +296,42 @@ export interface History {
   layers: LayerHistory[];
   stride: number;
   omitted_layers: number;
+  objectives: ObjectiveHistory[];
+  activation_steps: number[];
+  places: Place[];
 }
 /**
- * One layer's parameters taken together, with a reading for each of `History.steps`.
+ * One module's own parameters taken together, with a gradient and an update for each of `History.steps`.
+ *
+ * Where they were measured, there is a reading for each of `History.activation_steps` of the root mean
+ * square of its output, and of the share of units that the `activation` after it leaves dead, or saturated
+ * if it `saturates`. `place` indexes `History.places`, and `objective` indexes `History.objectives`.
  */
 export interface LayerHistory {
   name: string;
   gradient_norm: (number | 'nonfinite' | null)[];
   update_ratio: (number | 'nonfinite' | null)[];
+  activation_scale: (number | 'nonfinite' | null)[];
+  dead_share: (number | 'nonfinite' | null)[];
+  activation: string | null;
+  saturates: boolean;
+  parameters: number | null;
+  place: number | null;
+  objective: number | null;
+}
+/**
+ * What one optimizer descends, and the highest of its learning rates, at `steps` of its own.
+ *
+ * `spikes` are the steps in which the loss leapt.
+ */
+export interface ObjectiveHistory {
+  name: string | null;
+  optimizer: string | null;
+  place: Place;
+  steps: number[];
+  loss: (number | 'nonfinite' | null)[];
+  learning_rate: (number | 'nonfinite' | null)[];
+  spikes: number[];
 }
 /**
  * A rule that raised, and was switched off for the rest of the trace.

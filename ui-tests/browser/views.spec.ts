@@ -1,9 +1,8 @@
 // Each view, in an exported page: the same code as in JupyterLab, without the wait for it.
-import { execFileSync } from 'node:child_process';
 import { writeFileSync } from 'node:fs';
 import { expect, test } from '@playwright/test';
 import { chain, times } from '../support/graphs';
-import { traceOf } from '../support/programs';
+import { python, traceOf } from '../support/programs';
 import { graphIn, openPage, showView } from '../support/workbench';
 
 test('a healthy transformer opens folded, and can be explored and searched', async ({ page }) => {
@@ -119,17 +118,10 @@ test('gradients are plotted for every layer of a real run', async ({ page }) => 
   await expect(
     gradients.getByRole('img', { name: 'Loss by step' }).locator('canvas'),
   ).toBeVisible();
-  await gradients.getByRole('button', { name: 'model.head' }).click();
+  await gradients.getByRole('rowheader', { name: 'head', exact: true }).click();
   await expect(gradients.getByRole('img', { name: 'model.head by step' })).toBeVisible();
-  const value = gradients
-    .getByRole('row', { name: /model\.head/ })
-    .getByRole('cell')
-    .last();
-  const norm = await value.innerText();
-  await gradients.getByRole('button', { name: 'Update ÷ weight' }).click();
-  await expect(value).not.toHaveText(norm);
   // Updates are sampled, and a step that was skipped must not read as one without an update.
-  await expect(gradients.getByRole('img', { name: 'has none' })).toHaveCount(0);
+  await expect(gradients.getByRole('treegrid')).not.toContainText('none');
   await expect(gradients).toContainText('stays within its own step');
 });
 
@@ -149,12 +141,10 @@ test('zero, missing and non-finite gradients differ, and reach is stated', async
     'unusednone',
     'brokenNaN/Inf',
   ]);
-  const patterns = await gradients
-    .locator('.gv-strip span')
-    .evaluateAll((spans) =>
-      spans.map((span) => getComputedStyle(span).backgroundImage.split('(')[0]),
-    );
-  expect(new Set(patterns).size).toBe(3);
+  await expect(gradients.getByRole('list', { name: 'Extremes' }).getByRole('listitem')).toHaveText([
+    /^Not finite\s+broken/,
+    /^No gradient\s+unused/,
+  ]);
   await expect(gradients).toContainText('up to 3 earlier steps');
 });
 
@@ -164,11 +154,10 @@ test('sampled readings are counted against the steps of the run', async ({ page 
   const findings = [{ id: 'f', kind: 'k', severity: 'error', title: 'T', culprit: {}, step: 120 }];
   const trace = { format: 1, id: 'a', status: 'finished', steps: 374, history, findings };
   const gradients = await showView(await openPage(page, trace), 'Gradients');
-  await gradients.getByRole('button', { name: 'Update ÷ weight' }).click();
   await expect(gradients.getByRole('note')).toHaveText([
     'Sampled: 3 of 374 steps shown. The sample skips steps 114–119, just before the finding.',
-    'Sampled: 1 of 374 steps shown.',
   ]);
+  await expect(gradients.getByRole('columnheader').last()).toHaveText('Update step 0');
 });
 
 test('a plot keeps its axis when no reading is finite', async ({ page }) => {
@@ -247,12 +236,7 @@ test('a page exported from Python works under its own content security policy', 
     test.info().outputPath(name),
   ) as [string, string];
   writeFileSync(saved, JSON.stringify(traceOf('next_word_lstm')));
-  execFileSync('python', [
-    '-c',
-    'import sys, gradviz; gradviz.load(sys.argv[1]).export(sys.argv[2])',
-    saved,
-    exported,
-  ]);
+  python('import sys, gradviz; gradviz.load(sys.argv[1]).export(sys.argv[2])', [saved, exported]);
   await page.goto(`file://${exported}`);
   const workbench = page.getByRole('region', { name: 'Gradient trace' });
   await expect(await graphIn(workbench)).toContainText('carry');
