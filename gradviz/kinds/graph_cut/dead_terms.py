@@ -105,7 +105,9 @@ def _adds_terms(total: Value) -> bool:
 
 
 def _is_trained(value: Value) -> bool:
-    if value.op is operators.OUTSIDE and value.requires_grad:
+    # A Function that computes in NumPy does not show which operands gave it its graph.
+    is_opaque = value.op.has(Trait.CUSTOM) and not any(each.requires_grad for each in value.inputs)
+    if (value.op is operators.OUTSIDE or is_opaque) and value.requires_grad:
         return True
     if (leaf := value.leaf) is None:
         return False
