@@ -142,7 +142,7 @@ class SamplesMixed:
     is_reduced: bool
     layer: bool
     row_per_sample: bool
-    is_aimed: bool
+    is_aimed: bool = False
     leaves: tuple[Leaf, ...]
 
 
