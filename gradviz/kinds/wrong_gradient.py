@@ -8,6 +8,7 @@ from gradviz.kinds.base import Rule
 from gradviz.model.experiments import DerivativeTested, FunctionTested, HookTested, Slopes, WriteTested
 from gradviz.model.facts import Fact
 from gradviz.model.findings import Finding, Severity
+from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Value
 from gradviz.report import Symptom
@@ -95,6 +96,7 @@ class WrongGradient(Rule):
         reasons = {
             "it only makes some elements constant": fact.differs_only_where_flat,
             "the new values are not made from the old, as in a straight-through estimator": fact.is_replaced,
+            "it only adds a term, as one would behind a stop-gradient": fact.call.op.has(Trait.SUM),
             "an installed package may approximate on purpose": not packages.is_direct(fact.call.site),
         }
         doubt = next((reason for reason, holds in reasons.items() if holds), None)

@@ -173,6 +173,7 @@ HOOK, ONCE = "h.register_hook(lambda g: {})", "step or {}"
         ("with torch.no_grad(): h.tanh_()", ("warning", "h.tanh_()")),
         ("h = h * h.detach(); h.data.mul_(3)", ("warning", "h.data.mul_(3)")),
         ("h.data.mul_(mask)", ("note", "h.data.mul_(mask)")),
+        ("h.data.sub_(h.data.max())", ("note", "h.data.sub_(h.data.max())")),
         ("h.data = h.data.sign()", None),
         ("h.data.mul_(4).round_().div_(4)", None),
         ("h.data.clamp_(-0.2, 0.2)", None),
