@@ -185,10 +185,8 @@ class Recorder:
             self._levels.append(_Level(None))
             return self._before_compiled(args)
         kept = tuple(slots.read(each) if isinstance(each, Tensor) else None for each in args)
-        operator, applied = (
-            operators.custom_function(kind.__name__),
-            Applied(invocations.record(kind, args, {}, slots)),
-        )
+        operator = operators.custom_function(kind.__name__)
+        applied = Applied(invocations.record(kind, args, {}, slots))
         op = Op(None, operator, kept, {}, [*filter(None, kept)], *where, self._has_grad(), applied=applied)
         self._levels.append(_Level(applied.forward, applied))
 

@@ -107,7 +107,7 @@ def test(tape: Tape, call: Op) -> Iterator[FunctionTested | HookTested | WriteTe
     if not has_suspects or not any(slot.dtype.is_floating_point for slot in flow.trained()):
         return
     if tape.work + tape.size * 3 > budget.limit():  # in float64, with a direction and gradients beside them
-        yield f"The gradient of the whole loss was not tested: step {tape.step} is too large to play in float64."
+        yield f"The whole loss's gradient was not tested: step {tape.step} is too large to play in float64."
         return
     direction = _direction(flow)
     claimed, ahead = survey.claimed(direction), survey.moved(direction, STEP)
