@@ -19,7 +19,11 @@ def of_hook(
     given, returned = given.to_dense(), returned.to_dense()
     ops = needed(hook.run.ops, filter(None, hook.run.returned))
     own = {*hook.run.given, *(slot for op in ops for slot in op.made)}
-    others = [slot for slot in (*hook.run.returned, *(s for op in ops for s in op.reads)) if slot and slot not in own]
+    others = [
+        slot
+        for slot in (*hook.run.returned, *(s for op in ops for s in op.reads))
+        if slot and slot not in own
+    ]
     blamed = ops[-1] if ops else Op(None, operators.GRADIENT, (), {}, [hook.slot], hook.site, None, False)
     blamed = next((op for op in ops if op.writes), blamed)
     product, lengths = float((given * returned).sum()), (float(given.norm()), float(returned.norm()))
@@ -28,8 +32,7 @@ def of_hook(
     return HookTested(
         call=blamed.describe(tape.step),
         name=hook.name,
-        tensor=flow.describe(hook.slot, tape.step),
-        attached=hook.site,
+        tensor=flow.describe(_as_given(flow, hook.slot), tape.step),
         slopes=slopes,
         cosine=product / (lengths[0] * lengths[1]) if all(lengths) else None,
         keeps_signs=bool(((given * returned > 0) | (returned == 0)).all()),
@@ -39,6 +42,14 @@ def of_hook(
         and not any(op.operator.has(Trait.MIXING, Trait.SPECTRAL) for op in ops),
         returns_nothing=hook.returns_nothing,
     )
+
+
+def _as_given(flow: Flow, slot: Slot) -> Slot:
+    """For a module's hooks, torch passes its tensors through a Function that returns them as they are."""
+    maker = flow.makers.get(slot)
+    if maker and maker.applied and not maker.applied.forward and slot in maker.results:
+        return maker.applied.outputs[maker.results.index(slot)] or slot
+    return slot
 
 
 def of_write(
@@ -54,7 +65,9 @@ def of_write(
 ) -> WriteTested:
     """`old` and `new` are how the tensor moves with the parameters, before the write and after it."""
     ops = [*takewhile(lambda each: each is not op, flow.between(before, op.writes[0])), op]
-    chain = [each for each in needed(flow.ops, op.reads) if not any(s.requires_grad for s in each.made)] + [op]
+    chain = [each for each in needed(flow.ops, op.reads) if not any(s.requires_grad for s in each.made)] + [
+        op
+    ]
     upstream = {"upstream": gradient.to(after.dtype)}
     tape.trials.append(Trial("wrong-gradient", op, ops, before, [after], extra=upstream))
     is_same = torch.isclose(new, old, 1e-3, 1e-6 * float(old.abs().max()))
