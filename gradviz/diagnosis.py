@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gradviz.analysis.health import HealthKeeper
 from gradviz.analysis.history import HistoryKeeper
+from gradviz.analysis.memory import MemoryKeeper
 from gradviz.analysis.objectives import Objectives
 from gradviz.analysis.overview import Overview
 from gradviz.kinds import KINDS
@@ -16,11 +17,12 @@ from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
 from gradviz.model.health import Health
 from gradviz.model.history import History
+from gradviz.model.memory import Memory
 from gradviz.model.steps import Detail
 from gradviz.model.trace import FailedRule
 from gradviz.report import MAX_PER_KIND, Report
 
-Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper
+Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper | MemoryKeeper
 
 
 def describe_fault(fault: Exception) -> str:
@@ -36,7 +38,7 @@ class Diagnosis:
         if unknown := sorted(kinds - KINDS.keys()):
             raise ValueError(f"unknown kind {unknown[0]!r}; the kinds are {', '.join(sorted(KINDS))}")
         self.report = Report(kinds)
-        self._history, self._overview = HistoryKeeper(), Overview()
+        self._history, self._overview, self._memory = HistoryKeeper(), Overview(), MemoryKeeper()
         self._objectives, self._health = (
             Objectives(self._history.note_loss, self.observe),
             HealthKeeper(is_deep),
@@ -95,6 +97,13 @@ class Diagnosis:
             self._switch_off(self._health, fault)
             return Health()
 
+    def memory(self) -> Memory | None:
+        try:
+            return None if self._memory in self._faults else self._memory.draw()
+        except Exception as fault:
+            self._switch_off(self._memory, fault)
+            return None
+
     def failed_rules(self) -> tuple[FailedRule, ...]:
         failed = (rule for rule in self._rules if rule in self._faults)
         return tuple(FailedRule(kind=rule.kind, fault=self._faults[rule]) for rule in failed)
@@ -103,6 +112,7 @@ class Diagnosis:
         parts: dict[Listener, str] = {rule: f"The check for {rule.kind}" for rule in self._rules}
         parts |= {self._history: "The plot of the steps", self._overview: "The graph of an ordinary step"}
         parts |= {self._objectives: "The watch on the loss", self._health: "The summary of training"}
+        parts |= {self._memory: "The count of memory"}
         failed = [
             f"{part} was switched off after a fault in gradviz: {self._faults[listener]}"
             for listener, part in parts.items()
@@ -116,6 +126,7 @@ class Diagnosis:
             *self._rules,
             self._history,
             self._overview,
+            self._memory,
             self._health,
             self._objectives,
         ]

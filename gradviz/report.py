@@ -37,6 +37,12 @@ class Symptom(Enum):
     OLD_GRAPH = auto()
     """The tensors made at a site keep an old graph."""
 
+    KEPT_GRAPHS = auto()
+    """These variables keep the graphs of many steps or batches."""
+
+    FULL_OF_GRAPHS = auto()
+    """The graphs that these variables keep have filled the memory."""
+
     BAD_STEPS = auto()
     """These leaves take steps that are too large, or that lead the wrong way."""
     BLOWN_UP = auto()

@@ -41,6 +41,7 @@ def explain(error: BaseException | None, namespace: dict[str, object]) -> TraceD
         fault=fault,
         findings=findings,
         ignored=len(ignored),
+        memory=diagnosis.memory(),
         blind_spots=(_UNTRACED, *diagnosis.blind_spots()),
         failed_rules=diagnosis.failed_rules(),
     )
@@ -134,6 +135,7 @@ class Session:
             fault=self._fault,
             findings=self._findings,
             ignored=len(ignored),
+            memory=diagnosis.memory(),
             blind_spots=(*self._tracer.blind_spots, *diagnosis.blind_spots()),
             graph=graph,
             timelines=timelines,

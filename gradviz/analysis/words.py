@@ -69,11 +69,11 @@ def shape(sizes: Sequence[int]) -> str:
 
 
 def size_in_bytes(count: float) -> str:
-    for unit in ("bytes", "kB", "MB"):
-        if count < 1000:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
-    return f"{count:.3g} GB"
+    return f"{count:.3g} PB"
 
 
 class Cause(Enum):

@@ -1,6 +1,7 @@
 """Gathers facts about an error in untraced code, from its traceback and the graph that survives."""
 
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,9 +11,10 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, saved
 from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.measure import layout, numbers
+from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Found, Namer, variables
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes import Failures, refusals
+from gradviz.capture.probes import Counter, Failures, MemoryWatch, exhaustion_behind, refusals
 from gradviz.capture.record import (
     CallLog,
     Codes,
@@ -41,13 +43,19 @@ def examine(error: BaseException | None, namespace: dict[str, Any], report: Call
     clock, outlet, modules = Clock(), Outlet(report), Modules()
     schedule, codes = Schedule(clock, lambda: Detail.GRAPH), Codes(outlet)
     sites = Sites(codes, modules, schedule)
-    values = Values(clock, schedule, outlet, sites, CallLog(schedule))
+    log = CallLog(schedule)
+    values = Values(clock, schedule, outlet, sites, log)
     namer = Namer(codes, values, modules, Optimizers())
     with api.without_functions():
         site = sites.of_error(error) if error else Site()
         codes.add_globals(namespace)
         namer.remember_frames(error.__traceback__ if error else None)
         namer.survey()
+        if exhausted := exhaustion_behind(error):
+            counter = Counter(clock, values, modules, namer, log)
+            memory = MemoryWatch(clock, outlet, codes, values, modules, log, Readings(), counter)
+            report(replace(memory.take_failure(exhausted, sites.of_error(exhausted)), observed=False))
+            return
         for fact in refusals.explain(error, site, codes, values, namer) if error else ():
             report(fact)
         if isinstance(error, RuntimeError):

@@ -41,14 +41,17 @@ from gradviz.capture.nonfinite import (
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes import (
     Checkpoints,
+    Counter,
     Failures,
     GraphCount,
     LossWatch,
+    MemoryWatch,
     MutationWatch,
     Outliers,
     Steering,
     Taps,
     Units,
+    exhaustion_behind,
     refusals,
 )
 from gradviz.capture.record import CallLog, Codes, Modules, Optimizers, Sites, Values, WriteLog
@@ -116,6 +119,8 @@ class Tracer:
         mutations = MutationWatch(clock, schedule, writes)
         failures = Failures(clock, values, writes, namer)
 
+        counter = Counter(clock, values, modules, namer, log)
+        self._memory = memory = MemoryWatch(clock, outlet, codes, values, modules, log, readings, counter)
         summaries = Summaries(outlet)
         gradients = Gradients(clock, outlet, readings, summaries)
         by_hand = ByHand(clock, schedule, outlet, namer, values, log, gradients, summaries)
@@ -123,7 +128,7 @@ class Tracer:
         rounds = Rounds(clock, schedule, outlet, log, values, keepers, summaries, graphs, sites, optimizers)
         steps = StepWatch(
             clock, schedule, outlet, values.leaves, log, optimizers, writes, namer, parameters, gradients,
-            summaries, rounds,
+            summaries, rounds, memory,
         )  # fmt: skip
 
         passes = PassLog(clock, schedule, log, gradients, by_hand, steps, summaries, rounds)
@@ -163,6 +168,7 @@ class Tracer:
             rounds,
             steering,
             units,
+            memory,
         )
         self._deep: _Deep | None = None
         if first_alarm is None:
@@ -174,7 +180,7 @@ class Tracer:
             outliers.batch_of = recorder.batch_of
             self._deep = _Deep(mode, recorder, keeper)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
-        engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
+        engine = Engine(guard, clock, sites, opening, closing, repeats, inside, memory)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
         mode.connect(
@@ -265,6 +271,13 @@ class Tracer:
 
     def _conclude(self, error: BaseException | None) -> None:
         self._namer.remember_frames(error.__traceback__ if error else None)
+        if exhausted := exhaustion_behind(error):
+            failure = self._memory.take_failure(exhausted, self._sites.of_error(exhausted))
+            failure.is_deep = self._deep is not None
+            self._namer.survey()
+            self._outlet.report(failure)
+        else:
+            self._memory.finish()
         self._readings.settle()
         site = self._sites.of_error(error) if error else Site()
         if self._losses.waiting or not self._passes.calls or self._namer.is_behind:
@@ -284,7 +297,7 @@ class Tracer:
         is_on_none = type(error) in (AttributeError, TypeError) and "'NoneType'" in str(error)
         self._outlet.report(End(self._clock.step, site, tuple(self._log.recent) if is_on_none else ()))
         if self._deep:
-            if isinstance(error, KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt) or exhausted:
                 self._deep.keeper.hold_back()
             self._deep.recorder.finish()
             self._deep.keeper.finish()

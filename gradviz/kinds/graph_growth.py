@@ -1,22 +1,20 @@
-import ast
 from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-from gradviz.analysis import lineage, naming, words
+from gradviz.analysis import keeping, lineage, naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.analysis.rewrites import stores
 from gradviz.analysis.rewrites.offer import need, require, safe
 from gradviz.kinds.base import Rule
 from gradviz.model.facts import BackwardPass, End, Fact, Holder, RetainedGraphs
 from gradviz.model.findings import Finding
-from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
 from gradviz.model.records import Site
 from gradviz.report import Report, Symptom
 from gradviz.source import names
 from gradviz.source.edits import NoEdit, Patch
-from gradviz.source.search import applies, calls_in, calls_of, following, parts, reads, receiver
+from gradviz.source.search import calls_in, following, reads
 from gradviz.source.syntax import Span
 
 GRAPHS_WHILE_RUNNING = 5
@@ -95,6 +93,8 @@ class GraphGrowth(Rule):
         if self._causes.setdefault(site, holder.name) == holder.name:
             self.amend(holder.name, lambda _: self._finding(holder, graphs, per_batch))
             self.add(holder.name, partial(self._finding, holder, graphs, per_batch), graphs)
+            self.explain(holder.name, Symptom.KEPT_GRAPHS.of([holder.name]))
+            self.yield_to(holder.name, Symptom.FULL_OF_GRAPHS.of([holder.name]))
 
     def _grows(self, holder: Holder) -> bool:
         return holder.name not in self._bounded and len(holder.steps) >= GRAPHS_AT_END and not holder.losses
@@ -136,25 +136,7 @@ def _repeats(holder: Holder) -> int:
 
 
 def _store(holder: Holder) -> Span | None:
-    """The statement that puts the tensors into the holder."""
-    site, word = holder.newest.site, names.last_word(holder.name)
-    for span in naming.spans_of(site):
-        if names.stored_as(word, span.statement):
-            return span.statement
-    nearby = naming.documents_near(site, holder.documents)
-    appends = (call for document in nearby for call in calls_of("append", document))
-    in_lambdas = (c for c in appends if isinstance(c.scope, ast.Lambda) and names.stored_as(word, c))
-    found, kept = [*names.bindings(word, nearby), *in_lambdas], naming.assigned_at(site)
-    ranks = {s: (names.is_fresh_start(s), s.loop is None, not _keeps_graph(s, kept)) for s in found}
-    return min(ranks, key=ranks.__getitem__, default=None)
-
-
-def _keeps_graph(store: Span, variables: set[str]) -> bool:
-    """Whether a statement reads one of these tensors other than to take its numbers."""
-    calls = (part for part in parts(store) if not (applies(part, Trait.TO_FLOAT) and receiver(part)))
-    strips = [call for call in calls if applies(call, Trait.GIVES_NUMBERS, Trait.DETACHES)]
-    stripped = {part.node for strip in strips for part in parts(strip)}
-    return any(read.node not in stripped for name in variables for read in reads(store, name))
+    return keeping.statement_that_stores(holder.newest, holder.name, holder.documents)
 
 
 def _store_detached(holder: Holder, others: list[Holder]) -> tuple[Fix, ...]:

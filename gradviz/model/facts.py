@@ -8,6 +8,7 @@ from typing import Literal, final
 
 from msgspec import Struct
 
+from gradviz.model.census import Census, Exhaustion
 from gradviz.model.experiments import Experiment
 from gradviz.model.records import Document, Holding, Leaf, OptimizerRecord, Site, Taint, Value, Write
 from gradviz.model.steps import Detail, StepSummary
@@ -336,6 +337,8 @@ Fact = (
     | Mutation
     | RetainedGraphs
     | NonfiniteState
+    | Census
+    | Exhaustion
     | End
     | TrainingFact
     | Experiment

@@ -8,6 +8,7 @@ from gradviz.model.findings import Finding, Timeline
 from gradviz.model.graph import Graph
 from gradviz.model.health import Health
 from gradviz.model.history import History
+from gradviz.model.memory import Memory
 from gradviz.model.recording import RecordingSummary
 
 FORMAT = 1
@@ -61,3 +62,4 @@ class TraceData(Struct, frozen=True, kw_only=True):
     failed_rules: tuple[FailedRule, ...] = ()
     health: Health = Health()
     recording: RecordingSummary | None = None
+    memory: Memory | None = None

@@ -67,7 +67,7 @@ def _thin_history(trace: TraceData, points: int) -> TraceData:
 
 def _drop_evidence(trace: TraceData) -> TraceData:
     findings = tuple(map(without_evidence, trace.findings))
-    return replace(trace, findings=findings, graph=None, timelines=(), history=History())
+    return replace(trace, findings=findings, graph=None, timelines=(), history=History(), memory=None)
 
 
 def _keep_findings(trace: TraceData, count: int) -> TraceData:

@@ -10,7 +10,7 @@ from gradviz.model.trace import TraceData
 from gradviz.notebook.stream import Stream
 from gradviz.render import bundles
 
-VIEWS = ("findings", "graph", "versions", "nonfinite", "gradients")
+VIEWS = ("findings", "graph", "versions", "nonfinite", "gradients", "memory")
 _NOTHING_SELECTED = {"finding": None, "node": None, "view": "findings"}
 
 

@@ -14,7 +14,7 @@ FAMILIES: dict[Trait, str] = {
     Trait.VIEW: """
         view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t T mT H mH
         movedim moveaxis swapaxes swapdims expand expand_as broadcast_to broadcast_tensors narrow select
-        getitem split split_with_sizes chunk tensor_split unbind diagonal unfold as_strided ravel
+        getitem split split_with_sizes chunk tensor_split unbind diagonal unfold as_strided ravel meshgrid
         contiguous detach data real imag view_as_real view_as_complex cpu""",
     Trait.COPY: """
         clone deepcopy cat concat concatenate stack hstack vstack repeat repeat_interleave tile flip roll

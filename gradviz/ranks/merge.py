@@ -43,7 +43,7 @@ class Merge:
         self.ranks: dict[int, TraceData] = {}
         self._world_size = world_size
         self._causes: dict[Hashable, _Cause] = {}
-        self._overview: tuple[tuple[bool, int], TraceData] | None = None
+        self._overview: tuple[tuple[bool, bool, int], TraceData] | None = None
 
     @property
     def last_start(self) -> float:
@@ -51,9 +51,9 @@ class Merge:
 
     def add(self, rank: int, trace: TraceData) -> None:
         self.ranks[rank] = replace(
-            trace, findings=(), recording=None, graph=None, timelines=(), history=History()
+            trace, findings=(), recording=None, graph=None, timelines=(), history=History(), memory=None
         )
-        preference = (not trace.operations, rank)
+        preference = (not trace.operations, not (trace.memory and trace.memory.ran_out), rank)
         if self._overview is None or preference < self._overview[0]:
             self._overview = preference, trace
         alike: Counter[Hashable] = Counter()
@@ -69,7 +69,7 @@ class Merge:
 
     def result(self) -> TraceData:
         assert self._overview is not None
-        (_, shown), overview = self._overview
+        (*_, shown), overview = self._overview
         traces = self.ranks.values()
         missing = tuple(rank for rank in range(self._world_size) if rank not in self.ranks)
         causes = sorted(self._root_causes(), key=lambda c: (WORST_FIRST.index(c.finding.severity), c.order))

@@ -39,10 +39,11 @@ def feeds(origin: Site, use: Site, expression: Span | None = None) -> bool:
     wanted = [expression or span_of(use.frames[0])]
     for caller in use.frames[1 : len(use.frames) - depth + 1]:
         wanted = _in_caller(wanted, span_of(caller))
-    return any(_depends(span, start) for span in wanted if span)
+    return any(depends(span, start) for span in wanted if span)
 
 
-def _depends(span: Span, start: Span) -> bool:
+def depends(span: Span, start: Span) -> bool:
+    """Whether an expression may use the value of another in its function."""
     if span.contains(start):
         return True
     statement = start.statement

@@ -2,7 +2,7 @@ import { batch, computed, signal } from '@preact/signals';
 import type { TraceFeed } from './feed';
 import type { Finding, Graph } from './trace';
 
-export const VIEWS = ['findings', 'graph', 'versions', 'nonfinite', 'gradients'] as const;
+export const VIEWS = ['findings', 'graph', 'versions', 'nonfinite', 'gradients', 'memory'] as const;
 export type View = (typeof VIEWS)[number];
 
 export function isView(value: unknown): value is View {

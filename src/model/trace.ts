@@ -39,6 +39,7 @@ export interface TraceData {
   failed_rules: FailedRule[];
   health: Health;
   recording: RecordingSummary | null;
+  memory: Memory | null;
 }
 /**
  * One root cause.
@@ -412,4 +413,44 @@ export interface TensorSummary {
   nan: number;
   inf: number;
   bad: number[][];
+}
+/**
+ * Each storage counts once. If torch `ran_out`, it is that moment, and that device comes first.
+ *
+ * It `is_partial` if the graphs were too large to be walked to their ends.
+ */
+export interface Memory {
+  step: number;
+  devices: DeviceMemory[];
+  places: Place[];
+  ran_out: boolean;
+  is_partial: boolean;
+}
+/**
+ * The `total`, split in two ways: by module or variable, and by line and operation.
+ */
+export interface DeviceMemory {
+  device: string;
+  total: MemoryRow;
+  modules: MemoryRow[];
+  lines: MemoryRow[];
+}
+/**
+ * Bytes by use, with those of its children, which are the rows of greater `depth` that follow it.
+ *
+ * A row that stands for several alike has their sum, and their number as `repeats`. `saved` is what waits
+ * for backward, and `other` is buffers, data and results. `place` indexes `Memory.places`.
+ * A single layer has its class as its `kind`.
+ */
+export interface MemoryRow {
+  name: string;
+  kind: string;
+  depth: number;
+  repeats: number;
+  place: number | null;
+  parameters: number;
+  gradients: number;
+  optimizer: number;
+  saved: number;
+  other: number;
 }

@@ -37,6 +37,9 @@ export function hasEvidence(trace: TraceData): boolean {
     ({ graph, timelines }) => graph?.nodes.length || timelines.length,
   );
   return (
-    drawn || trace.history.steps.length > 0 || trace.findings.some(({ path }) => path.length > 0)
+    drawn ||
+    trace.memory !== null ||
+    trace.history.steps.length > 0 ||
+    trace.findings.some(({ path }) => path.length > 0)
   );
 }

@@ -6,6 +6,7 @@ export const VIEW_NAMES: Record<View, string> = {
   versions: 'Versions',
   nonfinite: 'NaN path',
   gradients: 'Gradients',
+  memory: 'Memory',
 };
 
 interface Props {

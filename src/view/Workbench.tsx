@@ -8,6 +8,7 @@ import { FocusPicker } from './FocusPicker';
 import { GradientsView } from './gradients/GradientsView';
 import { GraphView } from './graph/GraphView';
 import { HostContext, useHost, type Host } from './host';
+import { MemoryView } from './memory/MemoryView';
 import { NonfiniteView } from './nonfinite/NonfiniteView';
 import { Alert } from './parts/Message';
 import { StatusBar } from './StatusBar';
@@ -24,6 +25,7 @@ const COMPONENTS: Record<View, FunctionComponent<{ trace: TraceData }>> = {
   versions: VersionsView,
   nonfinite: NonfiniteView,
   gradients: GradientsView,
+  memory: MemoryView,
 };
 
 /** The findings are beside the other views, above them, or in a narrow panel one tab among them. */
@@ -70,7 +72,8 @@ function Views({ trace, arrangement }: { trace: TraceData; arrangement: Arrangem
   const [visited] = useState(() => new Set<View>());
   const tabbed = arrangement === 'tabbed';
   const views = tabbed ? VIEWS : VIEWS.filter((each) => each !== 'findings');
-  const current = !tabbed && view.value === 'findings' ? 'graph' : view.value;
+  const first = trace.memory?.ran_out ? 'memory' : 'graph';
+  const current = !tabbed && view.value === 'findings' ? first : view.value;
   visited.add(current);
   return (
     <div class="gv-body">

@@ -18,7 +18,7 @@ from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import BackwardCheck, DamageWatch
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes import Failures, LossWatch, Outliers
+from gradviz.capture.probes import Failures, LossWatch, Outliers, is_out_of_memory
 from gradviz.capture.record import Node, Values
 from gradviz.capture.schedule import Schedule
 from gradviz.model.facts import Mutation, Saved
@@ -160,6 +160,8 @@ class Closing:
 
     def _examine_failure(self, running: Running, error: Exception) -> None:
         if id(error) == self._explained_error:  # by an inner pass, as in checkpointing
+            return
+        if is_out_of_memory(error):  # the graph is not at fault, and the program may go on
             return
         fact, graph = running.fact, running.graph
         self._explained_error = id(error) if fact.nested else None

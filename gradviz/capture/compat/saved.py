@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -62,6 +63,16 @@ def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor | None]]:
         for each in raw if isinstance(raw, tuple) else (raw,):
             if each is not None and each.unpack_hook is None:
                 yield slot, each.data
+
+
+def packed_tensors(node: Node) -> Iterator[tuple[Any, Any]]:
+    """What each pack hook left in a tensor's place, with the hook that would unpack it."""
+    for slot in _slots(type(node)) if api.SHOWS_SAVED else ():
+        with suppress(RuntimeError):
+            raw = getattr(node, "_raw_saved_" + slot)
+            for each in raw if isinstance(raw, tuple) else (raw,):
+                if each is not None and each.unpack_hook is not None:
+                    yield each.data, each.unpack_hook
 
 
 def _unpack(node: Node, slot: str) -> Any:

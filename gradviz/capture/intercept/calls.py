@@ -11,10 +11,19 @@ from gradviz.capture.measure import numbers, peek
 from gradviz.capture.measure.peek import is_surely_finite
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import ForwardCheck
-from gradviz.capture.probes import Failures, LossWatch, MutationWatch, Steering, Units
+from gradviz.capture.probes import (
+    Failures,
+    LossWatch,
+    MemoryWatch,
+    MutationWatch,
+    Steering,
+    Units,
+    is_out_of_memory,
+)
 from gradviz.capture.record import Call, CallLog, Sites, Values, tensor_of, tensors_in
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import Rounds
+from gradviz.model.census import Stage
 from gradviz.model.operators import Operator, Trait
 from gradviz.model.records import FINITE, NO_NODE, Value
 
@@ -34,6 +43,7 @@ class Calls:
     _rounds: Rounds
     _steering: Steering
     _units: Units
+    _memory: MemoryWatch
 
     def record_usual(
         self, op: Operator, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor, began: int
@@ -107,7 +117,11 @@ class Calls:
     def note_failure(
         self, op: Operator, call: Call, error: Exception, targets: list[tuple[Tensor, Value]]
     ) -> None:
-        if isinstance(error, RuntimeError) and call.args and isinstance(call.args[0], Tensor):
+        if is_out_of_memory(error):
+            operands = tensors_in((*call.args, *call.kwargs.values()))
+            stage: Stage = "update" if self._clock.updating else "forward"
+            self._memory.note_failure(error, stage, operands, self._sites.current()[1])
+        elif isinstance(error, RuntimeError) and call.args and isinstance(call.args[0], Tensor):
             where = self._sites.current()
             value = self._values.add_event(op, where, self._values.operands(op, call, where), call.args[0])
             self._forward.after_failure(value)

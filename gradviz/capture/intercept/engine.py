@@ -14,6 +14,7 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.inside import Inside
+from gradviz.capture.probes import MemoryWatch, is_out_of_memory
 from gradviz.capture.record import Call, Sites
 from gradviz.model.errors import Stopped
 from gradviz.model.operators import Operator
@@ -34,6 +35,7 @@ class Engine:
     _closing: Closing
     _repeats: Repeats
     _inside: Inside
+    _memory: MemoryWatch
 
     def __post_init__(self) -> None:
         self._open: list[_Open] = []
@@ -137,6 +139,8 @@ class Engine:
     def _begin(self, call: Call, accumulates: bool) -> _Open:
         opened = _Open(self._opening.open(Request.of(call, accumulates), self._sites.current()[0]))
         watched = self._opening.inspect(opened.running)
+        if opened.running.is_first and not self._open:
+            self._memory.before_first_pass(opened.running.request.outputs)
         self._open.append(opened)
         self._clock.set_backward_depth(len(self._open))
         opened.has_hooks = self._inside.attach(opened.running, watched, opened.handles)
@@ -144,6 +148,10 @@ class Engine:
 
     def _close(self, opened: _Open, result: Any, error: Exception | None) -> None:
         running = opened.running
+        if error is not None and is_out_of_memory(error):
+            self._memory.note_failure(error, "backward", running.request.outputs)
+        elif running.is_first and not self._open:
+            self._memory.after_first_pass()
         self._closing.close(running, self._open[-1].running if self._open else None, result, error)
         self._repeats.follow(running.fact, needs_hooks=opened.has_hooks or bool(running.graph.walk.risky))
 

@@ -149,6 +149,7 @@ class StepHooks:
 
     def _raised(self, frame: FrameType) -> None:
         if id(frame) == self._frame:
+            self._guard.run(self._steps.note_failure, sys.exception(), may_stop=False)
             self._leave()
 
     def _leave(self) -> None:

@@ -31,15 +31,19 @@ class Readings:
         else:
             answer(numbers.read_all(scalars))
 
-    def settle(self, *also: Tensor | None) -> Numbers:
-        """Answers all who wait, and returns the numbers of `also`, which are read in the same wait."""
+    def settle(self, *also: Tensor | None, singly: bool = False) -> Numbers:
+        """Answers all who wait, and returns the numbers of `also`, which are read in the same wait.
+
+        Read `singly`, each takes a wait of its own, and no memory.
+        """
         if not self.waiting and not also:
             return []
         waiting, self.waiting = self.waiting, []
         while self._streams:
             with suppress(RuntimeError):  # the device has failed, so nothing will be read
                 streams.wait_for(self._streams.popitem()[1])
-        read = iter(numbers.read_all([*(scalar for scalars, _ in waiting for scalar in scalars), *also]))
+        asked = [*(scalar for scalars, _ in waiting for scalar in scalars), *also]
+        read = iter([*map(numbers.read, asked)] if singly else numbers.read_all(asked))
         for scalars, answer in waiting:
             answer(list(islice(read, len(scalars))))
         return list(read)

@@ -42,27 +42,30 @@ class PassGraph:
     def describe(self) -> dict[Node, BackwardNode]:
         """Fills in the pass's `nodes`. Most passes never need it."""
         if not self.described:
-            described = describe(self.walk, self._calls_by_time(), self._values)
+            described = describe(
+                self.walk, calls_by_time(self.walk, self._fact.roots, self._log), self._values
+            )
             for node in self._freed:
                 described[node].freed = True
             self.described, self._fact.nodes = described, list(described.values())
         return self.described
 
-    def _calls_by_time(self) -> dict[int, Value]:
-        """The call that made each node. Of a call's several results, one that leads to a root is chosen."""
-        oldest = self.walk.oldest
-        lineage = [root for root in self._fact.roots if root.first_node != NO_NODE]
-        seen = set(lineage)
-        for value in lineage:
-            for source in value.inputs:
-                if oldest < source.last_node < NO_NODE and source not in seen:
-                    seen.add(source)
-                    lineage.append(source)
-        found: dict[int, Value] = {}
-        _claim(sorted(lineage, key=attrgetter("serial")), found)
-        if not found.keys() >= set(self.walk.times.values()):
-            _claim(reversed(list(takewhile(lambda v: v.last_node > oldest, self._log.newest_first()))), found)
-        return found
+
+def calls_by_time(walk: Walk, roots: Iterable[Value], log: CallLog) -> dict[int, Value]:
+    """The call that made each node. Of a call's several results, one that leads to a root is chosen."""
+    oldest = walk.oldest
+    lineage = [root for root in roots if root.first_node != NO_NODE]
+    seen = set(lineage)
+    for value in lineage:
+        for source in value.inputs:
+            if oldest < source.last_node < NO_NODE and source not in seen:
+                seen.add(source)
+                lineage.append(source)
+    found: dict[int, Value] = {}
+    _claim(sorted(lineage, key=attrgetter("serial")), found)
+    if not found.keys() >= set(walk.times.values()):
+        _claim(reversed(list(takewhile(lambda v: v.last_node > oldest, log.newest_first()))), found)
+    return found
 
 
 def _claim(values: Iterable[Value], found: dict[int, Value]) -> None:

@@ -56,6 +56,9 @@ class Values:
         value = self._by_id.get(id(tensor))
         return value if value is not None and value.ref() is tensor else None
 
+    def alive(self) -> list[Value]:
+        return [value for value in list(self._by_id.values()) if value.ref() is not None]
+
     def with_graphs(self) -> list[Value]:
         """The records of the live tensors that have a backward node."""
         return [v for v in list(self._by_id.values()) if v.first_node != NO_NODE and v.ref() is not None]

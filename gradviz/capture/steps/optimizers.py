@@ -15,6 +15,7 @@ from gradviz.capture.measure import movement
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import ParameterCheck
 from gradviz.capture.outlet import Outlet
+from gradviz.capture.probes import MemoryWatch, is_out_of_memory
 from gradviz.capture.record import (
     CallLog,
     Leaves,
@@ -77,6 +78,7 @@ class StepWatch:
     _gradients: Gradients
     _summaries: Summaries
     _rounds: Rounds
+    _memory: MemoryWatch
 
     def __post_init__(self) -> None:
         self._step: _Step | None = None
@@ -177,10 +179,17 @@ class StepWatch:
         elif step is not None:
             step.record.steps += 1
             self._schedule.note_stepped()
+            if step.record.steps == 1:
+                self._memory.after_first_update(optimizer)
             if step.uses is not None:
                 self._after_update(optimizer, step, step.uses)
         self._are_ordinary, self._is_repeat = None, False
         self._rounds.after_update(repeating[0].site if repeating else step.site if step else None, optimizer)
+
+    def note_failure(self, error: BaseException | None) -> None:
+        if error is not None and is_out_of_memory(error):
+            step = self._step or self._last
+            self._memory.note_failure(error, "update", [], optimizer=step.record if step else None)
 
     def may_clear_unseen(self, optimizer: Optimizer) -> bool:
         """Whether it has just used its gradients, so that nothing can be lost by clearing them."""

@@ -118,6 +118,7 @@ function EvidenceLinks({ finding }: { finding: Finding }) {
     ['versions', 'See the versions', finding.timelines.length > 0],
     ['nonfinite', 'See the NaN path', finding.path.length > 0],
     ['gradients', 'See the gradients', Boolean(history && layerNamedBy(finding, history))],
+    ['memory', 'See the memory', finding.kind === 'out-of-memory'],
   ];
   return (
     <div class="gv-actions">

@@ -10,6 +10,7 @@ import {
   type Measure,
 } from '../../model/layers';
 import type { TraceData } from '../../model/trace';
+import { TreeRow } from '../parts/TreeRow';
 import type { Axis } from './chart';
 import { LayerDetails } from './LayerDetails';
 import { MEASURE_WORDS, readingText } from './readings';
@@ -61,27 +62,6 @@ export function LayerTable({ rows, layers, chosen, trace, axis }: Props) {
     if (open !== undefined) state.folds.value = new Map(state.folds.value).set(key, !open);
     else state.layer.value = layer?.name === chosen ? null : layer?.name;
   };
-  const onKeyDown = (event: KeyboardEvent, row: Row, at: number) => {
-    const { key } = event;
-    const moves: Record<string, number> = {
-      ArrowUp: at - 1,
-      ArrowDown: at + 1,
-      ArrowLeft: rows.findLastIndex(({ depth }, index) => index < at && depth < row.depth),
-      ArrowRight: row.open ? at + 1 : at,
-      PageUp: Math.max(at - 10, 0),
-      PageDown: Math.min(at + 10, rows.length - 1),
-      Home: 0,
-      End: rows.length - 1,
-    };
-    const folds = row.open !== undefined && key === (row.open ? 'ArrowLeft' : 'ArrowRight');
-    const toggles = folds || key === 'Enter' || key === ' ';
-    if (!(toggles || key in moves) || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    event.stopPropagation();
-    const all = (event.currentTarget as Element).parentElement?.querySelectorAll('[aria-level]');
-    if (toggles) toggle(row);
-    else (all?.[moves[key] ?? at] as HTMLElement | undefined)?.focus();
-  };
 
   return (
     <div
@@ -102,17 +82,13 @@ export function LayerTable({ rows, layers, chosen, trace, axis }: Props) {
         const isChosen = layer !== undefined && layer.name === chosen;
         return (
           <Fragment key={key}>
-            <div
-              class="gv-tree-row"
-              role="row"
-              aria-level={row.depth + 1}
-              aria-expanded={row.open}
-              aria-selected={layer && isChosen}
-              tabIndex={at === stop ? 0 : -1}
-              style={{ '--gv-depth': row.depth }}
+            <TreeRow
+              rows={rows}
+              at={at}
+              isStop={at === stop}
+              isChosen={layer && isChosen}
               onFocus={() => setFocused(key)}
-              onClick={() => toggle(row)}
-              onKeyDown={(event) => onKeyDown(event, row, at)}
+              onPress={() => toggle(row)}
             >
               <span role="rowheader" title={layer?.name ?? key}>
                 <code class={label === OWN ? 'gv-muted' : undefined}>
@@ -126,7 +102,7 @@ export function LayerTable({ rows, layers, chosen, trace, axis }: Props) {
                   {!row.open && <Sparkline layers={inside} measure={measure} span={axis.span} />}
                 </span>
               ))}
-            </div>
+            </TreeRow>
             {isChosen && (
               <div role="row">
                 <div role="gridcell" aria-colspan={columns.length + 1}>
