@@ -1,23 +1,14 @@
 """Nodes made on other threads take their true place in the order of events, and unseen passes are counted."""
 
-import json
-import os
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.utils import backend_registration
 from torch.utils.checkpoint import checkpoint
 
 from tests.capture.programs import healthy, needs_cuda, run_both
-
-ROOT = Path(__file__).parents[2]
-SIMDEVICE = ROOT / "tests" / "simdevice"
+from tests.capture.simulated import results_of
 
 
 def on_a_new_thread(function, *args):
@@ -71,30 +62,10 @@ def test_a_backward_out_of_sight_is_counted(program, seen, unseen):
     assert (data["backward_calls"], data["unseen_backward_calls"]) == (seen, unseen)
 
 
-def build_simulated_device(folder):
-    if sys.platform != "linux" or not shutil.which("g++"):
-        pytest.skip("the simulated device needs Linux and g++")
-    if not hasattr(backend_registration, "_DummyBackendModule"):
-        pytest.skip("the simulated device needs a newer torch")
-    library = Path(torch.__file__).parent
-    shutil.copy(SIMDEVICE / "simdevice.py", folder)
-    compiler = ["g++", "-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-I{library}/include"]
-    linked = [f"-L{library}/lib", "-lc10", "-ltorch_cpu", "-o", folder / "libsim.so"]
-    subprocess.run([*compiler, SIMDEVICE / "sim.cpp", *linked], check=True)
-
-
 @pytest.fixture(scope="module", params=["sim", pytest.param("cuda", marks=needs_cuda)])
 def on_the_device(request, tmp_path_factory):
     """The findings of each program in `device_programs.py`, with backward on the device's own thread."""
-    folder = tmp_path_factory.mktemp("simdevice")
-    if request.param == "sim":
-        build_simulated_device(folder)
-    paths = [str(folder), str(ROOT), os.environ.get("PYTHONPATH")]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    command = [sys.executable, Path(__file__).with_name("device_programs.py"), request.param]
-    done = subprocess.run(command, capture_output=True, text=True, env=env)
-    assert done.returncode == 0, done.stderr
-    return dict(map(json.loads, done.stdout.splitlines()))
+    return results_of("device_programs.py", request.param, tmp_path_factory)
 
 
 @pytest.mark.parametrize("earlier_nodes", [0, 500])

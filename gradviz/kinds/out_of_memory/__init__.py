@@ -1,0 +1,1 @@
+"""Torch ran out of memory."""
