@@ -14,7 +14,7 @@ from gradviz.capture.measure import layout, numbers
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Found, Namer, variables
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes import Counter, Failures, MemoryWatch, exhaustion_behind, refusals
+from gradviz.capture.probes import Failures, MemoryWatch, Tallier, exhaustion_behind, refusals
 from gradviz.capture.record import (
     CallLog,
     Codes,
@@ -52,8 +52,8 @@ def examine(error: BaseException | None, namespace: dict[str, Any], report: Call
         namer.remember_frames(error.__traceback__ if error else None)
         namer.survey()
         if exhausted := exhaustion_behind(error):
-            counter = Counter(clock, values, modules, namer, log)
-            memory = MemoryWatch(clock, outlet, codes, values, modules, log, Readings(), counter)
+            tallier = Tallier(clock, values, modules, namer, log)
+            memory = MemoryWatch(clock, outlet, codes, values, modules, log, Readings(), tallier)
             report(replace(memory.take_failure(exhausted, sites.of_error(exhausted)), observed=False))
             return
         for fact in refusals.explain(error, site, codes, values, namer) if error else ():

@@ -41,7 +41,6 @@ from gradviz.capture.nonfinite import (
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes import (
     Checkpoints,
-    Counter,
     Failures,
     GraphCount,
     LossWatch,
@@ -49,6 +48,7 @@ from gradviz.capture.probes import (
     MutationWatch,
     Outliers,
     Steering,
+    Tallier,
     Taps,
     Units,
     exhaustion_behind,
@@ -119,8 +119,8 @@ class Tracer:
         mutations = MutationWatch(clock, schedule, writes)
         failures = Failures(clock, values, writes, namer)
 
-        counter = Counter(clock, values, modules, namer, log)
-        self._memory = memory = MemoryWatch(clock, outlet, codes, values, modules, log, readings, counter)
+        tallier = Tallier(clock, values, modules, namer, log)
+        self._memory = memory = MemoryWatch(clock, outlet, codes, values, modules, log, readings, tallier)
         summaries = Summaries(outlet)
         gradients = Gradients(clock, outlet, readings, summaries)
         by_hand = ByHand(clock, schedule, outlet, namer, values, log, gradients, summaries)

@@ -149,8 +149,8 @@ def test_no_unpack_hook_runs_and_ordinary_steps_are_not_counted(monkeypatch):
                 weight.sin().sum().backward()
         return unpacked
 
-    counts, count = [], census.Counter._count_lasting
-    monkeypatch.setattr(census.Counter, "_count_lasting", lambda *args: counts.append(count(*args)))
+    counts, count = [], census.Tallier._count_lasting
+    monkeypatch.setattr(census.Tallier, "_count_lasting", lambda *args: counts.append(count(*args)))
     run_both(program)
     assert len(counts) == 2
 
@@ -168,7 +168,7 @@ def test_a_fault_of_the_handler_is_not_the_allocations_but_an_error_raised_from_
 
 
 def test_gradvizs_own_failure_is_not_the_users(monkeypatch):
-    monkeypatch.setattr(census.Counter, "whole", lambda *_: torch.empty(TOO_MUCH))
+    monkeypatch.setattr(census.Tallier, "whole", lambda *_: torch.empty(TOO_MUCH))
     with gradviz.trace() as trace:
         torch.ones(1, requires_grad=True).exp().backward()
     assert not trace.findings and trace.to_dict()["error"] is None

@@ -1,6 +1,6 @@
 """Looks that serve one question each, and that no other part relies on."""
 
-from gradviz.capture.probes.census import Counter
+from gradviz.capture.probes.census import Tallier
 from gradviz.capture.probes.checkpoints import Checkpoints, Repetition
 from gradviz.capture.probes.failures import Failures
 from gradviz.capture.probes.losses import LossWatch

@@ -52,7 +52,7 @@ class _Tally:
 
 
 @dataclass(eq=False)
-class Counter:
+class Tallier:
     _clock: Clock
     _values: Values
     _modules: Modules

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections import Counter as Totals
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
@@ -17,7 +17,7 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.measure import layout
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.probes.census import Counter
+from gradviz.capture.probes.census import Tallier
 from gradviz.capture.record import CallLog, Codes, Modules, Values
 from gradviz.capture.record.code import Role
 from gradviz.model.census import Census, Exhaustion, Stage
@@ -55,7 +55,7 @@ class MemoryWatch:
     _modules: Modules
     _log: CallLog
     _readings: Readings
-    _counter: Counter
+    _tallier: Tallier
 
     def __post_init__(self) -> None:
         self._passes = self._updates = 0
@@ -65,16 +65,16 @@ class MemoryWatch:
     def before_first_pass(self, outputs: list[Tensor]) -> None:
         self._passes += 1
         if self._passes <= MAX_COUNTS:
-            self._outlet.report(self._counter.whole(outputs))
+            self._outlet.report(self._tallier.whole(outputs))
 
     def after_first_pass(self) -> None:
         if self._passes <= MAX_COUNTS:
-            self._outlet.report(self._counter.lasting(()))
+            self._outlet.report(self._tallier.lasting(()))
 
     def after_first_update(self, optimizer: Optimizer) -> None:
         self._updates += 1
         if self._updates <= MAX_COUNTS:
-            self._outlet.report(self._counter.lasting([optimizer]))
+            self._outlet.report(self._tallier.lasting([optimizer]))
 
     def note_failure(
         self,
@@ -105,7 +105,7 @@ class MemoryWatch:
     def finish(self) -> None:
         """Code with no backward may still have built a graph that is worth weighing."""
         if not self._passes and self._values.with_graphs():
-            self._outlet.report(self._counter.whole([]))
+            self._outlet.report(self._tallier.whole([]))
 
     def _known(self, error: BaseException) -> Exhaustion | None:
         return self._failure[1] if self._failure and self._failure[0] == self._identity(error) else None
@@ -126,7 +126,7 @@ class MemoryWatch:
         self._readings.settle(singly=True)
         frames = [*live, *(frame for frame, _ in walk_tb(error.__traceback__))]
         theirs = [each for each in frames if self._codes.role_of(each) in (Role.LIBRARY, Role.MODULE_CALL)]
-        census = self._counter.whole(operands, theirs, error)
+        census = self._tallier.whole(operands, theirs, error)
         message = str(error)
         return Exhaustion(
             site=Site(),
@@ -157,7 +157,7 @@ def _device(message: str, operands: list[Tensor], census: Census) -> str | None:
         return "cpu"
     if gpu := _GPU.search(message):
         return f"cuda:{gpu[1]}"
-    totals = Totals[str]()
+    totals = Counter[str]()
     for stored in census.stored:
         totals[stored.device] += stored.bytes
     devices = [*(str(each.device) for each in operands), *(device for device, _ in totals.most_common())]
