@@ -8,6 +8,7 @@ from typing import TypeVar
 from gradviz.analysis.fingerprints import FingerprintKeeper
 from gradviz.analysis.health import HealthKeeper
 from gradviz.analysis.history import HistoryKeeper
+from gradviz.analysis.memory import MemoryKeeper
 from gradviz.analysis.objectives import Objectives
 from gradviz.analysis.overview import Overview
 from gradviz.analysis.setups import SetupKeeper
@@ -20,12 +21,13 @@ from gradviz.model.fingerprints import Fingerprints
 from gradviz.model.graph import Graph
 from gradviz.model.health import Health
 from gradviz.model.history import History
+from gradviz.model.memory import Memory
 from gradviz.model.setup import Setup
 from gradviz.model.steps import Detail
 from gradviz.model.trace import FailedRule
 from gradviz.report import MAX_PER_KIND, Report
 
-Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper | SetupKeeper | FingerprintKeeper
+Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper | MemoryKeeper | SetupKeeper | FingerprintKeeper
 T = TypeVar("T")
 
 
@@ -43,11 +45,12 @@ class Diagnosis:
             raise ValueError(f"unknown kind {unknown[0]!r}; the kinds are {', '.join(sorted(KINDS))}")
         self.report = Report(kinds)
         self._history, self._overview, self._health = HistoryKeeper(), Overview(), HealthKeeper(is_deep)
-        self._setup, self._fingerprints = SetupKeeper(), FingerprintKeeper()
+        self._memory, self._setup, self._fingerprints = MemoryKeeper(), SetupKeeper(), FingerprintKeeper()
         self._objectives = Objectives(self._history.note_loss, self.observe)
         self._keepers: dict[Listener, str] = {
             self._history: "The plot of the steps",
             self._overview: "The graph of an ordinary step",
+            self._memory: "The count of memory",
             self._health: "The summary of training",
             self._objectives: "The watch on the loss",
             self._setup: "The record of the settings",
@@ -101,6 +104,9 @@ class Diagnosis:
 
     def fingerprints(self) -> Fingerprints | None:
         return self._ask(self._fingerprints, self._fingerprints.fingerprints)
+
+    def memory(self) -> Memory | None:
+        return None if self._memory in self._faults else self._ask(self._memory, self._memory.draw)
 
     def failed_rules(self) -> tuple[FailedRule, ...]:
         failed = (rule for rule in self._rules if rule in self._faults)

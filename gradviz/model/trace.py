@@ -13,6 +13,7 @@ from gradviz.model.fingerprints import Fingerprints
 from gradviz.model.graph import Graph
 from gradviz.model.health import Health
 from gradviz.model.history import History
+from gradviz.model.memory import Memory
 from gradviz.model.recording import RecordingSummary
 from gradviz.model.setup import Setup
 
@@ -67,6 +68,7 @@ class TraceData(Struct, frozen=True, kw_only=True):
     failed_rules: tuple[FailedRule, ...] = ()
     health: Health = Health()
     recording: RecordingSummary | None = None
+    memory: Memory | None = None
     setup: Setup | None = None
     fingerprints: Fingerprints | None = None
     comparison: ComparisonData | None = None
