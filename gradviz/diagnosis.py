@@ -27,7 +27,16 @@ from gradviz.model.steps import Detail
 from gradviz.model.trace import FailedRule
 from gradviz.report import MAX_PER_KIND, Report
 
-Listener = Rule | HistoryKeeper | Overview | Objectives | HealthKeeper | MemoryKeeper | SetupKeeper | FingerprintKeeper
+Listener = (
+    Rule
+    | HistoryKeeper
+    | Overview
+    | Objectives
+    | HealthKeeper
+    | MemoryKeeper
+    | SetupKeeper
+    | FingerprintKeeper
+)
 T = TypeVar("T")
 
 
