@@ -53,9 +53,7 @@ def main() -> int:
         print(f"| {name} | {step * 1e3:.1f} ms | {cell} | {LIMITS.get(name, '-')} |", flush=True)
         is_broken |= statistics.median(found) > LIMITS.get(name, float("inf"))
     size = longest_file()
-    print(
-        f"\nA saved trace with all the fingerprints that it may hold: {size / 1e6:.1f} MB, of {MAX_DEEP_BYTES / 1e6:.0f}"
-    )
+    print(f"\nThe longest saved trace: {size / 1e6:.1f} MB, against a limit of {MAX_DEEP_BYTES / 1e6:.0f}")
     return int(is_broken or size > MAX_DEEP_BYTES)
 
 

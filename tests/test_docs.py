@@ -33,19 +33,27 @@ for _ in range(8):
     optimizer.step()
 """
 SHELL = """
-import json, sys
+import json, os, sys, torch
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
-shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-results = []
-for cell in json.load(sys.stdin):
-    with capture_output() as output:
-        ran = shell.run_cell(cell, store_history=True)
-    shown = "".join(each.data.get("text/plain", "") for each in output.outputs)
-    results.append([ran.success, output.stdout + shown])
-print(json.dumps(results))
+torch.optim.SGD([torch.ones(1)])  # imports what every page would
+for folder, cells in json.load(sys.stdin).items():
+    if os.fork():
+        os.wait()
+        continue
+    os.chdir(folder)
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    results = []
+    for cell in cells:
+        with capture_output() as output:
+            ran = shell.run_cell(cell, store_history=True)
+        shown = "".join(each.data.get("text/plain", "") for each in output.outputs)
+        results.append([ran.success, output.stdout + shown])
+    with open("results.json", "w") as file:
+        json.dump(results, file)
+    os._exit(0)
 """
 
 
@@ -62,18 +70,28 @@ def plain(text):
     return " ".join(re.sub(r"\x1b\[[\d;]*m", "", text).split())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if cells_of(page)], ids=lambda page: page.name)
-def test_examples_run_and_say_what_the_page_shows(page, tmp_path):
+EXAMPLES = [page for page in PAGES if cells_of(page)]
+
+
+def notebook_of(page):
     magic = "%%gradtrace\n" if page.name == "command-line.md" else ""  # its example is a failing script
-    cells = [(PREAMBLE, ""), (FAILURE, ""), *((magic + code, shown) for code, shown in cells_of(page))]
-    given = json.dumps([code for code, _ in cells])
-    ran = subprocess.run(
-        [sys.executable, "-c", SHELL], input=given, cwd=tmp_path, capture_output=True, text=True
-    )
+    return [(PREAMBLE, ""), (FAILURE, ""), *((magic + code, shown) for code, shown in cells_of(page))]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Where each page's examples have run, in a shell and a process of their own."""
+    made = {page: tmp_path_factory.mktemp(page.stem) for page in EXAMPLES}
+    given = json.dumps({str(made[page]): [code for code, _ in notebook_of(page)] for page in EXAMPLES})
+    ran = subprocess.run([sys.executable, "-c", SHELL], input=given, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
-    for (code, expected), (succeeded, output) in zip(
-        cells, json.loads(ran.stdout.splitlines()[-1]), strict=True
-    ):
+    return made
+
+
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
+def test_examples_run_and_say_what_the_page_shows(page, folders):
+    results = json.loads((folders[page] / "results.json").read_text())
+    for (code, expected), (succeeded, output) in zip(notebook_of(page), results, strict=True):
         assert plain(expected) in plain(output), code
         assert succeeded or "error[" in plain(output), output
 
