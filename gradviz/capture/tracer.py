@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from gradviz.capture.backward import Closing, Opening, PassLog, Repeats
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, layers, modes, patches
+from gradviz.capture.fingerprints import Printer
 from gradviz.capture.intercept import (
     Calls,
     DeepMode,
@@ -44,11 +46,15 @@ from gradviz.capture.probes import (
     Failures,
     GraphCount,
     LossWatch,
+    MemoryWatch,
     MutationWatch,
     Outliers,
+    Setups,
     Steering,
+    Tallier,
     Taps,
     Units,
+    exhaustion_behind,
     refusals,
 )
 from gradviz.capture.record import CallLog, Codes, Modules, Optimizers, Sites, Values, WriteLog
@@ -76,6 +82,7 @@ class _Deep(NamedTuple):
     mode: DeepMode
     recorder: Recorder
     keeper: Keeper
+    printer: Printer
 
 
 class Tracer:
@@ -116,17 +123,20 @@ class Tracer:
         mutations = MutationWatch(clock, schedule, writes)
         failures = Failures(clock, values, writes, namer)
 
+        tallier = Tallier(clock, values, modules, namer, log)
+        self._memory = memory = MemoryWatch(clock, outlet, codes, values, modules, log, readings, tallier)
         summaries = Summaries(outlet)
         gradients = Gradients(clock, outlet, readings, summaries)
         by_hand = ByHand(clock, schedule, outlet, namer, values, log, gradients, summaries)
         keepers = [each.end_round for each in (writes, taints, transforms, mutations)]
         rounds = Rounds(clock, schedule, outlet, log, values, keepers, summaries, graphs, sites, optimizers)
+        setups = self._setups = Setups(outlet, modules, log, readings)
         steps = StepWatch(
             clock, schedule, outlet, values.leaves, log, optimizers, writes, namer, parameters, gradients,
-            summaries, rounds,
+            summaries, rounds, setups, memory,
         )  # fmt: skip
 
-        passes = PassLog(clock, schedule, log, gradients, by_hand, steps, summaries, rounds)
+        passes = PassLog(clock, schedule, log, gradients, by_hand, steps, summaries, rounds, setups)
         opening = Opening(
             clock, schedule, outlet, values, log, writes, readings, forward, backward, mutations, passes
         )
@@ -163,6 +173,7 @@ class Tracer:
             rounds,
             steering,
             units,
+            memory,
         )
         self._deep: _Deep | None = None
         if first_alarm is None:
@@ -170,11 +181,12 @@ class Tracer:
         else:
             keeper = Keeper(outlet, modules, first_alarm)
             recorder = Recorder(clock, sites, values.leaves, namer.glance, keeper.take)
-            mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder)
+            printer = Printer(clock, outlet, sites, values, partial(guard.run, may_stop=False))
+            mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder, printer)
+            self._deep = _Deep(mode, recorder, keeper, printer)
             outliers.batch_of = recorder.batch_of
-            self._deep = _Deep(mode, recorder, keeper)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
-        engine = Engine(guard, clock, sites, opening, closing, repeats, inside)
+        engine = Engine(guard, clock, sites, opening, closing, repeats, inside, memory)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
         mode.connect(
@@ -252,6 +264,7 @@ class Tracer:
             self.halt()
             if self._deep:
                 self._deep.mode.uninstall()
+                self._deep.printer.unhook()
             self._step_hooks.remove()
             self._methods.remove()
             layers.uninstall(self._fast_layers.run)
@@ -265,6 +278,13 @@ class Tracer:
 
     def _conclude(self, error: BaseException | None) -> None:
         self._namer.remember_frames(error.__traceback__ if error else None)
+        if exhausted := exhaustion_behind(error):
+            failure = self._memory.take_failure(exhausted, self._sites.of_error(exhausted))
+            failure.is_deep = self._deep is not None
+            self._namer.survey()
+            self._outlet.report(failure)
+        else:
+            self._memory.finish()
         self._readings.settle()
         site = self._sites.of_error(error) if error else Site()
         if self._losses.waiting or not self._passes.calls or self._namer.is_behind:
@@ -281,10 +301,13 @@ class Tracer:
         self._damage.finish(site)
         self._graphs.take()
         self._rounds.finish()
+        self._setups.finish()
+        if self._deep:
+            self._deep.printer.finish()
         is_on_none = type(error) in (AttributeError, TypeError) and "'NoneType'" in str(error)
         self._outlet.report(End(self._clock.step, site, tuple(self._log.recent) if is_on_none else ()))
         if self._deep:
-            if isinstance(error, KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt) or exhausted:
                 self._deep.keeper.hold_back()
             self._deep.recorder.finish()
             self._deep.keeper.finish()

@@ -8,8 +8,11 @@ from typing import Literal, final
 
 from msgspec import Struct
 
+from gradviz.model.census import Census, Exhaustion
 from gradviz.model.experiments import Experiment
+from gradviz.model.fingerprints import Fingerprinted
 from gradviz.model.records import Document, Holding, Leaf, OptimizerRecord, Site, Taint, Value, Write
+from gradviz.model.setup import Described
 from gradviz.model.steps import Detail, StepSummary
 from gradviz.model.training import Outlier, TrainingFact
 
@@ -336,7 +339,11 @@ Fact = (
     | Mutation
     | RetainedGraphs
     | NonfiniteState
+    | Census
+    | Exhaustion
     | End
     | TrainingFact
     | Experiment
+    | Described
+    | Fingerprinted
 )

@@ -11,7 +11,7 @@ from gradviz.model.folding import fold_findings, fold_ordinary_step
 from gradviz.model.history import History, thinned
 from gradviz.model.packing import TooLargeError, pack
 from gradviz.model.storage import encode, to_json_data
-from gradviz.model.trace import TraceData
+from gradviz.model.trace import TraceData, for_views
 from gradviz.render.html import render_html
 from gradviz.render.text import render_text
 from gradviz.verify.results import without_evidence
@@ -27,7 +27,7 @@ def saved_forms(trace: TraceData) -> dict[str, object]:
 
     If that is not enough, detail goes in the order of `_CUTS`, and a blind spot says what went.
     """
-    for smaller in _ever_smaller(trace):
+    for smaller in _ever_smaller(for_views(trace)):
         data = to_json_data(smaller)
         forms: dict[str, object] = {
             "text/plain": render_text(smaller),
@@ -67,7 +67,7 @@ def _thin_history(trace: TraceData, points: int) -> TraceData:
 
 def _drop_evidence(trace: TraceData) -> TraceData:
     findings = tuple(map(without_evidence, trace.findings))
-    return replace(trace, findings=findings, graph=None, timelines=(), history=History())
+    return replace(trace, findings=findings, graph=None, timelines=(), history=History(), memory=None)
 
 
 def _keep_findings(trace: TraceData, count: int) -> TraceData:

@@ -3,11 +3,13 @@ import { useEffect, useErrorBoundary, useRef, useState } from 'preact/hooks';
 import { VIEWS, type View } from '../model/selection';
 import type { TraceData } from '../model/trace';
 import { hasEvidence } from '../model/verdict';
+import { ComparisonView } from './compare/ComparisonView';
 import { FindingsView } from './findings/FindingsView';
 import { FocusPicker } from './FocusPicker';
 import { GradientsView } from './gradients/GradientsView';
 import { GraphView } from './graph/GraphView';
 import { HostContext, useHost, type Host } from './host';
+import { MemoryView } from './memory/MemoryView';
 import { NonfiniteView } from './nonfinite/NonfiniteView';
 import { Alert } from './parts/Message';
 import { StatusBar } from './StatusBar';
@@ -24,6 +26,7 @@ const COMPONENTS: Record<View, FunctionComponent<{ trace: TraceData }>> = {
   versions: VersionsView,
   nonfinite: NonfiniteView,
   gradients: GradientsView,
+  memory: MemoryView,
 };
 
 /** The findings are beside the other views, above them, or in a narrow panel one tab among them. */
@@ -47,7 +50,11 @@ export function Workbench({ host }: { host: Host }) {
         {problem && <Alert text={problem} />}
         {trace && <Unchecked trace={trace} />}
         {trace &&
-          (host.fit === 'panel' || hasEvidence(trace) ? (
+          (trace.comparison ? (
+            <Guarded>
+              <ComparisonView comparison={trace.comparison} />
+            </Guarded>
+          ) : host.fit === 'panel' || hasEvidence(trace) ? (
             <Views trace={trace} arrangement={arrangement} />
           ) : (
             // Empty views would only push the cell's traceback out of sight.
@@ -69,7 +76,8 @@ function Views({ trace, arrangement }: { trace: TraceData; arrangement: Arrangem
   const [visited] = useState(() => new Set<View>());
   const tabbed = arrangement === 'tabbed';
   const views = tabbed ? VIEWS : VIEWS.filter((each) => each !== 'findings');
-  const current = !tabbed && view.value === 'findings' ? 'graph' : view.value;
+  const first = trace.memory?.ran_out ? 'memory' : 'graph';
+  const current = !tabbed && view.value === 'findings' ? first : view.value;
   visited.add(current);
   return (
     <div class="gv-body">
