@@ -162,6 +162,8 @@ def _of_loss(objective: Objective, course: Course, has_company: bool) -> str:
         and objective.count >= MIN_FLAT_STEPS
     ):
         chance = f", which is worse than chance, ln {objective.chance:,}"
+    if not objective.count:
+        return f"{who} was never finite"
     if not objective.is_finite:
         return f"{who} went from {first} to {last}"
     if objective.zero_since is not None and objective.count > 1:

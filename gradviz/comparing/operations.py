@@ -62,6 +62,13 @@ def _steps(packed: Fingerprints, names: Names, run: str) -> Steps:
         raise ValueError(f"cannot compare run {run}: {error}") from None
 
 
+def _is_carried(pairing: Pairing, origin: Origin, must_be_learned: bool = False) -> bool:
+    if origin.cause is not Cause.OUTSIDE or origin.a is None:
+        return False
+    entry = pairing.a.plan.entries[origin.a]
+    return entry.is_carried and (entry.is_learned or not must_be_learned)
+
+
 class _Walk:
     def __init__(self, found: Parting) -> None:
         self.found = found
@@ -76,19 +83,15 @@ class _Walk:
             self._note_harmless(pairing, before)
             return
         for origin in pairing.origins():
-            entry = pairing.a.plan.entries[origin.a] if origin.a is not None else None
-            if (
-                origin.cause is Cause.OUTSIDE
-                and found.rounding
-                and entry
-                and entry.is_carried
-                and entry.is_learned
-            ):
+            if found.rounding and _is_carried(pairing, origin, must_be_learned=True):
                 continue
             if origin.is_real and not self._is_rewrite(pairing, origin):
                 found.real = wording.describe(pairing, origin, True, before)
                 return
             found.rounding = found.rounding or wording.describe(pairing, origin, False, before)
+        if found.rounding is None and (first := pairing.unexplained()):
+            told = wording.describe(pairing, first, first.is_real, before)
+            found.real, found.rounding = (told, None) if first.is_real else (None, told)
 
     def _is_rewrite(self, pairing: Pairing, origin: Origin) -> bool:
         """Other operations may come to the same end. That shows only until rounding has grown."""
@@ -101,7 +104,9 @@ class _Walk:
 
     def _note_harmless(self, pairing: Pairing, before: int | None) -> None:
         if self._aside is None and self.found.rounding is None:
-            origin = next((each for each in pairing.origins(is_aside=True) if each.is_real), None)
+            # What follows an update may fall into either step, so what is carried tells nothing here.
+            aside = (each for each in pairing.origins(is_aside=True) if not _is_carried(pairing, each))
+            origin = next((each for each in (*aside, pairing.idle_state()) if each and each.is_real), None)
             self._aside = wording.describe(pairing, origin, True, before) if origin else None
         for run, step in (("A", pairing.a), ("B", pairing.b)) if before is None else ():
             extra = [at for at in pairing.unpaired(step) if step.plan.entries[at].role is not Role.PARAMETER]
@@ -119,7 +124,7 @@ class _Walk:
             found.notes.append(f"already in step {aside.step}, outside training, {aside.title} ({where})")
         elif aside:
             found.real = aside
-            found.notes.append("no loss depends on that result: losses, gradients and parameters stay equal")
+            found.notes.append("no loss depends on that: losses, gradients and parameters stay equal")
         if found.rounding and not found.real and latest and latest.b.number > found.rounding.step:
             size = latest.outcome[Role.UPDATE]
             found.notes += (

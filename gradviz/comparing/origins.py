@@ -27,6 +27,7 @@ class Cause(Enum):
     RESULT = auto()
     """The same call, on equal operands."""
     BACKWARD = auto()
+    STATE = auto()
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Pairing:
         if a.is_detailed != b.is_detailed:  # inputs are then not the same things
             outer = (Role.INPUT, Role.RESULT)
             self.pairs = {i: j for i, j in self.pairs.items() if a.plan.entries[i].role not in outer}
+        self._judged: set[tuple[int, ...]] = set()
         self.back = {j: i for i, j in self.pairs.items()}
         self.sizes = {i: size for i, j in self.pairs.items() if (size := distance(a.value(i), b.value(j)))}
 
@@ -166,28 +168,55 @@ class Pairing:
                     i, j = (index, None) if step is self.a else (None, index)
                     yield Origin(Cause.OPERATIONS, i, j, size, None, size > tolerance(entry))
 
-    @cached_property
-    def _forward(self) -> float:
-        entries, stages = self.a.plan.entries, self.a.plan.stages
-        sizes = (size for i, size in self.sizes.items() if stages[i] == "forward" and entries[i].is_learned)
-        return max(sizes, default=0.0)
-
     def _of_gradient(self, i: int, j: int) -> Origin | None:
-        size = self.outcome[Role.GRADIENT]
-        if not self._forward:
+        """All the gradients of one pass are judged together, by what had been computed before it."""
+        entries, stages = self.a.plan.entries, self.a.plan.stages
+        if (losses := entries[i].operands) in self._judged:
+            return None
+        self._judged.add(losses)
+        ours = (p for p in self.pairs if entries[p].role is Role.GRADIENT and entries[p].operands == losses)
+        size = pooled((self.a.value(p), self.b.value(self.pairs[p])) for p in ours)
+        before = (at for at in self.sizes if at < i and stages[at] == "forward" and entries[at].is_learned)
+        forward = max(map(self.sizes.__getitem__, before), default=0.0)
+        if not forward:
             return Origin(Cause.BACKWARD, i, j, size, 0.0, size > self.rounding)
-        if self._forward <= self.rounding and size > max(FAR, 10 * self.rounding):
-            return Origin(Cause.BACKWARD, i, j, size, self._forward, True)
+        if forward <= self.rounding and size > max(FAR, 10 * self.rounding):
+            return Origin(Cause.BACKWARD, i, j, size, forward, True)
         return None
 
-    def first_without_graph(self) -> tuple[Step, int] | None:
+    def unexplained(self) -> Origin | None:
+        """The first thing that differs, for a step in which no rule above finds where that began."""
+        entries, stages = self.a.plan.entries, self.a.plan.stages
+        i = min((at for at in self.sizes if stages[at] and entries[at].is_learned), default=None)
+        is_real = max(self.outcome.values()) > self.rounding
+        return None if i is None else Origin(Cause.RESULT, i, self.pairs[i], self.sizes[i], None, is_real)
+
+    def idle_state(self) -> Origin | None:
+        """A tensor that a module keeps from step to step and that has changed no result: a running mean."""
+        a, b = self.a, self.b
+        for i, j in self.pairs.items():
+            ours, theirs = a.plan.operands(i), b.plan.operands(j)
+            if a.call(i).module and a.plan.stages[i] and len(ours) == len(theirs):
+                for p, q in zip(ours, theirs, strict=True):
+                    given = a.plan.entries[p], b.plan.entries[q]
+                    is_state = any(each.role is Role.INPUT and each.is_carried for each in given)
+                    if is_state and (size := distance(a.value(p), b.value(q))):
+                        return Origin(Cause.STATE, p, q, size, None, size > tolerance(*given))
+        return None
+
+    def first_without_graph(self, losses: tuple[int, ...]) -> tuple[Step, int] | None:
         """Where one run loses a graph along which the other sends a gradient."""
         for i, j in sorted(self.pairs.items()):
             for step, index, other, at in ((self.b, j, self.a, i), (self.a, i, self.b, j)):
-                sent = other.gradient(at).print
+                sent = other.gradient(at).print if self._is_reached(i, losses) else None
                 if sent and sent.norm and not step.plan.entries[index].has_graph:
                     return step, self._cut_before(step, index)
         return None
+
+    def _is_reached(self, i: int, losses: tuple[int, ...]) -> bool:
+        """Whether, in either run, its gradient is from the pass of these losses of A."""
+        theirs = self.b.plan.entries[self.pairs[i]].backward
+        return self.a.plan.entries[i].backward in losses or self.back.get(theirs) in losses
 
     def _cut_before(self, step: Step, index: int) -> int:
         """An added call that is given a graph, or a parameter that only this run froze, or else this."""
@@ -200,11 +229,12 @@ class Pairing:
         )
         return next(cuts, next(frozen, index))
 
-    def last_changed_gradient(self, least: float) -> int | None:
+    def last_changed_gradient(self, least: float, losses: tuple[int, ...]) -> int | None:
         """The result nearest to the loss whose gradient differs by more than this, or is lost in one run."""
         for i, j in sorted(self.pairs.items(), reverse=True):
             ours, theirs = self.a.gradient(i), self.b.gradient(j)
-            if self.sizes.get(i, 0.0) <= self.rounding and (found := ours.print or theirs.print):
+            is_alike = self.sizes.get(i, 0.0) <= self.rounding and self._is_reached(i, losses)
+            if is_alike and (found := ours.print or theirs.print):
                 size = distance(ours, theirs)
                 if (least and found.norm) if size is None else size > least:
                     return i

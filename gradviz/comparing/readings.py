@@ -36,6 +36,10 @@ class _Gap:
     is_layer: bool = False
 
     @property
+    def is_loss(self) -> bool:
+        return self.stage == "forward" and not self.is_layer
+
+    @property
     def size(self) -> float:
         return _relative(self.a, self.b)
 
@@ -58,6 +62,8 @@ def search(a: TraceData, b: TraceData, names: tuple[Names, Names], changed: list
         for each in changed
     ):
         small = 0.0
+    for ours, theirs in zip(curves.objectives(a), curves.objectives(b), strict=False):
+        common = sorted({*common} | ({*ours.steps} & {*theirs.steps}))
     drift = 0.0
     for before, step in zip([None, *common], common, strict=False):
         here = gaps.get(step, [])
@@ -198,6 +204,10 @@ def _describe(gaps: list[_Gap], before: int | None, b: TraceData, is_rounding: b
     if stage == "forward" and not is_rounding:
         causes = "the data, the last update" if first.step else "the data"
         notes.append(f"norms cannot tell whether {causes} or the forward pass differs; two deep traces can")
+        if first.is_loss:
+            notes.append(
+                "a step's loss is the sum of the passes that its update used, so a `zero_grad` can change it"
+            )
     place = (inner if inner and inner.place and stage == inner.stage else first).place
     if stage == "update" and b.setup:
         named = (

@@ -45,6 +45,10 @@ class Plan:
     def operands(self, index: int) -> list[int]:
         return [each for each in self.entries[index].operands if each != UNKNOWN]
 
+    def user_of(self, index: int) -> str | None:
+        """The first module that computes with an entry."""
+        return next(filter(None, (self.calls[at].module for at in self.consumers.get(index, ()))), None)
+
     def place(self, index: int) -> Place:
         places, at = self._table.places, self.calls[index].place
         return places[at] if 0 <= at < len(places) else Place()

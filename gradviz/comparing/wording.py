@@ -33,6 +33,10 @@ def describe(pairing: Pairing, origin: Origin, is_real: bool, before: int | None
     story = _Story(pairing, origin, is_real)
     if origin.is_real and not is_real:
         story.tell_of_rewrite()
+    elif story.follows_other_passes():
+        story.tell_of_passes()
+    elif origin.cause is Cause.STATE:
+        story.tell_of_state()
     elif origin.cause is Cause.BACKWARD:
         story.tell_of_backward()
     elif origin.cause is Cause.OUTSIDE:
@@ -89,8 +93,11 @@ class _Story:
         )
 
     def tell_of_outside(self, before: int | None) -> None:
-        entry, name = self._entry, words.code(self._call.name or self._call.text)
-        self._names, self._stage = [self._call.name], "input"
+        # Where one run makes it inside a layer, only the other has the user's name for it.
+        entry, ours = self._entry, self._pairing.a.call(self._a or 0)
+        call = ours if entry.role is Role.RESULT and self._a is not None else self._call
+        name = words.code(call.name or call.text)
+        self._names, self._stage = [call.name], "input"
         self._title = f"the input {name} differs"
         if entry.role is Role.PARAMETER:
             self._names = self._alike()
@@ -116,6 +123,29 @@ class _Story:
             self._point(*((None, self._b) if made[0] else (self._a, None)))
         return any(made)
 
+    def follows_other_passes(self) -> bool:
+        """Whether all was equal up to the first backward, and one run then went on to more of them."""
+        ours, theirs = self._losses()
+        own = theirs if self._step is self._pairing.b else ours
+        return len(ours) != len(theirs) and bool(ours and theirs) and self._index > own[0]
+
+    def _losses(self) -> tuple[list[int], list[int]]:
+        a, b = ([*step.plan.outcomes[Role.LOSS].values()] for step in (self._pairing.a, self._pairing.b))
+        return a, b
+
+    def tell_of_passes(self) -> None:
+        ours, theirs = self._losses()
+        self._point(*((ours[len(theirs)], None) if len(ours) > len(theirs) else (None, theirs[len(ours)])))
+        self._stage, self._names = "update", [self._call.name]
+        self._title = f"the step has {words.counted(len(ours), 'backward pass')} in A and {len(theirs)} in B"
+        self._notes.append("a step ends with an optimizer's update, and the runs agree up to its first pass")
+
+    def tell_of_state(self) -> None:
+        module = self._pairing.a.plan.user_of(self._a or 0)
+        self._stage, self._names, self._number = "update", [module], max(self._number - 1, 0)
+        self._title = f"a buffer or other state of {words.code(module or '')} differs"
+        self._notes.append(self._sizes())
+
     def tell_of_rewrite(self) -> None:
         self._title = (
             f"from {operation(self._step, self._index)} on, the runs take other ways to the same end"
@@ -136,9 +166,7 @@ class _Story:
             self._title = f"{what} leaves {part}{self._some()} with other values"
         elif self._entry.role is Role.LOSS:
             self._title = "the loss differs"
-            self._notes.append(
-                "its data and parameters are equal; single operations were not kept in this step"
-            )
+            self._notes.append("no input or parameter was seen to differ, and not all operations were kept")
         else:
             self._title = f"{what} gives another result"
         if origin.cause is Cause.ARGUMENTS and self._a is not None:
@@ -158,7 +186,7 @@ class _Story:
         if origin.cause is Cause.RESULT and self._is_real:
             if self._call.draws:
                 self._notes.append("it can draw random numbers, so the generator's state may differ")
-            elif self._entry.role is Role.UPDATE:
+            elif self._entry.role is Role.UPDATE and origin.upstream == 0:
                 self._notes.append("its settings are equal too; the optimizer's state is not compared")
         if self._stage == "input":
             self._name_the_batch()
@@ -170,9 +198,10 @@ class _Story:
         equal = "agrees to rounding" if origin.upstream else "is equal, bit for bit"
         self._notes += [f"the forward pass {equal}", size]
         least = max(pairing.rounding, origin.size / 10) if self._is_real else 0.0
-        if self._is_real and (cut := pairing.first_without_graph()):
+        losses = pairing.a.plan.entries[origin.a or 0].operands
+        if self._is_real and (cut := pairing.first_without_graph(losses)):
             self._tell_of_cut(*cut)
-        elif (found := pairing.last_changed_gradient(least)) is not None:
+        elif (found := pairing.last_changed_gradient(least, losses)) is not None:
             self._tell_of_result(found)
         else:
             self._tell_of_parameter()
@@ -238,7 +267,9 @@ class _Story:
             least = pairing.rounding if self._is_real and self._origin.cause is not Cause.ARGUMENTS else 0.0
             found = [self._index, *(pairing.pairs[i] for i, size in pairing.sizes.items() if size > least)]
         kind = self._entry.role, self._call.family
-        alike = (at for at in sorted(found) if (step.plan.entries[at].role, step.call(at).family) == kind)
+        alike = [at for at in sorted(found) if (step.plan.entries[at].role, step.call(at).family) == kind]
+        if self._origin.cause is Cause.BACKWARD:  # those of one pass
+            alike = [at for at in alike if step.plan.entries[at].operands == self._entry.operands]
         return list(dict.fromkeys(step.call(at).name for at in alike))
 
     def _some(self) -> str:
@@ -263,7 +294,7 @@ class _Story:
             if plan.entries[later[0]].is_learned or plan.calls[later[0]].module:
                 break
             index = later[0]
-        if (name := plan.calls[index].name) and name not in self._names:
+        if index != self._index and (name := plan.calls[index].name) and name not in self._names:
             self._names.append(name)
             where = places.describe(plan.place(index), plan.place(self._index))
             self._notes.append(f"it goes on as {words.code(name)}, from {where}")

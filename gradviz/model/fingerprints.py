@@ -49,7 +49,8 @@ class Role(IntEnum):
 class Entry(Struct, array_like=True):
     """One state of one tensor in a step. `operands` index the earlier entries that it was computed from.
 
-    It `is_learned` if it depends on a parameter, and `is_carried` if an earlier step had it.
+    It `is_learned` if it depends on a parameter, and `is_carried` if an earlier step had it. The print of
+    its gradient is from the first pass that reached it, whose loss is the entry `backward`.
     """
 
     role: Role
@@ -60,6 +61,7 @@ class Entry(Struct, array_like=True):
     is_learned: bool = False
     has_graph: bool = False
     is_carried: bool = False
+    backward: int = UNKNOWN
     call: int = 0
 
 

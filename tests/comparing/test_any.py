@@ -68,6 +68,12 @@ def test_the_step_and_layer_at_which_runs_part(base, tmp_path, change, step, sta
     assert len(found["curves"][0]["a"]["values"]) == len(found["curves"][0]["b"]["values"]) == 6
 
 
+def test_the_loss_gives_the_step_where_the_layers_kept_no_reading(tmp_path):
+    longer, leap = ("range(6)", "range(60)"), ("x = x / 2", "x = x / (2 if step < 43 else 3)")
+    a, b = traced(tmp_path, longer, deep=False), traced(tmp_path, longer, leap, deep=False)
+    assert gradviz.compare(a, b).to_dict()["first"]["step"] == 43
+
+
 def test_another_name_another_model_nearby_and_a_deep_trace_are_no_difference(base, tmp_path):
     other = traced(tmp_path, ("model", "net"), ("opt =", "spare = nn.Identity(); opt ="))
     found = gradviz.compare(base, other).to_dict()

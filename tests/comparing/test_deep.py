@@ -190,7 +190,49 @@ def test_a_validation_that_differs_is_found_and_said_not_to_train(tmp_path):
         traced(tmp_path, validate),
         traced(tmp_path, validate, (".abs()", ".abs() * 1"), ("data[7]", "data[6]")),
     )
-    assert span(found.to_dict()["first"]) == "data[6]" and "no loss depends on that result" in str(found)
+    assert span(found.to_dict()["first"]) == "data[6]" and "no loss depends on that" in str(found)
+
+
+GAN = """\
+import torch
+torch.manual_seed(0)
+maker, critic = torch.nn.Linear(4, 2), torch.nn.Linear(2, 1)
+ours, theirs = (torch.optim.Adam(each.parameters()) for each in (maker, critic))
+for step in range(4):
+    fake = maker(torch.randn(8, 4))
+    theirs.zero_grad()
+    critic(fake.detach()).exp().mean().backward()
+    theirs.step()
+    ours.zero_grad()
+    critic(fake).neg().exp().mean().backward()
+    ours.step()
+"""
+
+
+def test_each_pass_of_a_step_is_judged_by_what_came_before_it(tmp_path):
+    found = first(traced(tmp_path, script=GAN), traced(tmp_path, ("theirs.zero_grad()", "pass"), script=GAN))
+    assert (found["step"], found["stage"], found["is_rounding"]) == (1, "gradient", False)
+    assert sorted(found["names"]) == ["critic.bias", "critic.weight"]
+
+
+def test_a_skipped_update_is_named(base, tmp_path):
+    found = first(base, traced(tmp_path, ("opt.step()", "if step != 3: opt.step()")))
+    assert (found["step"], found["stage"]) == (3, "update")
+    assert found["title"] == "the step has 1 backward pass in A and 2 in B"
+
+
+def test_running_statistics_count_though_training_does_not_use_them(tmp_path):
+    batch_norm, reset = ("LayerNorm", "BatchNorm1d"), (STEP, f"{STEP}\n    model.norm.reset_running_stats()")
+    found = first(traced(tmp_path, batch_norm), traced(tmp_path, batch_norm, reset))
+    assert (found["step"], found["stage"], found["names"]) == (0, "update", ["model.norm"])
+
+
+def test_a_validation_before_an_average_is_no_difference(tmp_path):
+    average = f"{STEP}\n    with torch.no_grad(): pass; ema.lerp_(model.head.weight, 0.1)"
+    changes = (MAKE, f"{MAKE}; ema = torch.zeros(3, 16)"), (STEP, average)
+    assert (
+        first(traced(tmp_path, *changes), traced(tmp_path, *changes, ("pass;", "model.first(data);"))) is None
+    )
 
 
 def test_a_loader_names_the_batch(tmp_path):

@@ -131,6 +131,23 @@ def test_the_head_of_a_transformer_is_cut_down_to_one_sample(tmp_path, capsys):
         runpy.run_path(str(path))
 
 
+@pytest.mark.parametrize(("padding", "axis"), [((1, 1), -1), ((2, 0), 1)])
+def test_a_leak_through_a_padding_or_the_scores_begins_at_a_tensor_in_time(tmp_path, padding, axis):
+    code = f"""
+    table, mix, head = nn.Embedding(20, 8), nn.Conv1d(8, 8, 3), nn.Linear(8, 20)
+    optimizer = torch.optim.Adam(nn.ModuleList([table, mix, head]).parameters())
+    for tokens in DataLoader(torch.randint(20, (15, 7)), 5):
+        x = mix(F.pad(table(tokens).mT, {padding})).mT
+        scores = (x @ x.mT / 3).masked_fill(torch.ones(7, 7).bool().triu(1), -1e9)
+        logits = head(scores.softmax({axis}) @ x)
+        optimizer.zero_grad()
+        F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        optimizer.step()
+    """
+    with pytest.raises(AssertionError, match="reproduced: earlier positions changed"):
+        runpy.run_path(str(exported(traced(tmp_path, code), tmp_path)))
+
+
 def test_it_refuses_without_a_fault_and_never_overwrites_other_code(tmp_path):
     code = "w = torch.zeros(2, requires_grad=True)\n(w + {}).sqrt().sum().backward()"
     with pytest.raises(ValueError, match="no error or warning"):

@@ -61,7 +61,8 @@ class Printer:
 
     def __post_init__(self) -> None:
         self.is_muted = False
-        self._is_broken = self._has_begun = self._accumulates = False
+        self._is_broken = self._has_begun = False
+        self._loss = UNKNOWN
         self._lasting, self._hooks, self._spent = Lasting(), list[Any](), 0
         self._begin(None)
 
@@ -99,7 +100,7 @@ class Printer:
     def before_pass(self, op: Operator, call: Call) -> Sequel | None:
         if self.is_muted:
             return None
-        self.is_muted, self._accumulates = True, op is not operators.AUTOGRAD_GRAD
+        self.is_muted = True
         where, sheet, losses = self._sites.current(), self._sheet, list[int]()
         for root in tensors_in(call.args[:1]):
             value, known = self._describe(where, root, 0), sheet.known(root)
@@ -109,6 +110,7 @@ class Printer:
                 sheet.add_tensor(root, Role.LOSS, value, (index, *(given if index == UNKNOWN else ())))
             )
             sheet.file(root, known.entry if known else index)
+        self._loss = losses[0] if losses and op is not operators.AUTOGRAD_GRAD else UNKNOWN
         return partial(self._after_pass, op, where, tuple(losses))
 
     def before_batch(self, _: object) -> None:
@@ -254,10 +256,11 @@ class Printer:
 
     def _hook(self, tensor: Tensor, index: int) -> None:
         if (node := grad_fn(tensor)) is not None:
-            found, output = self._sheet.prints, tensor.output_nr
+            found, entry, output = self._sheet.prints, self._sheet.entries[index], tensor.output_nr
 
             def note(gradients: tuple[Tensor | None, ...]) -> None:
-                if self._accumulates and (gradient := gradients[output]) is not None:
+                if entry.backward == UNKNOWN != self._loss and (gradient := gradients[output]) is not None:
+                    entry.backward = self._loss
                     found[2 * index + 1] = self._shield(self.safely, prints.take, gradient)
 
             self._hooks.append(node.register_prehook(note))

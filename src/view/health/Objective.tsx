@@ -21,7 +21,7 @@ export function Objective({ loss, sentence }: { loss: Loss; sentence: string | u
         <PlaceLink place={place} />
         <span>
           {showsEnds && `${formatLoss(first)} → ${formatLoss(last)} in `}
-          {counted(steps, 'step')}
+          {steps > 0 && counted(steps, 'step')}
         </span>
       </p>
     </li>

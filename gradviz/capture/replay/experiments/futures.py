@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import islice, product, takewhile
 from math import ceil, isfinite
 from typing import NamedTuple
 
@@ -242,14 +242,23 @@ def _leak(tape: Tape, flow: Flow, shift: Shift, run: _Run, signs: dict[Op, _Sign
 
 def _trials(flow: Flow, run: _Run, path: list[Op], call: Op, length: int) -> Iterator[Trial]:
     """From an operand that is still in order, to the first result that has one axis of time again."""
-    later = (op.made[0] for op in path[max(path.index(call), len(run.scores_in(path))) :])
-    result = next((slot for slot in later if length in slot.shape), None)
-    for seed in dict.fromkeys(path[0].reads):
-        if result and is_float(seed) and (axis := run.time.get(seed)) is not None:
-            axes = [at for at, each in enumerate(result.shape) if each == length]
-            if len(axes) == 1 or axis in axes:
-                ops, at = flow.between(seed, result), axis if axis in axes else axes[0]
-                yield Trial("future-leak", call, ops, seed, [result], axis, run.position, at)
+    later = [op.made[0] for op in path[max(path.index(call), len(run.scores_in(path))) :]]
+    results = [slot for slot in later if length in slot.shape]
+    plain = [slot for slot in results if slot.shape.count(length) == 1]
+    for seed, result in product(_in_order(flow, run, path[0]), dict.fromkeys([*results[:1], *plain[:1]])):
+        axis, axes = run.time[seed], [at for at, each in enumerate(result.shape) if each == length]
+        if axis is not None and (len(axes) == 1 or axis in axes):
+            ops, at = flow.between(seed, result), axis if axis in axes else axes[0]
+            yield Trial("future-leak", call, ops, seed, [result], axis, run.position, at)
+
+
+def _in_order(flow: Flow, run: _Run, first: Op) -> list[Slot]:
+    """The nearest tensors before a call that have an axis of time. A padded one or a score has none."""
+    behind = list(dict.fromkeys(first.reads))
+    for slot in behind:  # it grows as it is walked
+        if run.time.get(slot) is None and slot in flow.makers and len(behind) < 32:
+            behind += [each for each in dict.fromkeys(flow.makers[slot].reads) if each not in behind]
+    return [slot for slot in behind if is_float(slot) and run.time.get(slot) is not None][:3]
 
 
 def _path(flow: Flow, run: _Run, slot: Slot | None) -> list[Op]:
