@@ -301,7 +301,7 @@ class Tracer:
         self._damage.finish(site)
         self._graphs.take()
         self._rounds.finish()
-        self._setups.finish()
+        self._setups.finish(may_allocate=not exhausted)
         if self._deep:
             self._deep.printer.finish()
         is_on_none = type(error) in (AttributeError, TypeError) and "'NoneType'" in str(error)

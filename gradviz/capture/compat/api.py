@@ -180,6 +180,10 @@ def storage_id(tensor: Tensor) -> int:
     return found
 
 
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_make")
+
+
 def is_compiled(node: Node) -> bool:
     return type(node).__name__.startswith("CompiledFunction")
 

@@ -48,7 +48,7 @@ class Sheet:
         self._lasting = lasting
         self._known: dict[int, Known] = {}
         self._writers: dict[int, int] = {}
-        self._earlier = {} if previous is None else previous._lessons()
+        self._earlier = {} if previous is None else previous.lessons()
 
     def add(self, entry: Entry, value: Value, taken: Pending) -> int:
         self.is_detailed &= len(self.entries) < MAX_RESULTS
@@ -153,7 +153,7 @@ class Sheet:
         held, is_learned = self._earlier.get(id(tensor), (lambda: None, None))
         return is_learned if held() is tensor else None
 
-    def _lessons(self) -> dict[int, tuple[Callable[[], Tensor | None], bool]]:
+    def lessons(self) -> dict[int, tuple[Callable[[], Tensor | None], bool]]:
         known = self._known.items()
         return {
             key: (each.tensor, self.is_learned(each.entry))

@@ -59,10 +59,10 @@ class Setups:
             self._sites.add(site)
             self._describe(site, leaves)
 
-    def finish(self) -> None:
+    def finish(self, may_allocate: bool) -> None:
         """A run may end before any backward does."""
         if not self._sites:
-            self._describe(Site(), ())
+            self._describe(Site(), (), may_allocate)
             self._readings.settle()
 
     def note_optimizer(self, optimizer: Optimizer, record: OptimizerRecord, site: Site) -> None:
@@ -76,7 +76,7 @@ class Setups:
         settings["number of groups"] = str(len(groups))
         self._outlet.report(Described(_versions([optimizer], site), {}, {}, {record: (settings, site)}))
 
-    def _describe(self, site: Site, leaves: Collection[Leaf]) -> None:
+    def _describe(self, site: Site, leaves: Collection[Leaf], may_allocate: bool = True) -> None:
         """Only what ran or got a gradient: a notebook holds other models too."""
         results = {value.module: value for value in self._log.recent if value.module}
         alive = {record: module for module, record in self._modules.alive()}
@@ -99,7 +99,8 @@ class Setups:
         fact = Described(_versions(outermost.values(), site), self._run(), {}, {})
         sizes = {key: (settings, len(tensors)) for key, (settings, tensors) in parts.items()}
         tensors = [tensor for _, own in parts.values() for tensor in own]
-        self._readings.ask(numbers.lazy_norms(tensors), partial(self._report, fact, sizes))
+        norms = numbers.lazy_norms(tensors) if may_allocate else [None] * len(tensors)
+        self._readings.ask(norms, partial(self._report, fact, sizes))
 
     def _report(
         self, fact: Described, parts: dict[ModuleRecord | Leaf, tuple[Settings, int]], norms: numbers.Numbers

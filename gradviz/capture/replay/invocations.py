@@ -6,6 +6,7 @@ from weakref import ref
 
 from torch import Tensor
 
+from gradviz.capture.compat import api
 from gradviz.capture.replay import modes
 from gradviz.capture.replay.doubles import Doubles
 from gradviz.capture.replay.slots import PLAIN_TYPES, Slots
@@ -54,6 +55,8 @@ def _mapped(item: Any, change: Callable[[Any], Any]) -> Any:
     kind = type(item)
     if kind is dict:
         return {key: _mapped(each, change) for key, each in item.items()}
-    if kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
-        return getattr(kind, "_make", kind)([_mapped(each, change) for each in item])
+    if kind is list or kind is tuple:
+        return kind([_mapped(each, change) for each in item])
+    if api.is_named_tuple(kind):
+        return tuple.__new__(kind, [_mapped(each, change) for each in item])
     return change(item)

@@ -59,9 +59,9 @@ class Slots:
         self._written: set[int] = set()
         self._added: list[int] = []
         # Ids, since a slot would keep its copy, and that of the step before.
-        lasting = earlier._latest.items() if earlier else ()
+        lasting = earlier.latest.items() if earlier else ()
         self._earlier = {key: pair for key, pair in lasting if pair[0]() is not None}
-        self._latest: dict[int, tuple[ref[Tensor], int]] = {}
+        self.latest: dict[int, tuple[ref[Tensor], int]] = {}
         self._collecting: dict[int, ref[Tensor]] = {}
 
     def known(self, tensor: Tensor) -> Slot | None:
@@ -109,7 +109,7 @@ class Slots:
         memory = shares.memory if shares else next(_memories)
         slot = Slot(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, memory)
         self._known[id(tensor)] = (held := ref(tensor)), slot
-        self._latest[id(tensor)] = held, id(slot)
+        self.latest[id(tensor)] = held, id(slot)
         self._added.append(id(tensor))
         return slot
 
@@ -149,7 +149,7 @@ class Slots:
         raise Foreign
 
     def _from_outside(self, tensor: Tensor) -> Slot:
-        last = self._latest.get(id(tensor)) or self._earlier.get(id(tensor))
+        last = self.latest.get(id(tensor)) or self._earlier.get(id(tensor))
         slot = self.add(tensor)
         slot.was = last[1] if last and last[0]() is tensor else None
         slot.copy, slot.original, slot.unseen = self.copy(tensor), ref(tensor), not tensor.is_leaf

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ COARSE_STEP = 1e-3
 DIRECTIONS = 3
 
 
-class _Case(NamedTuple):
+@dataclass(frozen=True)
+class _Case:
     """One operand of one call, with the real values of all its operands and of its gradients."""
 
     tape: Tape
@@ -115,7 +116,7 @@ def _repeatable(case: _Case, real: list[Tensor | None]) -> _Case:
     call, problem = case.applied.invocation, "its forward gave other results when it was called on copies"
     if call is None or not is_users_own(getattr(call.target(), "forward", print)):
         raise Unplayable("its forward computes outside torch, in code that is not run twice")
-    for each in (case, case._replace(is_precise=False)):
+    for each in (case, replace(case, is_precise=False)):
         try:
             pairs = [(a, b) for a, b in zip(each.outputs(case.operands[case.slot]), real, strict=True)]
             if all(a is None or b is None or _is_near(a.double(), b.double()) for a, b in pairs):

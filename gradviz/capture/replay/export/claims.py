@@ -1,6 +1,7 @@
 """Plans for faults that raise nothing. Each ends in a claim that holds once the fault is mended."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradviz.capture.replay import births, player
 from gradviz.capture.replay.export.plans import Claim, Plan, computed, context, data_of
@@ -39,7 +40,7 @@ def for_finding(tape: Tape, alarm: Finding, parameters: list[Slot]) -> Iterator[
 
 
 def _plan(tape: Tape, ops: list[Op], claim: Claim, slots: list[Slot]) -> Plan:
-    return Plan(ops, data_of(tape, ops), claim=claim._replace(slots=tuple(slots)))
+    return Plan(ops, data_of(tape, ops), claim=replace(claim, slots=tuple(slots)))
 
 
 def _of_cut(tape: Tape, flow: Flow, loss: Slot, calls: list[Op], parameters: list[Slot]) -> Iterator[Plan]:

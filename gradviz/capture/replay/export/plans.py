@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -32,7 +32,8 @@ CONTEXTS = (8, 3, 1)
 """How many calls lead up to the one at fault, in the programs that are tried."""
 
 
-class Claim(NamedTuple):
+@dataclass(frozen=True)
+class Claim:
     """An assertion, and a statement to go `before` it. `{0}` in them stands for the first of the `slots`."""
 
     condition: str
