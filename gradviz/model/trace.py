@@ -36,6 +36,7 @@ class TraceData(Struct, frozen=True, kw_only=True):
     when gradviz itself failed and stopped tracing. `graph` and `timelines` show an ordinary step.
     `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
     One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
+    `attempt` counts the job's restarts.
     `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
     A deep trace that has ended sums up its `recording`. One with a `comparison` holds nothing else.
     """
@@ -63,6 +64,7 @@ class TraceData(Struct, frozen=True, kw_only=True):
     job: str | None = None
     rank: int | None = None
     world_size: int | None = None
+    attempt: int = 0
     missing_ranks: tuple[int, ...] = ()
     unseen_backward_calls: int = 0
     failed_rules: tuple[FailedRule, ...] = ()

@@ -1,7 +1,7 @@
 """Which rank of which job this process is."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ class Process:
     rank: int
     world_size: int
     job: str | None = None
+    attempt: int = 0
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Process | None":
@@ -33,13 +34,13 @@ class Process:
             rank, world_size = int(environment["RANK"]), int(environment["WORLD_SIZE"])
         except (KeyError, ValueError):
             return None
-        return (
-            cls(rank, world_size, environment.get("TORCHELASTIC_RUN_ID")) if 0 <= rank < world_size else None
-        )
+        restarts = environment.get("TORCHELASTIC_RESTART_COUNT", "")
+        job, attempt = environment.get("TORCHELASTIC_RUN_ID"), int(restarts) if restarts.isdecimal() else 0
+        return cls(rank, world_size, job, attempt) if 0 <= rank < world_size else None
 
     def stamp(self, trace: TraceData) -> TraceData:
         findings = tuple(map(self._stamp_finding, trace.findings))
-        return replace(trace, rank=self.rank, world_size=self.world_size, job=self.job, findings=findings)
+        return replace(trace, findings=findings, **asdict(self))
 
     def _stamp_finding(self, finding: Finding) -> Finding:
         doubt = (MAY_BE_RECEIVED,) if self.world_size > 1 and may_be_received(finding) else ()

@@ -14,6 +14,7 @@ export type StepPrints = [unknown, unknown, unknown, unknown, ...unknown[]];
  * when gradviz itself failed and stopped tracing. `graph` and `timelines` show an ordinary step.
  * `started` is in seconds since the epoch. `program` is the file or module that `gradviz run` ran.
  * One process of a `job` has a `rank` among `world_size`; their merge has no rank of its own.
+ * `attempt` counts the job's restarts.
  * `unseen_backward_calls` ran while the trace did, but out of its sight, as on another thread.
  * A deep trace that has ended sums up its `recording`. One with a `comparison` holds nothing else.
  */
@@ -41,6 +42,7 @@ export interface TraceData {
   job: string | null;
   rank: number | null;
   world_size: number | null;
+  attempt: number;
   missing_ranks: number[];
   unseen_backward_calls: number;
   failed_rules: FailedRule[];

@@ -38,9 +38,9 @@ def bad_input(step, line=7, unseen=True):
 
 @pytest.fixture
 def save(tmp_path):
-    def save_rank(rank, *findings, world_size=4, job="job", **fields):
+    def save_rank(rank, *findings, world_size=4, job="job", attempt=0, **fields):
         fields = {"id": str(rank), "status": "finished", "backward_calls": 1, "operations": 1} | fields
-        process = Process(rank, world_size, job)
+        process = Process(rank, world_size, job, attempt)
         path = folders.destination(tmp_path, process)
         storage.save(process.stamp(TraceData(findings=findings, **fields)), path)
         return path
@@ -167,6 +167,19 @@ def test_what_an_earlier_job_left_in_the_folder_is_not_merged(earlier, save, mer
     save(0, started=2.0)
     assert (merge().findings, merge().missing_ranks) == ((), (1, 2, 3))
     assert "1 trace from an earlier job" in render_text(merge())
+
+
+def test_a_restarted_job_keeps_every_attempt_and_reports_the_first_failure(save, merge):
+    environment = {"RANK": "0", "WORLD_SIZE": "4", "TORCHELASTIC_RESTART_COUNT": "2"}
+    assert Process.from_environment(environment).attempt == 2
+    save(0, started=1.0, status="running")
+    save(0, finding(line=7), started=2.0, attempt=1, status="failed")
+    save(0, finding(line=9), started=3.0, attempt=2, status="failed")
+    save(0, started=4.0, attempt=3, world_size=1)
+    assert [each.culprit.line for each in merge().findings] == [7]
+    assert "attempt 1. Left out: attempt 0 (running), 2 (failed), 3 (finished)." in merge().blind_spots[0]
+    save(0, started=5.0)
+    assert merge().findings == () and "3 traces from an earlier job" in render_text(merge())
 
 
 @pytest.mark.parametrize("is_old", [False, True])
