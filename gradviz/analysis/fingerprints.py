@@ -85,7 +85,16 @@ def _table(values: list[Value]) -> Table:
         op, is_custom = value.op, value.op.has(Trait.CUSTOM)
         name = naming.name_of(value) if value.leaf or op is not operators.OPTIMIZER_STEP else None
         traits = op.has(Trait.MAY_DRAW), is_custom, naming.in_library_module(value)
+        origin = op is operators.OUTSIDE, op is operators.GRADIENT
         calls.append(
-            Call(op.name if is_custom else op.family, text, name, naming.module_of(value), index, *traits)
+            Call(
+                op.name if is_custom else op.family,
+                text,
+                name,
+                naming.module_of(value),
+                index,
+                *traits,
+                *origin,
+            )
         )
     return Table(calls, list(places))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
-from gradviz import operators
 from gradviz.comparing.steps import Step, aligned, distance, pooled, tolerance
 from gradviz.model.fingerprints import UNKNOWN, Role
 
@@ -119,7 +118,7 @@ class Pairing:
         is_large = size > tolerance(ours, theirs)
         if ours.role in (Role.PARAMETER, Role.INPUT) and not (ours.operands and theirs.operands):
             return Origin(Cause.OUTSIDE, i, j, size, None, is_large)
-        if a.call(i).family == b.call(j).family == operators.GRADIENT.family:
+        if a.call(i).is_gradient and b.call(j).is_gradient:
             return self._of_gradient(i, j)
         sources, only_a, only_b = self._behind(i)
         upstream = max((self.sizes.get(each, 0.0) for each in sources), default=0.0)
@@ -161,9 +160,7 @@ class Pairing:
         for step in (self.b, self.a):
             for index in self.unpaired(step):
                 entry = step.plan.entries[index]
-                is_write = (
-                    entry.role >= Role.GRADIENT and step.call(index).family != operators.GRADIENT.family
-                )
+                is_write = entry.role >= Role.GRADIENT and not step.call(index).is_gradient
                 if is_write and (size := _change(step, index)):
                     i, j = (index, None) if step is self.a else (None, index)
                     yield Origin(Cause.OPERATIONS, i, j, size, None, size > tolerance(entry))

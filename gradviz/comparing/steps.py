@@ -77,10 +77,14 @@ class Plan:
         entry, call, is_aside = self.entries[index], self.calls[index], self.stages[index] is None
         if entry.role in _OF_PARAMETERS:
             name = self._names(call.name)
-            return (entry.role, name, call.family), (entry.role, name), (entry.role, entry.shape, call.family)
+            return (
+                (entry.role, name, call.operator),
+                (entry.role, name),
+                (entry.role, entry.shape, call.operator),
+            )
         if entry.role is Role.LOSS:
             return (entry.role,) * 3
-        kind = entry.role, is_aside, entry.role is Role.RESULT and call.family
+        kind = entry.role, is_aside, entry.role is Role.RESULT and call.operator
         return (kind, self._names(call.module), call.text), (kind, self._names(call.module)), kind
 
 

@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import replace
 
-from gradviz import operators
 from gradviz.analysis import words
 from gradviz.comparing.origins import Cause, Origin, Pairing
 from gradviz.comparing.steps import Step
@@ -48,7 +47,7 @@ def describe(pairing: Pairing, origin: Origin, is_real: bool, before: int | None
 
 def operation(step: Step, index: int) -> str:
     call, module = step.call(index), _library_module(step, index)
-    return f"{words.code(call.family)} in {words.code(module)}" if module else words.code(call.text)
+    return f"{words.code(call.operator)} in {words.code(module)}" if module else words.code(call.text)
 
 
 def _library_module(step: Step, index: int) -> str | None:
@@ -118,7 +117,7 @@ class _Story:
     def _show_maker(self) -> bool:
         """Of the two runs' lines, one that made the data tells more than one that only used it."""
         ends = (self._pairing.b, self._b), (self._pairing.a, self._a)
-        made = [at is not None and step.call(at).family != operators.OUTSIDE.family for step, at in ends]
+        made = [at is not None and not step.call(at).is_outside for step, at in ends]
         if made[0] != made[1]:
             self._point(*((None, self._b) if made[0] else (self._a, None)))
         return any(made)
@@ -240,7 +239,7 @@ class _Story:
         pairing = self._pairing
         for i in pairing.sizes:
             call = pairing.b.call(pairing.pairs[i])
-            if [call.name] == self._names[:1] and call.family == self._call.family:
+            if [call.name] == self._names[:1] and call.operator == self._call.operator:
                 self._point(i, pairing.pairs[i])
         self._title, self._notes[1] = f"the gradient of {self._some()} differs", self._sizes()
         if pairing.a.is_detailed and pairing.b.is_detailed and self._is_real:
@@ -266,8 +265,8 @@ class _Story:
         else:
             least = pairing.rounding if self._is_real and self._origin.cause is not Cause.ARGUMENTS else 0.0
             found = [self._index, *(pairing.pairs[i] for i, size in pairing.sizes.items() if size > least)]
-        kind = self._entry.role, self._call.family
-        alike = [at for at in sorted(found) if (step.plan.entries[at].role, step.call(at).family) == kind]
+        kind = self._entry.role, self._call.operator
+        alike = [at for at in sorted(found) if (step.plan.entries[at].role, step.call(at).operator) == kind]
         if self._origin.cause is Cause.BACKWARD:  # those of one pass
             alike = [at for at in alike if step.plan.entries[at].operands == self._entry.operands]
         return list(dict.fromkeys(step.call(at).name for at in alike))

@@ -66,9 +66,12 @@ class Entry(Struct, array_like=True):
 
 
 class Call(Struct, frozen=True, array_like=True):
-    """What made an entry. `family` is the same for all spellings of an operator. `place` is an index."""
+    """What made an entry. `operator` is the same for all its spellings. `place` is an index.
 
-    family: str
+    With `is_outside` it is only the first use, and with `is_gradient` a reading of `.grad` after a pass.
+    """
+
+    operator: str
     text: str
     name: str | None
     module: str | None
@@ -76,6 +79,8 @@ class Call(Struct, frozen=True, array_like=True):
     draws: bool
     is_custom: bool
     is_in_library: bool
+    is_outside: bool
+    is_gradient: bool
 
 
 class Table(Struct, frozen=True):

@@ -123,6 +123,8 @@ class Trait(IntEnum):
     MAY_DRAW = auto()
     """It may draw random numbers."""
     PICKS_ROWS = auto()
+    KEEPS_ORDER = auto()
+    """It leaves the elements in their order."""
     BATCH_STATISTICS = auto()
     ALONG_AN_AXIS = auto()
     """It treats one axis as a sequence or as features, and is not meant for that of the batch."""

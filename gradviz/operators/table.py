@@ -123,6 +123,7 @@ FAMILIES: dict[Trait, str] = {
         *rand* *dropout* *normal bernoulli multinomial *uniform exponential poisson cauchy geometric binomial
         *gamma *dirichlet gumbel_softmax rrelu fractional* lstm gru rnn_tanh rnn_relu *lowrank""",
     Trait.PICKS_ROWS: "getitem index_select",
+    Trait.KEEPS_ORDER: "view reshape flatten unflatten squeeze unsqueeze contiguous clone",
     Trait.BATCH_STATISTICS: "batch_norm",
     Trait.ALONG_AN_AXIS: f"""{_LAYERS} {_ATTENTION}
         softmax log_softmax softmin gumbel_softmax normalize layer_norm group_norm instance_norm rms_norm

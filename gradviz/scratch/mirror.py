@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 MAX_LINKS = 40
@@ -20,6 +21,8 @@ class Mirror:
         self._exempt = (root.parent, *exempt)
         self._removed: set[Path] = set()
         self.changed: dict[Path, None] = {}
+        # Each look at a file asks this of every folder above it.
+        self._copy_of = lru_cache(maxsize=4096)(self._find_copy)
 
     def is_exempt(self, path: Path) -> bool:
         return any(map(path.is_relative_to, self._exempt))
@@ -97,7 +100,7 @@ class Mirror:
         for entry in self.entries(path) if _is_folder(source) else ():
             self._copy_whole(path / entry.name)
 
-    def _copy_of(self, path: Path) -> Path:
+    def _find_copy(self, path: Path) -> Path:
         if self.is_exempt(path):
             return path
         return self._root.joinpath(path.drive.strip(":\\") or "root", *path.parts[1:])

@@ -10,6 +10,7 @@ from types import CodeType
 class Overlay:
     def __init__(self, files: dict[str, str]) -> None:
         self._files = files
+        self._names = {Path(each).name for each in files}
         self.unused = set(files)
 
     def install(self) -> None:
@@ -23,7 +24,11 @@ class Overlay:
 
     def code_of(self, filename: str) -> CodeType | None:
         """The edited file's code, or None if the fix leaves this file alone."""
-        path = str(Path(filename).resolve())
+        given = Path(filename)
+        # Every import comes by here, and resolving a path is slow in the scratch process's view of the disk.
+        if given.name not in self._names and not (self._files and given.is_symlink()):
+            return None
+        path = str(given.resolve())
         text = self._files.get(path)
         if text is None:
             return None

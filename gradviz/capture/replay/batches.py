@@ -14,7 +14,6 @@ from gradviz.model.experiments import Batch
 from gradviz.model.operators import Trait
 
 MAX_ROWS = 65_536
-_IN_ORDER = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone")
 
 
 def loaded(iterator: Any) -> Batch | None:
@@ -41,7 +40,7 @@ def behind(tape: Tape, slot: Slot | None) -> Batch | None:
     while slot is not None and slot.batch is None and (op := makers.get(slot)):
         given = [each for each in op.reads if each.shape[:1] == count and size(each) * 2 > size(slot)]
         is_in_place = op.operator.has(Trait.CAST, Trait.ARITHMETIC) and not op.operator.has(Trait.MIXING)
-        slot = given[0] if len(given) == 1 and (is_in_place or op.operator.family in _IN_ORDER) else None
+        slot = given[0] if len(given) == 1 and (is_in_place or op.operator.has(Trait.KEEPS_ORDER)) else None
     batch = slot and slot.batch
     return batch if batch and batch.is_loaded and (len(batch.rows),) == count else None
 
