@@ -269,12 +269,21 @@ def test_a_print_tells_any_change_and_about_how_large_it_is(size):
     values = torch.randn(size, generator=torch.Generator().manual_seed(0))
     taken = prints.take(values)
     assert taken == prints.take(torch.stack([values, values], 1)[:, 0])
+    with torch.autocast("cpu"):
+        assert taken == prints.take(values)
     assert taken.norm == pytest.approx(values.double().norm().item(), rel=1e-3)
     for index in {0, size // 2, size - 1} if size else ():
         nudged, moved = values.clone(), values.clone()
         nudged[index], moved[index] = torch.nextafter(values[index], torch.tensor(9.0)), values[index] + 10
         assert prints.take(nudged).digest != taken.digest
         assert 1 < abs(prints.take(moved).projection - taken.projection) < 40
+
+
+def test_the_digest_wraps_around_as_it_does_without_a_product(monkeypatch):
+    values = torch.randn(3 * prints.WIDTH + 5, generator=torch.Generator().manual_seed(0))
+    taken = prints.take(values)
+    monkeypatch.setattr(prints, "_weighted", lambda rows, weights: (rows * weights).sum(-1, dtype=rows.dtype))
+    assert prints.take(values).digest == taken.digest
 
 
 def test_prints_of_masks_and_nan_are_finite_and_differ():

@@ -63,7 +63,7 @@ test('tabs and the graph work from the keyboard', async ({ page }) => {
   await expect(blocks).toBeFocused();
 
   await workbench.getByRole('tab', { name: 'Graph' }).press('ArrowLeft');
-  await expect(workbench.getByRole('tab', { name: 'Gradients', selected: true })).toBeFocused();
+  await expect(workbench.getByRole('tab', { name: 'Memory', selected: true })).toBeFocused();
 });
 
 test('the NaN path runs from birth to damage, and leads to the graph', async ({ page }) => {

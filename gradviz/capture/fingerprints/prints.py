@@ -65,10 +65,17 @@ def _fold(flat: Tensor, level: int = 0) -> Tensor:
     """A weighted sum, taken row by row, so that a short list of weights serves any length."""
     weights, length = _weights(level, flat.dtype, flat.device), len(flat)
     if length <= WIDTH:
-        return (flat * weights[:length]).sum(dtype=flat.dtype)
+        return _weighted(flat, weights[:length])
     whole = length - length % WIDTH
-    total = _fold((flat[:whole].view(-1, WIDTH) * weights).sum(1, dtype=flat.dtype), level + 1)
+    total = _fold(_weighted(flat[:whole].view(-1, WIDTH), weights), level + 1)
     return total if whole == length else total + _fold(flat[whole:], level)
+
+
+def _weighted(rows: Tensor, weights: Tensor) -> Tensor:
+    """A product needs no copy. But on a GPU it takes no integers, and autocast would narrow it."""
+    if rows.is_cpu:
+        return rows.dot(weights) if rows.ndim == 1 else rows.mv(weights)
+    return (rows * weights).sum(-1, dtype=rows.dtype)
 
 
 @cache
