@@ -82,8 +82,9 @@ class _Walk:
         if not any(pairing.outcome.values()) and pairing.a.plan.is_training:
             self._note_harmless(pairing, before)
             return
+        has_drifted = found.rounding is not None
         for origin in pairing.origins():
-            if found.rounding and _is_carried(pairing, origin, must_be_learned=True):
+            if has_drifted and _is_carried(pairing, origin, must_be_learned=True):
                 continue
             if origin.is_real and not self._is_rewrite(pairing, origin):
                 found.real = wording.describe(pairing, origin, True, before)

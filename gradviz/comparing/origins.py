@@ -132,8 +132,8 @@ class Pairing:
             return None
         if not is_sure and not (a.is_detailed and b.is_detailed and (only_a or only_b)):
             return None if upstream else Origin(Cause.RESULT, i, j, size, None, size > self.rounding)
-        if only_a or only_b:
-            return self._of_extra(only_a, only_b, size, upstream, size > self.rounding)
+        if extra := self._of_extra(only_a, only_b, size, upstream):
+            return extra
         if [self.pairs.get(each) for each in ours.operands] != list(theirs.operands) and sources:
             return Origin(Cause.WIRING, i, j, size, upstream, is_large)
         if upstream and not a.call(i).draws:  # a comparison or a cancellation can blow rounding up
@@ -146,14 +146,14 @@ class Pairing:
         sizes = (distance(self.a.value(p), self.b.value(q)) or 0.0 for p, q in zip(ours, theirs, strict=True))
         return max(sizes, default=0.0) if len(ours) == len(theirs) else None
 
-    def _of_extra(
-        self, only_a: list[int], only_b: list[int], size: float, upstream: float, is_real: bool
-    ) -> Origin:
+    def _of_extra(self, only_a: list[int], only_b: list[int], size: float, upstream: float) -> Origin | None:
+        """None if neither run has an operation of its own that changes anything."""
         p, q = _first_that_matters(self.a, only_a), _first_that_matters(self.b, only_b)
+        is_real = size > self.rounding
         roles = [step.plan.entries[at].role for step, at in ((self.a, p), (self.b, q)) if at is not None]
         if Role.INPUT in roles and len(roles) == 2:
             return Origin(Cause.OUTSIDE, only_a[-1], only_b[-1], size, None, is_real)
-        return Origin(Cause.OPERATIONS, p, q, size, upstream, is_real)
+        return Origin(Cause.OPERATIONS, p, q, size, upstream, is_real) if roles else None
 
     def _lone_writes(self) -> Iterator[Origin]:
         """A write to a gradient or a parameter that the other run does not make, such as a clip."""

@@ -215,6 +215,19 @@ def test_each_pass_of_a_step_is_judged_by_what_came_before_it(tmp_path):
     assert sorted(found["names"]) == ["critic.bias", "critic.weight"]
 
 
+def test_a_parameter_that_has_barely_moved_does_not_hide_one_that_has(tmp_path):
+    """No trace sees a write through NumPy. The new version has the parameter read again."""
+    write = "p.detach().numpy()[0] += {}; torch.autograd.graph.increment_version(p)"
+    writes = (("model.first.bias", "small"), ("model.head.bias", "large"))
+    hidden = "".join(f"\n    p = {name}; {write.format(size)}" for name, size in writes)
+    a, b = (
+        traced(tmp_path, (STEP, STEP + hidden), (MAKE, f"{MAKE}; small, large = {sizes}"))
+        for sizes in ((0, 0), (1e-7, 1))
+    )
+    found = first(a, b)
+    assert (found["stage"], found["is_rounding"]) == ("update", False)
+
+
 def test_a_skipped_update_is_named(base, tmp_path):
     found = first(base, traced(tmp_path, ("opt.step()", "if step != 3: opt.step()")))
     assert (found["step"], found["stage"]) == (3, "update")
