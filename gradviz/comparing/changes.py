@@ -43,7 +43,7 @@ def between(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> list[Chan
     if a.setup and b.setup:
         rows += _of_models(members(a.setup, names[0]), members(b.setup, names[1]))
         rows += _of_optimizers(a.setup.optimizers, b.setup.optimizers)
-        rows += _differing("run", a.setup.run, b.setup.run)
+        rows += (row for row in _differing("run", a.setup.run, b.setup.run) if None not in row[2:4])
         rows += _differing("version", a.setup.versions, b.setup.versions)
     rows += _of_graphs(_calls(a.graph, names[0]), _calls(b.graph, names[1]))
     grouped: dict[Any, list[str]] = defaultdict(list)
@@ -80,6 +80,8 @@ def members(setup: Setup, names: Names) -> dict[str | None, Member]:
 
 
 def _of_models(ours: dict[str | None, Member], theirs: dict[str | None, Member]) -> Iterator[_Row]:
+    # Under `torch.compile` a model's outer module is not seen to run, and a nameless one of torch's is.
+    around = {_parent(path) for path in ours.keys() & theirs.keys()}
     for path in ours | theirs:
         a, b = ours.get(path), theirs.get(path)
         kinds = [each and each.settings.get("type") for each in (a, b)]
@@ -91,8 +93,11 @@ def _of_models(ours: dict[str | None, Member], theirs: dict[str | None, Member])
             yield from (
                 row for row in _differing("model", a.settings, b.settings, b.name) if row[1] not in unseen
             )
-        elif (whose := b or a) and ((a and b) or _parent(path) in ours.keys() & theirs.keys() | {""}):
-            yield "model", "type", kinds[0], kinds[1], whose.name
+        elif a and b:
+            yield "model", "type", kinds[0], kinds[1], b.name
+        elif (whose := b or a) and path not in around and whose.name != whose.settings.get("type"):
+            is_outermost = not _parent(path) or (_parent(path) in ours and _parent(path) in theirs)
+            yield from [("model", "type", kinds[0], kinds[1], whose.name)] * is_outermost
 
 
 def _calls(graph: Graph | None, names: Names) -> dict[str | None, Counter[str]]:

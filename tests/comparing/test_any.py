@@ -81,6 +81,18 @@ def test_another_name_another_model_nearby_and_a_deep_trace_are_no_difference(ba
     assert "Single operations" in found["limits"][-1]
 
 
+def test_a_compiled_model_is_the_same_model(base, tmp_path):
+    compiled = traced(tmp_path, (MAKE, 'model = torch.compile(Net(), backend="aot_eager")'), deep=False)
+    found = gradviz.compare(base, compiled).to_dict()
+    assert (found["first"], found["changes"]) == (None, [])
+
+
+def test_an_added_module_is_listed_without_its_parts(base, tmp_path):
+    added = traced(tmp_path, (MAKE, f"{MAKE}; model.more = nn.Sequential(nn.Tanh())"), deep=False)
+    (change,) = gradviz.compare(base, added).to_dict()["changes"]
+    assert (change["names"], change["a"], change["b"]) == (["model.more"], None, "Sequential")
+
+
 def test_half_precision_is_a_change_of_dtype_and_rounding(base, tmp_path):
     narrow = traced(tmp_path, ("    loss =", '    with torch.autocast("cpu"): loss ='), deep=False)
     found = gradviz.compare(base, narrow).to_dict()
