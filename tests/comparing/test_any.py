@@ -111,6 +111,14 @@ def test_an_old_file_is_compared_and_its_gaps_are_named(base):
     assert found["first"]["step"] == 0 and "A has no record of them" in found["limits"][0]
 
 
+def test_fingerprints_that_an_earlier_release_saved_are_still_read():
+    found = gradviz.compare(*(OLD_SAMPLE.with_name(f"deep-{run}.gradtrace") for run in "ab")).to_dict()[
+        "first"
+    ]
+    assert (found["step"], found["stage"], found["names"]) == (1, "forward", ["scores"])
+    assert found["inputs_equal"] and found["place"]["line"] == 6
+
+
 def test_saved_files_on_the_command_line(files, capsys):
     assert span(gradviz.compare(*files).to_dict()["first"]) == "h * 0.6"
     shown = {}
