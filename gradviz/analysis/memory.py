@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
 
 from msgspec.structs import replace
 
@@ -172,8 +171,7 @@ def _merged(twins: list[_Branch]) -> _Branch:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
-    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    texts = [*map(words.stretch, words.stretches(numbers))]
     return ", ".join(texts if len(texts) <= 4 else [*texts[:2], "…", texts[-1]])
 
 

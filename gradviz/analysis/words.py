@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from enum import Enum
+from itertools import groupby
 
 from gradviz.model.operators import Operator
 from gradviz.source.names import shorten
@@ -42,6 +43,16 @@ def function(op: Operator) -> str:
 
 def samples(indices: Sequence[int]) -> str:
     return f"{agreeing(indices, 'sample', 'samples')} {listed(map(str, indices), 6)}"
+
+
+def stretches(numbers: Iterable[int]) -> list[range]:
+    """The numbers in order, with those that follow each other together."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def stretch(numbers: range) -> str:
+    return f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else str(numbers[0])
 
 
 def number(value: float) -> str:

@@ -6,13 +6,12 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 from gradviz.analysis import words
-from gradviz.comparing.names import Names
+from gradviz.comparing.names import MAX_NAMES, Names
 from gradviz.model.comparison import Change
 from gradviz.model.graph import Graph
 from gradviz.model.setup import OptimizerSetup, Settings, Setup
 from gradviz.model.trace import TraceData
 
-MAX_NAMES = 8
 MAX_CHANGES = 40
 MAX_OF_A_SETTING = 3
 OPERATIONS = "operations"
@@ -97,7 +96,8 @@ def _of_models(ours: dict[str | None, Member], theirs: dict[str | None, Member])
             yield "model", "type", kinds[0], kinds[1], b.name
         elif (whose := b or a) and path not in around and whose.name != whose.settings.get("type"):
             is_outermost = not _parent(path) or (_parent(path) in ours and _parent(path) in theirs)
-            yield from [("model", "type", kinds[0], kinds[1], whose.name)] * is_outermost
+            if is_outermost:
+                yield "model", "type", kinds[0], kinds[1], whose.name
 
 
 def _calls(graph: Graph | None, names: Names) -> dict[str | None, Counter[str]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gradviz.model.trace import TraceData
 
+MAX_NAMES = 8
 _ROOT = re.compile(r"[^.\[]*")
 _WRAPPERS = re.compile(r"\.(_orig_mod|module|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
 

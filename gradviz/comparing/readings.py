@@ -7,11 +7,10 @@ from decimal import Decimal
 
 from gradviz.analysis import words
 from gradviz.comparing import changes, curves
-from gradviz.comparing.names import Names
+from gradviz.comparing.names import MAX_NAMES, Names
 from gradviz.comparing.operations import Parting
 from gradviz.comparing.origins import JUMP
 from gradviz.comparing.steps import ROUNDING
-from gradviz.comparing.wording import MAX_NAMES
 from gradviz.model.comparison import Change, Difference, Stage
 from gradviz.model.history import LayerHistory, Reading
 from gradviz.model.places import Place

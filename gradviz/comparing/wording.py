@@ -5,13 +5,13 @@ import re
 from dataclasses import replace
 
 from gradviz.analysis import words
+from gradviz.comparing.names import MAX_NAMES
 from gradviz.comparing.origins import Cause, Origin, Pairing
 from gradviz.comparing.steps import Step
 from gradviz.model.comparison import Difference, Stage
 from gradviz.model.fingerprints import Role
 from gradviz.source import places
 
-MAX_NAMES = 8
 _SETTING = re.compile(r"(\w+)=(\([^)]*\)|[^,]*)")
 
 

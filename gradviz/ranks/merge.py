@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from gradviz.analysis import words
 from gradviz.model.findings import WORST_FIRST, Finding
 from gradviz.model.history import History
 from gradviz.model.trace import Status, TraceData
@@ -22,10 +22,10 @@ _MAX_RUNS = 12
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0-2, 5"."""
     ordered = sorted(ranks)
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
-    words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RUNS]]
+    runs = words.stretches(ordered)
+    shown = map(words.stretch, runs[:_MAX_RUNS])
     more = sum(map(len, runs[_MAX_RUNS:]))
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(words)}{f' and {more:,} more' if more else ''}"
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(shown)}{f' and {more:,} more' if more else ''}"
 
 
 @dataclass
