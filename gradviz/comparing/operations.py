@@ -111,11 +111,12 @@ class _Walk:
             self._aside = wording.describe(pairing, origin, True, before) if origin else None
         for run, step in (("A", pairing.a), ("B", pairing.b)) if before is None else ():
             extra = [at for at in pairing.unpaired(step) if step.plan.entries[at].role is not Role.PARAMETER]
-            shown = (
+            shown = words.listed(
                 f"{wording.operation(step, at)} on {places.describe(step.plan.place(at))}" for at in extra
             )
             if extra:
-                self._harmless.append(f"only {run} has {words.listed(shown)}, which changed nothing")
+                further = "further runs of " if all(pairing.times(step, extra[0])) else ""
+                self._harmless.append(f"only {run} has {further}{shown}, which changed nothing")
 
     def conclude(self) -> Parting:
         found, aside, latest = self.found, self._aside, self._latest

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
-from gradviz.comparing.steps import Step, aligned, distance, pooled, tolerance
+from gradviz.comparing.alignment import aligned
+from gradviz.comparing.steps import Step, distance, pooled, tolerance
 from gradviz.model.fingerprints import UNKNOWN, Role
 
 JUMP = 100
@@ -83,6 +84,12 @@ class Pairing:
             if index not in paired and plan.stages[index] and entry.role not in (Role.INPUT, Role.LOSS)
             if entry.role is not Role.RESULT or (self.a.is_detailed and self.b.is_detailed)
         ]
+
+    def times(self, step: Step, index: int) -> tuple[int, int]:
+        """How often each run makes this call."""
+        key = step.plan.keys[index][0]
+        ours, theirs = (sum(keys[0] == key for keys in each.plan.keys) for each in (self.a, self.b))
+        return ours, theirs
 
     def origins(self, is_aside: bool = False) -> Iterator[Origin]:
         """In the order in which they ran, but parameters first. Data counts only if it changes a result."""

@@ -1,7 +1,7 @@
-"""One step of one run, unpacked, and its entries set against those of the other run."""
+"""One step of one run, unpacked, and how far its tensors are from those of the other run."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -72,8 +72,12 @@ class Plan:
                 found[role][name or len(found[role])] = index
         return found
 
-    def keys(self, index: int) -> tuple[Hashable, ...]:
-        """What an entry shares with its counterpart, from the most to the least."""
+    @cached_property
+    def keys(self) -> list[tuple[Hashable, ...]]:
+        """What each entry shares with its counterpart, from the most to the least."""
+        return [self._keys(index) for index in range(len(self.entries))]
+
+    def _keys(self, index: int) -> tuple[Hashable, ...]:
         entry, call, is_aside = self.entries[index], self.calls[index], self.stages[index] is None
         if entry.role in _OF_PARAMETERS:
             name = self._names(call.name)
@@ -127,21 +131,6 @@ class Steps:
         kept = self.kept[number]
         plan = self._plan(kept.plan)
         return Step(number, kept.is_detailed, plan, packing.unpack_prints(kept.prints, 2 * len(plan.entries)))
-
-
-@lru_cache(maxsize=4)
-def aligned(a: Plan, b: Plan) -> dict[int, int]:
-    """B's entry for each of A's that has one: the n-th of a kind goes with the n-th."""
-    pairs: dict[int, int] = {}
-    for level in range(3):
-        waiting, taken = defaultdict[Hashable, deque[int]](deque), set(pairs.values())
-        for index in range(len(b.entries)):
-            if index not in taken:
-                waiting[b.keys(index)[level]].append(index)
-        for index in range(len(a.entries)):
-            if index not in pairs and (alike := waiting.get(a.keys(index)[level])):
-                pairs[index] = alike.popleft()
-    return pairs
 
 
 def distance(a: Reading, b: Reading) -> float | None:

@@ -98,6 +98,8 @@ class _Story:
         name = words.code(call.name or call.text)
         self._names, self._stage = [call.name], "input"
         self._title = f"the input {name} differs"
+        if call.name is None and (user := self._pairing.a.plan.user_of(self._a or 0)):  # as in a tuple
+            self._names, self._title = [user], f"the input that {words.code(user)} gets from {name} differs"
         if entry.role is Role.PARAMETER:
             self._names = self._alike()
             self._stage, self._title = "parameters", f"{self._some()} began with other values"
@@ -254,6 +256,12 @@ class _Story:
         run = "A" if self._b is None else "B"
         if self._entry.role <= Role.INPUT:
             return f"only {run} uses {words.code(self._call.name or self._call.text)}"
+        ours, theirs = self._pairing.times(self._step, self._index)
+        if ours and theirs and not is_write:
+            counts = f"{words.counted(ours, 'time')} in A and {theirs} in B"
+            often = "equally often in both" if ours == theirs else counts
+            self._notes.append(f"in the whole step it runs {often}")
+            return f"{run} runs {what} again, where {'B' if run == 'A' else 'A'} has gone on"
         part = "the gradient of " if self._entry.role is Role.GRADIENT else ""
         return f"only {run} has {what}, which changes {part + self._some() if is_write else 'the result'}"
 

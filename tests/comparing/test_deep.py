@@ -215,6 +215,88 @@ def test_each_pass_of_a_step_is_judged_by_what_came_before_it(tmp_path):
     assert sorted(found["names"]) == ["critic.bias", "critic.weight"]
 
 
+SOLVER = """\
+import torch
+torch.manual_seed(0)
+field, jump = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+def solve(y, turns):
+    for turn in range(turns):
+        slope = field(y).tanh()
+        y = y + slope * (0.5 if turn < 2 else 0.1)
+    return y
+
+y = torch.randn(8, 4)
+for turns in (3, 5):
+    y = jump(solve(y, turns))
+(y * 2).square().mean().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("turns", "often"), [("(4, 5)", "8 times in A and 9 in B"), ("(4, 4)", "equally often in both")]
+)
+def test_a_loop_that_takes_one_more_turn_is_named(tmp_path, turns, often):
+    a, b = traced(tmp_path, script=SOLVER), traced(tmp_path, ("(3, 5)", turns), script=SOLVER)
+    found = first(a, b)
+    assert found["title"] == "B runs `linear` in `field` again, where A has gone on"
+    assert found["notes"][0].endswith(often) and found["inputs_equal"]
+    assert first(b, a)["title"] == "A runs `linear` in `field` again, where B has gone on"
+
+
+@pytest.mark.parametrize("turns", ["(4, 5)", "(4, 4)", "(2, 9)"])
+def test_turns_that_change_nothing_do_not_hide_a_later_difference(tmp_path, turns):
+    settled = "else 0.1", "else 0.0"
+    a = traced(tmp_path, settled, script=SOLVER)
+    b = traced(tmp_path, settled, ("(3, 5)", turns), ("y * 2", "y * 3"), script=SOLVER)
+    assert (span(first(a, b)), span(first(b, a))) == ("y * 3", "y * 2")
+
+
+def test_loops_that_have_changed_places_are_still_matched(tmp_path):
+    one, other = "for _ in range(3): h = h.sin()", "for _ in range(3): g = g.cos()"
+    a, b = (
+        traced(tmp_path, (RELU, "\n        ".join(["g = h + 1", *loops, f"h = h + g * {weight}"])))
+        for *loops, weight in ((one, other, 2), (other, one, 3))
+    )
+    assert span(first(a, b)) == "g * 3"
+
+
+def test_the_first_of_two_equal_lines_can_be_the_one_that_changed(tmp_path):
+    a, b = (traced(tmp_path, (RELU, f"h = {each}; {RELU}")) for each in (SCALE, "h * 0.6"))
+    found = first(a, b)
+    assert (span(found), found["notes"][0]) == ("h * 0.6", "it is given `0.5` in A and `0.6` in B")
+
+
+RNN = """\
+import torch
+torch.manual_seed(0)
+rnn, hidden = torch.nn.GRU(3, 5), None
+opt = torch.optim.SGD(rnn.parameters(), lr=0.1)
+for step in range(3):
+    out, hidden = rnn(torch.randn(6, 2, 3), hidden)
+    opt.zero_grad()
+    out.square().mean().backward()
+    opt.step()
+    hidden = hidden.detach()
+"""
+
+
+@pytest.mark.parametrize("state", ["torch.zeros_like(hidden)", "hidden.detach() * 0.9", "None"])
+def test_a_carried_state_goes_by_its_variable(tmp_path, state):
+    a, b = traced(tmp_path, script=RNN), traced(tmp_path, ("hidden.detach()", state), script=RNN)
+    for found in (first(a, b), first(b, a)):
+        assert (found["step"], found["stage"], found["names"]) == (1, "input", ["hidden"])
+        assert found["title"] == "the input `hidden` differs"
+
+
+def test_a_carried_state_in_a_tuple_goes_by_its_layer(tmp_path):
+    lstm = ("GRU", "LSTM"), ("hidden.detach()", "tuple(each.detach() for each in hidden)")
+    reset = "each.detach()", "torch.zeros_like(each)"
+    found = first(traced(tmp_path, *lstm, script=RNN), traced(tmp_path, *lstm, reset, script=RNN))
+    assert (found["step"], found["names"], span(found)) == (1, ["rnn"], "torch.zeros_like(each)")
+    assert found["title"] == "the input that `rnn` gets from `each.detach()` differs"
+
+
 def test_a_parameter_that_has_barely_moved_does_not_hide_one_that_has(tmp_path):
     """No trace sees a write through NumPy. The new version has the parameter read again."""
     write = "p.detach().numpy()[0] += {}; torch.autograd.graph.increment_version(p)"
