@@ -104,3 +104,30 @@ def test_initialising_a_model_is_no_update_that_would_excuse_a_bad_gradient(tmp_
     code = "import torch\nlayer = torch.nn.Linear(2, 2)\ntorch.nn.init.constant_(layer.bias, 0)\n"
     code += "layer.bias.sqrt().sum().backward()\n"
     assert [finding.kind for finding in run(code, tmp_path).alarms] == ["nonfinite"]
+
+
+SLOW = """\
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(1, 1, bias=False)
+opt = torch.optim.SGD(model.parameters(), lr=1.2)
+for step in range(450):
+    x = torch.ones(32, 1) + 0.2 * torch.randn(1)
+    error = model(x) - 3 * x
+    loss = error.square().mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+
+
+def test_a_slow_and_uneven_divergence_is_one_finding(tmp_path):
+    (finding,) = run(SLOW, tmp_path).alarms
+    assert "overflow in float32" in finding.title and "the loss grew from step" in text(finding)
+    assert "`model.weight` is not finite" in text(finding) and not finding.fixes
+
+
+def test_a_loss_that_has_grown_slowly_is_not_blamed_for_a_log_of_zero(tmp_path):
+    body = "loss = model(x).sigmoid().mean() + 1.5**step - torch.tensor(40.0 - step).log()"
+    (finding,) = run(train(body + UPDATE, steps=41), tmp_path).alarms
+    assert "log of 0" in finding.title and "diverging" not in text(finding)

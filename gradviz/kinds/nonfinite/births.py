@@ -26,13 +26,6 @@ class Birth(NamedTuple):
         return self.stop.first_use if is_unseen and self.stop.first_use else self.stop.value
 
 
-class Growth(NamedTuple):
-    """The loss, or else the largest gradient norm, in the steps before a birth."""
-
-    of_loss: bool
-    series: list[float]
-
-
 class Spoiled(NamedTuple):
     """What is kept of a `Damage`."""
 

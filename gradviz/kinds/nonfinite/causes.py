@@ -167,6 +167,7 @@ _ONLY_OVERFLOW = (
     *(Trait.EXPONENTIAL, Trait.HYPERBOLIC),
 )
 """These are defined for all finite operands, and so are their derivatives."""
+OVERFLOWS = {Origin.OVERFLOW, Origin.HALF_OVERFLOW, Origin.EXP, Origin.EXP_SLOPE, Origin.UPDATE, Origin.STATE}
 TINY = 1e-3
 
 

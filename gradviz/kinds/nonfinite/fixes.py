@@ -17,6 +17,7 @@ from gradviz.analysis.rewrites.locate import (
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.kinds.nonfinite import stable_forms
 from gradviz.kinds.nonfinite.causes import Origin
+from gradviz.kinds.nonfinite.growth import Growth
 from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.facts import Damage
 from gradviz.model.operators import Trait
@@ -38,11 +39,12 @@ def for_origin(origin: Origin, scene: Scene) -> tuple[Fix, ...]:
     return offers(*(partial(attempt, scene) for attempt in fitting), most=1)
 
 
-def for_divergence(damage: Damage, series: list[float]) -> tuple[Fix, ...]:
+def for_divergence(damage: Damage, growth: Growth) -> tuple[Fix, ...]:
     """In plain gradient descent, growth by a steady factor g means a rate about g + 1 times too high."""
+    require(growth.since is None)  # slow growth may come from a wrong sign, which a lower rate would hide
     leaves = damage.backward.gradients if damage.backward else {}
     optimizer = first_of(leaf.optimizer for leaf in leaves if leaf.optimizer)
-    factors = [later / earlier for earlier, later in pairwise(series)]
+    factors = [later / earlier for earlier, later in pairwise(growth.series)]
     require(optimizer.kind == "SGD" and "lr" in optimizer.settings and max(factors) < 10 * min(factors))
     call, patch = need(optimizer_construction(optimizer, damage.site)), Patch()
     require(keyword(call, "lr"))

@@ -1,9 +1,8 @@
 import math
-from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 
 from msgspec import UNSET
 
@@ -11,17 +10,17 @@ from gradviz.analysis import naming, settings
 from gradviz.analysis.drawing import Drawing, Item
 from gradviz.kinds.base import Rule
 from gradviz.kinds.nonfinite import arrivals, births, causes, experiments, paths, wording
-from gradviz.kinds.nonfinite.births import Birth, Growth, Spoiled
-from gradviz.kinds.nonfinite.causes import Origin
+from gradviz.kinds.nonfinite.births import Birth, Spoiled
+from gradviz.kinds.nonfinite.causes import Origin, Reason
 from gradviz.kinds.nonfinite.fixes import for_divergence, for_origin
+from gradviz.kinds.nonfinite.growth import Growth, Growths
 from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.experiments import BadSamples, BornEagerly
 from gradviz.model.facts import BackwardNode, BackwardPass, Damage, Fact, NonfiniteState
 from gradviz.model.findings import Finding
+from gradviz.model.steps import StepSummary
 from gradviz.report import Report, Symptom, raised
 from gradviz.source.syntax import location
-
-GROWTH_STEPS = 6
 
 
 @dataclass(slots=True)
@@ -50,21 +49,26 @@ class Nonfinite(Rule):
 
     Selecting the good elements afterwards, with `torch.where` or `nan_to_num`, repairs the loss and
     not the gradient: backward multiplies the bad elements by 0, which gives NaN.
+
+    When training diverges, whether in a few steps or in hundreds, one operation after another overflows.
+    That is one finding, at the first of them, with the growth that led up to it.
     """
 
     kind = "nonfinite"
     order = 60
-    facts = (BackwardPass, Damage, NonfiniteState, BadSamples, BornEagerly)
+    facts = (StepSummary, BackwardPass, Damage, NonfiniteState, BadSamples, BornEagerly)
     error_texts = ("Function 'MulBackward0' returned nan values in its 0th output",)
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
-        self._recent: deque[tuple[int, float | None, float]] = deque(maxlen=GROWTH_STEPS)
+        self._growths = Growths()
         self._diverging: Hashable | None = None
         self._seen: dict[Hashable, _Seen] = {}
 
     def observe(self, fact: Fact) -> None:
-        if isinstance(fact, Damage):
+        if type(fact) is StepSummary:
+            self._growths.note_step(fact)
+        elif isinstance(fact, Damage):
             self._note_damage(fact)
         elif isinstance(fact, BadSamples | BornEagerly):
             self._note_experiment(fact)
@@ -76,8 +80,7 @@ class Nonfinite(Rule):
                 build = partial(self._aftermath, NonfiniteState(fact.site, (), ()))
                 self.add(NonfiniteState, build, explains=raised(fact.site, fact.error))
         elif isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
-            largest = max(fact.gradients.values(), default=0.0) / fact.loss_scale
-            self._recent.append((fact.step, fact.loss, largest))
+            self._growths.note_pass(fact)
 
     def _note_experiment(self, fact: BadSamples | BornEagerly) -> None:
         step = fact.first_step if isinstance(fact, BadSamples) else fact.step
@@ -97,7 +100,7 @@ class Nonfinite(Rule):
         own_cause = cause
         if cause not in self._seen and self._diverging is not None:
             cause = self._diverging  # as values go on growing, one operation after another overflows
-        elif cause not in self._seen and self._growth(birth.stop.step):
+        elif cause not in self._seen and self._growth(birth, causes.of_birth(birth, damage)):
             self._diverging = cause
         seen = self._seen.setdefault(cause, _Seen(has_operands=birth.stop.bad is not None))
         if seen.harm == {"reading"} and damage.to != "reading":
@@ -123,7 +126,7 @@ class Nonfinite(Rule):
             stop.masked_by = births.selection_of(stop.value, backward)
         reason, healer = causes.of_birth(birth, damage), births.healer(birth, damage)
         # Modest values already overflow float16.
-        growth = None if reason.origin is Origin.HALF_OVERFLOW else self._growth(stop.step)
+        growth = None if reason.origin is Origin.HALF_OVERFLOW else self._growth(birth, reason)
         values = [each.value for each in birth.trail]
         drawing = Drawing(backward if damage.to != "reading" else None, [call, *values])
         title, label = wording.headline(birth, reason, damage)
@@ -131,9 +134,7 @@ class Nonfinite(Rule):
         scene = Scene(stop, birth.trail, damage, healer is not None)
         # A guard at the line that overflows would only hide a divergence.
         fixes = (
-            partial(for_divergence, damage, growth.series)
-            if growth
-            else partial(for_origin, reason.origin, scene)
+            partial(for_divergence, damage, growth) if growth else partial(for_origin, reason.origin, scene)
         )
         operands = [naming.name_of(source) for source in call.inputs[:2] if source.leaf is None]
         operands += settings.passed_in(call)
@@ -170,16 +171,10 @@ class Nonfinite(Rule):
             help=["make the model and the optimizer again, then run the training under `%%gradtrace`"],
         )
 
-    def _growth(self, step: int) -> Growth | None:
-        """What grew in the steps before, and its values: overflow is often only the end of that."""
-        before = [each for each in self._recent if each[0] < step]
-        for of_loss in (False, True):
-            series = [abs(loss or 0.0) if of_loss else norm for _, loss, norm in before]
-            while series and not all(a < b < math.inf for a, b in pairwise(series)):
-                series.pop(0)
-            if len(series) >= 3 and series[-1] > 1000 * series[0] > 0:
-                return Growth(of_loss, series)
-        return None
+    def _growth(self, birth: Birth, reason: Reason) -> Growth | None:
+        """A high loss is no reason for a log of 0, so slow growth accounts only for an overflow."""
+        step, is_overflow = birth.stop.step, reason.origin in causes.OVERFLOWS
+        return self._growths.sudden(step) or (self._growths.slow(step) if is_overflow else None)
 
 
 def _same(finding: Finding, _: Finding) -> Finding:

@@ -8,8 +8,9 @@ from gradviz import operators
 from gradviz.analysis import naming, rates, settings, words
 from gradviz.kinds.base import distinct_names
 from gradviz.kinds.nonfinite import causes, paths
-from gradviz.kinds.nonfinite.births import Birth, Growth, Spoiled
+from gradviz.kinds.nonfinite.births import Birth, Spoiled
 from gradviz.kinds.nonfinite.causes import Origin, Reason
+from gradviz.kinds.nonfinite.growth import Growth
 from gradviz.model.facts import Alignment, Damage, LossCall
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
@@ -109,7 +110,9 @@ def notes(birth: Birth, damage: Damage, healer: Value | None, growth: Growth | N
     if growth:
         what = "the loss" if growth.of_loss else "the largest gradient norm"
         shown = " → ".join(map(words.number, growth.series))
-        yield f"{what} grew for {len(growth.series)} steps before this: {shown}; training was diverging"
+        when = f"for {len(growth.series)} steps before this"
+        when = when if growth.since is None else f"from step {growth.since} on"
+        yield f"{what} grew {when}: {shown}; training was diverging"
         yield from filter(None, [rates.in_use(damage.backward.gradients if damage.backward else ())])
     if healer:
         call = naming.quoted_call(healer.site, healer.op.name)
