@@ -5,13 +5,15 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
+from msgspec.structs import replace
+
 from gradviz.analysis import health, layers
 from gradviz.analysis.layers import Layers, reading
 from gradviz.model.facts import BackwardPass, Fact, Update
-from gradviz.model.history import History, LayerHistory, ObjectiveHistory, Reading
+from gradviz.model.history import MAX_ROUTINES, History, LayerHistory, ObjectiveHistory, Reading, Routine
 from gradviz.model.places import Place
-from gradviz.model.records import Leaf
-from gradviz.model.steps import Stepping
+from gradviz.model.records import Leaf, Site
+from gradviz.model.steps import Clearing, Descent, Stepping, StepSummary
 from gradviz.model.training import LayerOutput, Objective
 
 MIN_POINTS, MAX_POINTS = 48, 240
@@ -59,7 +61,7 @@ class _Look:
 
 
 class HistoryKeeper:
-    facts = (BackwardPass, Update, LayerOutput)
+    facts = (StepSummary, BackwardPass, Update, LayerOutput)
 
     def __init__(self) -> None:
         self._points: list[_Point] = []
@@ -70,9 +72,12 @@ class HistoryKeeper:
         self._landmarks = 0
         self._unused: dict[Leaf, None] = {}
         self._layers: Layers = {}
+        self._routines: list[tuple[Routine, Site | None]] = []
 
     def observe(self, fact: Fact) -> None:
-        if isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
+        if type(fact) is StepSummary:
+            self._note_routine(fact)
+        elif isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
             self._note_pass(fact)
         elif isinstance(fact, Update) and fact.optimizer is not None and self._points:
             self._note_update(fact, self._points[-1])
@@ -80,6 +85,20 @@ class HistoryKeeper:
             outputs = self._look(fact.step).outputs
             if len(outputs) < MAX_LAYERS:
                 outputs.setdefault((fact.module, fact.leaf), fact)
+
+    def _note_routine(self, summary: StepSummary) -> None:
+        passes = updates = discards = 0
+        site, known = None, self._routines
+        for event in summary.events:
+            if type(event) is Descent:
+                passes, site = passes + 1, site if discards else event.site
+            elif type(event) is not Clearing:
+                updates += bool(event.leaves)
+            elif event.unused:
+                discards, site = discards + 1, event.site
+        if not known or (known[-1][0].counts != (passes, updates, discards) and len(known) < MAX_ROUTINES):
+            routine = Routine(step=summary.step, passes=passes, updates=updates, discards=discards)
+            known.append((routine, site))
 
     def _note_pass(self, backward: BackwardPass) -> None:
         point, found = self._point(backward.step), backward.gradients
@@ -152,11 +171,14 @@ class HistoryKeeper:
             layers.by_name(outputs.values()),
         )
         places: dict[Place, int] = {}
+
+        def index_of(site: Site | None) -> int | None:
+            place = layers.line_of(site) if site else None
+            return places.setdefault(place, len(places)) if place else None
+
         shown = []
         for index, (name, members) in enumerate(known.items()):
             output, (norms, ratios), (scales, shares) = named.get(name), by_step(index), by_look(index)
-            site = output.site if output else members[0].site
-            place = layers.line_of(site) if site else None
             trainers = (at for at, each in enumerate(objectives) if members[-1] in each.leaves)
             shown.append(
                 LayerHistory(
@@ -168,10 +190,11 @@ class HistoryKeeper:
                     activation=output and output.activation,
                     saturates=bool(output and output.saturates),
                     parameters=sum(leaf.size for leaf in members),
-                    place=places.setdefault(place, len(places)) if place else None,
+                    place=index_of(output.site if output else members[0].site),
                     objective=next(trainers, None),
                 )
             )
+        routines = tuple(replace(each, place=index_of(site)) for each, site in self._routines.copy())
         return History(
             steps=tuple(point.step for point in points),
             loss=tuple(reading(point.loss, 6) for point in points),
@@ -182,6 +205,7 @@ class HistoryKeeper:
             objectives=tuple(_curve(each, points) for each in objectives),
             activation_steps=tuple(look.step for look in looks),
             places=tuple(places),
+            routines=routines,
         )
 
 

@@ -13,6 +13,8 @@ Reading = float | Literal["nonfinite"] | None
 
 T = TypeVar("T")
 
+MAX_ROUTINES = 8
+
 
 class LayerHistory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One module's own parameters taken together, with a gradient and an update for each of `History.steps`.
@@ -49,11 +51,29 @@ class ObjectiveHistory(Struct, frozen=True, kw_only=True):
     spikes: tuple[int, ...] = ()
 
 
+class Routine(Struct, frozen=True, kw_only=True):
+    """What each step does from `step` on. `discards` are clearings of gradients that no update had used.
+
+    `place` indexes `History.places`: that of the last discard, or else of the last backward pass.
+    """
+
+    step: int
+    passes: int
+    updates: int
+    discards: int
+    place: int | None = None
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.passes, self.updates, self.discards
+
+
 class History(Struct, frozen=True, kw_only=True):
     """Readings at `steps`, which thin out to one in `stride` as the run grows.
 
     `loss` is that of the last objective in each step; `objectives` has each one's own.
     `reach` is how many steps back the step's gradient went: 0 when it stayed in its own step.
+    A new one of the `routines` begins whenever a step does something else, until there are eight.
     """
 
     steps: tuple[int, ...] = ()
@@ -65,6 +85,10 @@ class History(Struct, frozen=True, kw_only=True):
     objectives: tuple[ObjectiveHistory, ...] = ()
     activation_steps: tuple[int, ...] = ()
     places: tuple[Place, ...] = ()
+    routines: tuple[Routine, ...] = ()
+
+    def place(self, index: int | None) -> Place | None:
+        return self.places[index] if index is not None and 0 <= index < len(self.places) else None
 
 
 def thinned(history: History, points: int, digits: int | None = None) -> History:

@@ -301,6 +301,7 @@ export interface Operand {
  *
  * `loss` is that of the last objective in each step; `objectives` has each one's own.
  * `reach` is how many steps back the step's gradient went: 0 when it stayed in its own step.
+ * A new one of the `routines` begins whenever a step does something else, until there are eight.
  */
 export interface History {
   steps: number[];
@@ -312,6 +313,7 @@ export interface History {
   objectives: ObjectiveHistory[];
   activation_steps: number[];
   places: Place[];
+  routines: Routine[];
 }
 /**
  * One module's own parameters taken together, with a gradient and an update for each of `History.steps`.
@@ -345,6 +347,18 @@ export interface ObjectiveHistory {
   loss: (number | 'nonfinite' | null)[];
   learning_rate: (number | 'nonfinite' | null)[];
   spikes: number[];
+}
+/**
+ * What each step does from `step` on. `discards` are clearings of gradients that no update had used.
+ *
+ * `place` indexes `History.places`: that of the last discard, or else of the last backward pass.
+ */
+export interface Routine {
+  step: number;
+  passes: number;
+  updates: number;
+  discards: number;
+  place: number | null;
 }
 /**
  * A rule that raised, and was switched off for the rest of the trace.
