@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from gradviz.analysis import words
-from gradviz.comparing import changes, curves
+from gradviz.comparing import changes, curves, routines
 from gradviz.comparing.names import MAX_NAMES, Names
 from gradviz.comparing.operations import Parting
 from gradviz.comparing.origins import JUMP
@@ -33,10 +33,6 @@ class _Gap:
     a: Reading
     b: Reading
     is_layer: bool = False
-
-    @property
-    def is_loss(self) -> bool:
-        return self.stage == "forward" and not self.is_layer
 
     @property
     def size(self) -> float:
@@ -70,11 +66,25 @@ def search(a: TraceData, b: TraceData, names: tuple[Names, Names], changed: list
         least = max(small, JUMP * drift) if not drift or before == step - 1 else math.inf
         if real := [gap for gap in here if gap.size > least]:
             found.real = _describe(real, before, b, is_rounding=False)
+            departure = routines.first_departure(a.history, b.history)
+            if departure and _accounts_for(departure, real, before):
+                found.real = routines.describe(departure, found.real, (a.history, b.history))
             break
         if here:
             found.rounding = found.rounding or _describe(here, before, b, is_rounding=True)
             drift = max(drift, *(gap.size for gap in here))
     return found
+
+
+def _accounts_for(departure: routines.Departure, gaps: list[_Gap], before: int | None) -> bool:
+    """Other passes can come to the same end, as micro-batches do, so they count only just before a gap.
+
+    What became of the gradients may show only in the next step. A layer's first output comes before all that.
+    """
+    step = gaps[0].step
+    earliest = 0 if before is None else before + (departure.a.passes != departure.b.passes)
+    has_other_output = any(gap.is_layer and gap.stage == "forward" for gap in gaps)
+    return earliest <= departure.step <= step - has_other_output
 
 
 def _other_start(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> Difference | None:
@@ -98,7 +108,7 @@ def _other_start(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> Diff
         step=0,
         stage="parameters",
         names=tuple(shown[:MAX_NAMES]),
-        place=_place_of(layer, b) or Place(),
+        place=b.history.place(layer.place if layer else None) or Place(),
         title=f"the parameters of {layers} began with other values",
         notes=(f"the norm of those of {words.code(second.name)} is {norms}",),
     )
@@ -141,7 +151,7 @@ def _of_layers(a: TraceData, b: TraceData, names: tuple[Names, Names]) -> Iterat
                     stage,
                     f"{what} {words.code(second.name)}",
                     second.name,
-                    _place_of(second, b),
+                    b.history.place(second.place),
                     x,
                     y,
                     True,
@@ -203,10 +213,6 @@ def _describe(gaps: list[_Gap], before: int | None, b: TraceData, is_rounding: b
     if stage == "forward" and not is_rounding:
         causes = "the data, the last update" if first.step else "the data"
         notes.append(f"norms cannot tell whether {causes} or the forward pass differs; two deep traces can")
-        if first.is_loss:
-            notes.append(
-                "a step's loss is the sum of the passes that its update used, so a `zero_grad` can change it"
-            )
     place = (inner if inner and inner.place and stage == inner.stage else first).place
     if stage == "update" and b.setup:
         named = (
@@ -239,11 +245,4 @@ def _number(reading: Reading, digits: int = 6) -> str:
         else "NaN or Inf"
         if isinstance(reading, str)
         else f"{reading:.{digits}g}"
-    )
-
-
-def _place_of(layer: LayerHistory | None, trace: TraceData) -> Place | None:
-    places = trace.history.places
-    return (
-        places[layer.place] if layer and layer.place is not None and 0 <= layer.place < len(places) else None
     )

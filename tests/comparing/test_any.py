@@ -68,6 +68,36 @@ def test_the_step_and_layer_at_which_runs_part(base, tmp_path, change, step, sta
     assert len(found["curves"][0]["a"]["values"]) == len(found["curves"][0]["b"]["values"]) == 6
 
 
+UPDATE = "    opt.zero_grad()\n    loss.backward()\n    opt.step()"
+IN_PAIRS = UPDATE, "    loss.backward()\n    if step % 2: opt.step(); opt.zero_grad()"
+CLEARED = "B clears gradients that no update has used"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "step", "stage", "title"),
+    [
+        ((), ("opt.step()", "if step != 3: opt.step()"), 3, "update", "1 backward pass in A and 2 in B"),
+        ((), ("opt.step()", "pass"), 0, "update", "1 backward pass in A and 6 in B"),
+        ((), ("opt.step()", "opt.zero_grad(); opt.step()"), 0, "gradient", CLEARED),
+        ((), ("opt.step()", "if step == 4: opt.zero_grad()\n    opt.step()"), 4, "gradient", CLEARED),
+        ((IN_PAIRS,), ("opt.step()", "if step % 2: opt.step()"), 0, "gradient", CLEARED),
+    ],
+)
+def test_a_skipped_update_or_a_moved_clearing_is_named(base, tmp_path, ours, theirs, step, stage, title):
+    a, b = traced(tmp_path, *ours, deep=False) if ours else base, traced(tmp_path, theirs, deep=False)
+    found, back = (gradviz.compare(*runs).to_dict()["first"] for runs in ((a, b), (b, a)))
+    assert (found["step"], found["stage"], found["run"]) == (step, stage, "B") and title in found["title"]
+    assert span(found) == span(back) == "opt.zero_grad()"
+    assert (back["step"], back["stage"], back["run"]) == (step, stage, "A")
+
+
+def test_micro_batches_that_come_to_the_same_are_not_blamed_for_other_data(base, tmp_path):
+    halves = "loss.backward()", "(loss / 2).backward(retain_graph=True); (loss / 2).backward()"
+    other = traced(tmp_path, halves, (MAKE, f"data[4] *= 2; {MAKE}"), deep=False)
+    found = gradviz.compare(base, other).to_dict()["first"]
+    assert (found["step"], found["stage"]) == (4, "forward")
+
+
 def test_the_loss_gives_the_step_where_the_layers_kept_no_reading(tmp_path):
     longer, leap = ("range(6)", "range(60)"), ("x = x / 2", "x = x / (2 if step < 43 else 3)")
     a, b = traced(tmp_path, longer, deep=False), traced(tmp_path, longer, leap, deep=False)
