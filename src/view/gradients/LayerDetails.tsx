@@ -1,9 +1,9 @@
-import { batch } from '@preact/signals';
 import { useMemo } from 'preact/hooks';
 import { MEASURES, nodeOf, type Layer } from '../../model/layers';
 import type { TraceData } from '../../model/trace';
 import { counted, formatNumber } from '../format';
 import { useHost } from '../host';
+import { NodeLink } from '../parts/NodeLink';
 import { PlaceLink, SourceLine } from '../parts/Source';
 import type { Axis } from './chart';
 import { Plot } from './Plot';
@@ -68,20 +68,8 @@ export function LayerDetails(props: { layer: Layer; trace: TraceData; axis: Axis
 
 /** A finding's graph may stop short of the layer, and then that of an ordinary step is shown. */
 function GraphLink({ name, trace }: { name: string; trace: TraceData }) {
-  const { selection, view } = useHost();
-  const graph = selection.graph.value;
+  const graph = useHost().selection.graph.value;
   const near = useMemo(() => nodeOf(name, graph), [name, graph]);
   const node = useMemo(() => near ?? nodeOf(name, trace.graph), [near, name, trace.graph]);
-  if (node === undefined) return null;
-  const show = () =>
-    batch(() => {
-      if (near === undefined) selection.chooseFinding(null);
-      selection.chooseNode(node);
-      view.value = 'graph';
-    });
-  return (
-    <button type="button" class="gv-link gv-place" onClick={show}>
-      Show in graph
-    </button>
-  );
+  return node === undefined ? null : <NodeLink node={node} isOrdinary={near === undefined} />;
 }

@@ -2,9 +2,8 @@ import type { PathStop, TraceData } from '../../model/trace';
 import { counted } from '../format';
 import { useHost } from '../host';
 import { Empty } from '../parts/Message';
-import { Layer } from '../parts/Layer';
-import { NodeLink } from '../parts/NodeLink';
-import { PlaceLink, SourceLine } from '../parts/Source';
+import { EvidenceLinks } from '../parts/NodeLink';
+import { SourceLine } from '../parts/Source';
 
 const STATES: Record<PathStop['state'], { word: string; sign: string; meaning: string }> = {
   born: { word: 'Born', sign: '✱', meaning: 'the bad values first appear here' },
@@ -103,11 +102,7 @@ function Stop({ stop, isNewStep }: { stop: PathStop; isNewStep: boolean }) {
         )}
         <SourceLine place={place} culprit={state === 'born'} />
         {stop.operands.length > 0 && <Operands stop={stop} />}
-        <div class="gv-links">
-          <PlaceLink place={place} />
-          <Layer place={place} />
-          <NodeLink node={node} />
-        </div>
+        <EvidenceLinks place={place} node={node} />
       </div>
     </li>
   );

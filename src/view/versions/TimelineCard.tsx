@@ -2,9 +2,8 @@ import type { Timeline, VersionEvent } from '../../model/trace';
 import { formatShape } from '../format';
 import { useHost } from '../host';
 import { breakable } from '../parts/breakable';
-import { Layer } from '../parts/Layer';
-import { NodeLink } from '../parts/NodeLink';
-import { PlaceLink, SourceLine } from '../parts/Source';
+import { EvidenceLinks } from '../parts/NodeLink';
+import { SourceLine } from '../parts/Source';
 
 /** The version that the tensor really had when event `index` happened. */
 function versionAt(events: readonly VersionEvent[], index: number): number | null {
@@ -121,11 +120,7 @@ function Moment({ event, since, found, broken }: MomentProps) {
           )}
         </p>
         <SourceLine place={place} culprit={bad && action === 'written'} />
-        <div class="gv-links">
-          <PlaceLink place={place} />
-          <Layer place={place} />
-          <NodeLink node={node} />
-        </div>
+        <EvidenceLinks place={place} node={node} />
       </div>
     </li>
   );
