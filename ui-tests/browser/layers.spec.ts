@@ -30,9 +30,22 @@ function inkOf(plot: Locator) {
   });
 }
 
+/** Every range has its upper end at the same place in its cell. */
+async function rangesLineUp(view: Locator) {
+  const offsets = await view.locator('.gv-range').evaluateAll((ranges) =>
+    ranges.map((range) => {
+      const [whole, end] = [range, range.children[1]].map((each) => each?.getBoundingClientRect());
+      return whole && end && [end.x - whole.x, end.y - whole.y].map(Math.round).join();
+    }),
+  );
+  expect(offsets.length).toBeGreaterThan(64);
+  expect(new Set(offsets).size).toBe(1);
+}
+
 async function everyLayerIsThere(view: Locator, page: Page) {
   await expect(view).toContainText('130 layers');
   await expect(rowNames(view)).toHaveCount(1 + 65);
+  await rangesLineUp(view);
   const smallest = view.getByRole('listitem').filter({ hasText: 'Smallest gradient' });
   await expect(smallest.getByRole('button')).toHaveText('model.blocks[41].up');
 

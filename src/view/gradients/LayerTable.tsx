@@ -145,17 +145,20 @@ function Value(props: { layers: Layer[]; measure: Measure; step: number | null }
   if (readings.includes('nonfinite')) return <span class="gv-bad">NaN/Inf</span>;
   const ends = [...(readings.includes(null) ? [null] : []), ...numbers];
   const digits = layers.length > 1 ? 2 : 3;
-  const texts = new Set([ends[0], ends.at(-1)].map((each) => readingText(each, measure, digits)));
+  const [low, high] = [ends[0], ends.at(-1)].map((each) => readingText(each, measure, digits));
   const isAlarming = measure === 'dead_share' ? (ends.at(-1) ?? 0) >= MOSTLY_DEAD : ends[0] === 0;
   return (
     <span class={isAlarming ? 'gv-alarming' : numbers.length > 0 ? undefined : 'gv-muted'}>
-      {[...texts].map((text, at) => [
-        at > 0 && <wbr />,
-        <span>
-          {at > 0 && ' … '}
-          {text}
-        </span>,
-      ])}
+      {low === high ? (
+        low
+      ) : (
+        <span class="gv-range">
+          <span>
+            {low} <span class="gv-muted">…</span>
+          </span>{' '}
+          <span>{high}</span>
+        </span>
+      )}
     </span>
   );
 }
