@@ -139,7 +139,7 @@ def _reservation(trace: TraceData) -> str:
     if trace.missing_ranks:
         return "no verdict on the whole job: nothing found on the ranks that left a trace"
     if trace.status == "running":
-        return "still running, nothing found so far"
+        return "unfinished, nothing found so far"
     if trace.status == "interrupted":
         return "interrupted, nothing found until then"
     if trace.error or trace.status == "failed":

@@ -2,7 +2,7 @@ import type { DocumentRegistry } from '@jupyterlab/docregistry';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { IOutputModel } from '@jupyterlab/rendermime';
 import type { Kernel, KernelMessage } from '@jupyterlab/services';
-import { isStreamMessage, SAVED_RUNNING, type Ending, type StreamMessage } from '../model/feed';
+import { isStreamMessage, UNFINISHED, type Ending, type StreamMessage } from '../model/feed';
 import { isRecord } from '../model/parse';
 import { adoptRun, cellOf, display, endingOf, lastSeen, putInOutputs } from './lostOutputs';
 import { rememberStarter, starterOf } from './starters';
@@ -55,7 +55,7 @@ export class Runs {
     this.open.set(data.id, run);
     if (cellId === data.cell_id) run.home = cellId;
     if (!saved) return;
-    if (!feed.isLive) feed.stall(SAVED_RUNNING);
+    if (!feed.isLive) feed.stall(UNFINISHED);
     void this.inquire(data.id, run);
   }
 

@@ -5,7 +5,7 @@ import { ABCWidgetFactory, DocumentWidget, type DocumentRegistry } from '@jupyte
 import type { LabIcon } from '@jupyterlab/ui-components';
 import { Widget } from '@lumino/widgets';
 import { signal } from '@preact/signals';
-import { SAVED_RUNNING } from '../model/feed';
+import { UNFINISHED } from '../model/feed';
 import { isRecord } from '../model/parse';
 import type { View } from '../model/selection';
 import { mountWorkbench } from '../view/mount';
@@ -26,7 +26,7 @@ export function readTraceFile(text: string): OpenTrace {
   } catch {
     reject('it is truncated or damaged');
   }
-  trace.feed.stall(SAVED_RUNNING);
+  trace.feed.stall(UNFINISHED);
   return trace;
 }
 

@@ -5,7 +5,8 @@ import type { TraceData } from './trace';
 // A running kernel sends a snapshot at least every two seconds.
 const SILENCE_MS = 6000;
 
-export const SAVED_RUNNING = 'Saved while running';
+/** Of saved data whose run had not ended. It may have gone on, or died. */
+export const UNFINISHED = 'Unfinished';
 
 /** The ways in which a run loses its kernel. The last is all that is known where nobody watched. */
 const ENDINGS = ['Kernel died', 'Kernel restarted', 'Kernel stopped', 'Kernel gone'] as const;

@@ -1,6 +1,6 @@
 // workbench.js: the widget imports it, and an exported page runs it.
 import { signal } from '@preact/signals';
-import { TraceFeed } from '../model/feed';
+import { isEnding, TraceFeed, UNFINISHED } from '../model/feed';
 import { Selection, type View } from '../model/selection';
 import { mountWorkbench } from '../view/mount';
 
@@ -13,7 +13,7 @@ function showPage(root: HTMLElement, json: string): void {
   } catch {
     feed.problem.value = 'This trace is malformed: it is not complete JSON.';
   }
-  feed.stall('Saved while running');
+  feed.stall(isEnding(root.dataset.ending) ? root.dataset.ending : UNFINISHED);
   root.classList.add('gv-whole-page');
   const view = signal<View>('findings');
   mountWorkbench(root, { feed, selection: new Selection(feed), view, fit: 'panel' });

@@ -1,6 +1,6 @@
 import type { ComponentChildren } from 'preact';
 import { useState } from 'preact/hooks';
-import { isEnding } from '../model/feed';
+import { isEnding, UNFINISHED } from '../model/feed';
 import { isStuck } from '../model/health';
 import type { TraceData } from '../model/trace';
 import { doubtAbout, wasTraced } from '../model/verdict';
@@ -35,10 +35,19 @@ function progressOf(trace: TraceData, live: boolean): ComponentChildren {
   );
 }
 
+function noticeOf(stalled: string | null): string | null {
+  if (stalled === UNFINISHED)
+    return 'The run had not ended when this was saved. It may have died, or gone on.';
+  if (stalled === 'Kernel gone')
+    return 'The kernel died or was stopped. This is what was last saved of the run.';
+  return isEnding(stalled) ? 'The run did not finish. This is what was last seen of it.' : null;
+}
+
 export function StatusBar({ trace }: { trace: TraceData }) {
   const { feed, script } = useHost();
   const [exportFailed, setExportFailed] = useState(false);
   const stalled = feed.stalled.value;
+  const notice = noticeOf(stalled);
   const state = trace.comparison ? (['Two runs', 'compare'] as const) : STATUS[trace.status];
   const [word, plainIcon] = stalled ? [stalled, 'stopped' as const] : state;
   // A run that ends without an exception may have computed nonsense, or gone unchecked.
@@ -51,7 +60,8 @@ export function StatusBar({ trace }: { trace: TraceData }) {
   const exportPage = async () => {
     const text = await script?.().catch(() => null);
     setExportFailed(!text);
-    if (text) download('gradviz-trace.html', 'text/html', pageFor(trace, text));
+    const ending = isEnding(stalled) ? stalled : undefined;
+    if (text) download('gradviz-trace.html', 'text/html', pageFor(trace, text, ending));
   };
   return (
     <>
@@ -69,13 +79,7 @@ export function StatusBar({ trace }: { trace: TraceData }) {
           <IconButton icon="download" label="Export as HTML" onClick={() => void exportPage()} />
         )}
       </header>
-      {isEnding(stalled) && (
-        <p class="gv-notice">
-          {stalled === 'Kernel gone'
-            ? 'The kernel died or was stopped. This is what was last saved of the run.'
-            : 'The run did not finish. This is what was last seen of it.'}
-        </p>
-      )}
+      {notice && <p class="gv-notice">{notice}</p>}
       {exportFailed && <Alert text="The page could not be exported: its script did not load." />}
     </>
   );

@@ -1,3 +1,4 @@
+import type { Ending } from '../model/feed';
 import type { TraceData } from '../model/trace';
 
 export function download(name: string, type: string, text: string): void {
@@ -9,14 +10,14 @@ export function download(name: string, type: string, text: string): void {
 }
 
 /** A page that shows `trace` with the standalone workbench `script`, and fetches nothing. */
-export function pageFor(trace: TraceData, script: string): string {
+export function pageFor(trace: TraceData, script: string, ending?: Ending): string {
   const json = JSON.stringify(trace).replaceAll('<', '\\u003c');
   return `<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>gradviz trace</title>
-<div id="gradviz-root"></div>
+<div id="gradviz-root" data-ending="${ending ?? ''}"></div>
 <script type="application/json" id="gradviz-trace">${json}</script>
 <script type="module">${script}</script>
 </html>

@@ -40,7 +40,7 @@ def test_a_clean_trace_is_one_line():
         ({"failed_rules": (FailedRule(kind="graph-cut", fault="KeyError: 3"),)}, "kind `graph-cut`"),
         ({"status": "failed", "error": "ValueError: shape"}, "ValueError: shape"),
         ({"status": "interrupted"}, "interrupted"),
-        ({"status": "running"}, "still running"),
+        ({"status": "running"}, "unfinished, nothing found so far"),
         ({"backward_calls": 0}, "no backward pass"),
         ({"ignored": 1}, "1 finding ignored"),
     ],

@@ -1,7 +1,7 @@
 import type { Locator } from '@playwright/test';
 import { expect, test, type Lab } from '../support/lab';
 import { cellsOf } from '../support/programs';
-import { graphIn, showView } from '../support/workbench';
+import { downloadFrom, graphIn, showView } from '../support/workbench';
 
 const NONFINITE = { name: 'error: nonfinite' };
 
@@ -104,6 +104,14 @@ test('findings outlive a kernel that dies or is restarted', async ({ lab, page }
   await lab.write('poison');
   await runsAgain();
   await diesWithItsFinding();
+
+  await test.step('an exported page says so too', async () => {
+    const file = await downloadFrom(lab.output.getByRole('button', { name: 'Export as HTML' }));
+    const offline = await page.context().newPage();
+    await offline.goto(`file://${file}`);
+    await expect(offline.getByRole('status')).toHaveText('Kernel died');
+    await offline.close();
+  });
 
   await test.step('also in a cell that keeps clearing its output', async () => {
     await lab.write('clear');

@@ -231,6 +231,12 @@ test('past its size limit the graph stays folded, and says so', async ({ page })
   await expect((await graphIn(workbench)).locator('.gv-box')).toHaveCount(300);
 });
 
+test('a page does not take a run that never ended for one that goes on', async ({ page }) => {
+  const workbench = await openPage(page, { ...traceOf('next_word_lstm'), status: 'running' });
+  await expect(workbench.getByRole('status')).toHaveText('Unfinished');
+  await expect(workbench).toContainText('It may have died');
+});
+
 test('a page exported from Python works under its own content security policy', async ({
   page,
 }) => {
