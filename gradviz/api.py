@@ -204,18 +204,19 @@ def remember(
 
 
 def trace(
-    *, stop: bool = False, deep: bool = False, ignore: str | Iterable[str] = ()
+    *, stop: bool = False, light: bool = False, deep: bool = False, ignore: str | Iterable[str] = ()
 ) -> AbstractContextManager[Trace, None]:
     """Trace the code in a `with` block. Its results and exceptions are those of an untraced run.
 
     With `stop`, raise `gradviz.Stopped` at the first error, before the optimizer writes bad values.
+    With `light`, trace the first steps in full, and later ones only now and then or after a sign of trouble.
     With `deep`, also record steps, and experiment on copies of them.
     `ignore` names kinds of finding to count but not report; an unknown kind is a ValueError.
     """
     from gradviz.session import Session
 
     kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    session = Session(stop=stop, deep=deep, ignore=kinds)
+    session = Session(stop=stop, light=light, deep=deep, ignore=kinds)
     return Tracing(session.snapshot, session.start, session.finish, _origin_of_block(kinds), session.recorded)
 
 

@@ -12,7 +12,7 @@ from gradviz.capture.replay import Step
 from gradviz.capture.tracer import TORCH_VERSION, Tracer
 from gradviz.diagnosis import Diagnosis, describe_fault
 from gradviz.model.errors import Stopped
-from gradviz.model.facts import Fact
+from gradviz.model.facts import BackwardPass, Fact, FailedCall
 from gradviz.model.findings import Finding
 from gradviz.model.trace import Status, TraceData
 from gradviz.source import places
@@ -57,16 +57,19 @@ class Session:
         *,
         stop: bool = False,
         deep: bool = False,
+        light: bool = False,
         ignore: Iterable[str] = (),
         cell: int | None = None,
         cell_id: str | None = None,
     ) -> None:
+        if deep and light:
+            raise ValueError("a trace is either light or deep, not both")
         self.id = uuid.uuid4().hex
         self.on_findings: Callable[[], None] | None = None
         self._diagnosis = Diagnosis(ignore, is_deep=deep)
         must_stop = self._reason_to_stop if stop else None
         first_alarm = self._first_alarm if deep else None
-        self._tracer = Tracer(self._observe, self._diagnosis.needs, self._fail, must_stop, first_alarm)
+        self._tracer = Tracer(self._observe, self._diagnosis.needs, self._fail, must_stop, first_alarm, light)
         self._cell, self._cell_id = cell, cell_id
         self._status: Status = "running"
         self._started = time.time()
@@ -96,6 +99,8 @@ class Session:
             if error is not None:
                 self._error = _describe_error(error)
             self._tracer.finish(error)
+            if isinstance(error, RuntimeError) and self._tracer.is_resting and self._fault is None:
+                postmortem.examine(error, {}, self._observe_afterwards, self._tracer.counts.steps)
         except Exception as fault:
             self._fail(fault)
         finally:
@@ -171,6 +176,11 @@ class Session:
             self._announced = self._diagnosis.report.made
             if self.on_findings is not None:
                 self.on_findings()
+
+    def _observe_afterwards(self, fact: Fact) -> None:
+        """An error while a light trace rests is one in untraced code. All else it has looked for itself."""
+        if isinstance(fact, BackwardPass | FailedCall):
+            self._observe(fact)
 
     def _first_alarm(self) -> Finding | None:
         alarms = (each for each in self._diagnosis.findings()[0] if each.severity != "note")

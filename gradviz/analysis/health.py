@@ -14,6 +14,7 @@ from gradviz.model.health import Health, Loss, Remark, Replica
 from gradviz.model.history import History
 from gradviz.model.places import Place
 from gradviz.model.records import Leaf, Site
+from gradviz.model.steps import Glance
 from gradviz.model.training import Objective, Spike
 from gradviz.source import packages, places
 
@@ -32,10 +33,11 @@ _DEEPER = (
 
 
 class HealthKeeper:
-    facts = (BackwardPass, Update, LossSplit, Replayed)
+    facts = (BackwardPass, Glance, Update, LossSplit, Replayed)
 
     def __init__(self, is_deep: bool = False) -> None:
         self._is_deep, self._experiments = is_deep, Experiments()
+        self._has_rested = False
         self._learns: dict[Leaf, bool] = {}
         self._gradients: dict[Leaf, float] = {}
         self._replica: tuple[Site, list[Leaf]] | None = None
@@ -45,7 +47,8 @@ class HealthKeeper:
         learns = self._learns
         if isinstance(fact, LossSplit | Replayed):
             self._experiments.observe(fact)
-        if isinstance(fact, BackwardPass) and fact.gradients:
+        self._has_rested |= isinstance(fact, Glance)
+        if isinstance(fact, BackwardPass | Glance) and fact.gradients:
             self._gradients = fact.gradients
         if isinstance(fact, BackwardPass) and fact.nodes:
             self._learns = learns = {
@@ -76,7 +79,10 @@ class HealthKeeper:
             summary += [Remark("learning", self._of_learning(objectives)), *_of_layers(history)]
         stuck = [pair for pair in judged if pair[1].trend in ("flat", "rising")]
         advice = (
-            [Remark("ruled out", _RULED_OUT), Remark("next", _next_step(*stuck[0], len(judged)))]
+            [
+                Remark("ruled out", "in the steps traced in full, " * self._has_rested + _RULED_OUT),
+                Remark("next", _next_step(*stuck[0], len(judged))),
+            ]
             if stuck
             else []
         )

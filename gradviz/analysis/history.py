@@ -13,7 +13,7 @@ from gradviz.model.facts import BackwardPass, Fact, Update
 from gradviz.model.history import MAX_ROUTINES, History, LayerHistory, ObjectiveHistory, Reading, Routine
 from gradviz.model.places import Place
 from gradviz.model.records import Leaf, Site
-from gradviz.model.steps import Clearing, Descent, Stepping, StepSummary
+from gradviz.model.steps import Clearing, Descent, Glance, Stepping, StepSummary
 from gradviz.model.training import LayerOutput, Objective
 
 MIN_POINTS, MAX_POINTS = 48, 240
@@ -61,7 +61,7 @@ class _Look:
 
 
 class HistoryKeeper:
-    facts = (StepSummary, BackwardPass, Update, LayerOutput)
+    facts = (StepSummary, BackwardPass, Glance, Update, LayerOutput)
 
     def __init__(self) -> None:
         self._points: list[_Point] = []
@@ -78,7 +78,9 @@ class HistoryKeeper:
         if type(fact) is StepSummary:
             self._note_routine(fact)
         elif isinstance(fact, BackwardPass) and fact.accumulates and not fact.nested:
-            self._note_pass(fact)
+            self._note_pass(fact, fact.reach)
+        elif isinstance(fact, Glance):
+            self._note_pass(fact, 0)
         elif isinstance(fact, Update) and fact.optimizer is not None and self._points:
             self._note_update(fact, self._points[-1])
         elif isinstance(fact, LayerOutput):
@@ -100,10 +102,10 @@ class HistoryKeeper:
             routine = Routine(step=summary.step, passes=passes, updates=updates, discards=discards)
             known.append((routine, site))
 
-    def _note_pass(self, backward: BackwardPass) -> None:
+    def _note_pass(self, backward: BackwardPass | Glance, reach: int) -> None:
         point, found = self._point(backward.step), backward.gradients
         point.loss, point.scale = backward.loss, backward.loss_scale
-        point.reach = max(point.reach, backward.reach)
+        point.reach = max(point.reach, reach)
         # A generator's pass leaves gradients on the critic too, which are not those that it learnt from.
         used = {leaf: point.gradients[leaf] for leaf in point.applied if leaf in point.gradients}
         point.gradients = point.gradients | found | used if point.gradients else found

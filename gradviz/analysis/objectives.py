@@ -39,7 +39,7 @@ class _Following:
 class Objectives:
     """`on_step` is told of each objective's step, and `on_review` how training has gone."""
 
-    facts = (StepSummary, BackwardPass, Update, LossCall, End)
+    facts = (StepSummary, BackwardPass, Outlier, Update, LossCall, End)
 
     def __init__(
         self, on_step: Callable[[Objective, Stepping, int], None], on_review: Callable[[Review], None]
@@ -66,6 +66,8 @@ class Objectives:
                 if len(self._roots) >= MAX_WAITING:
                     self._roots.clear()
                 self._roots.setdefault(fact.site, fact.roots[0])
+        elif isinstance(fact, Outlier):
+            self._outlier = fact
         elif isinstance(fact, Update):
             measured = [use for use in fact.leaves if use.ratio is not None and use.has_gradient]
             if measured:

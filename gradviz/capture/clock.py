@@ -47,7 +47,7 @@ class Clock:
         # These two are on every hot path, so they are torch's own functions for as long as they can be.
         self.now: Callable[[], int] = next_node_number
         self.time_of: Callable[[Any], int] = node_number
-        self.start = self.last_pass = self._latest = self.now()
+        self.start = self.watched_since = self.last_pass = self._latest = self.now()
         self.step = self.turn = 0
         self.backward_depth = 0
         self.updating = False
@@ -65,6 +65,11 @@ class Clock:
             self._home_id = get_ident()
             self._threads = {self._home_id: self._home}
             self.start = self.last_pass = self._step_starts[0] = self._home.read = next_node_number()
+            self.watched_since = self.start
+
+    def watch_from_now(self) -> None:
+        """Calls are recorded again, after a light trace has rested."""
+        self.watched_since = self.now()
 
     @property
     def is_home(self) -> bool:

@@ -38,9 +38,12 @@ SIGNATURE_DEPTH = 4
 _ENTRIES = {"backward": "tensors", "grad": "outputs"}
 
 
-def examine(error: BaseException | None, namespace: dict[str, Any], report: Callable[[Fact], None]) -> None:
+def examine(
+    error: BaseException | None, namespace: dict[str, Any], report: Callable[[Fact], None], step: int = 0
+) -> None:
     """Reports what can still be seen. It reads tensors and runs none of the user's code."""
     clock, outlet, modules = Clock(), Outlet(report), Modules()
+    clock.step = step
     schedule, codes = Schedule(clock, lambda: Detail.GRAPH), Codes(outlet)
     sites = Sites(codes, modules, schedule)
     log = CallLog(schedule)
@@ -62,7 +65,9 @@ def examine(error: BaseException | None, namespace: dict[str, Any], report: Call
             message = f"{type(error).__name__}: {error}"
             if roots := _roots(error):
                 failures = Failures(clock, values, WriteLog(clock, values), namer)
-                report(_failed_pass(roots, message, site, values, namer, failures))
+                backward = _failed_pass(roots, message, site, values, namer, failures)
+                backward.step = step
+                report(backward)
             else:
                 call, target = values.describe_unseen(site), _written(site, values, namer)
                 report(FailedCall(call=call, error=message, observed=False, target=target))

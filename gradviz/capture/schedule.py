@@ -49,9 +49,12 @@ class Schedule:
 
     The `model` is the last pass that was reported, if its gradients were neither zero nor large.
     `next_count` is the step at which the graphs that variables keep alive are next counted.
+    A light trace reports every pass between its rests.
     """
 
-    def __init__(self, clock: Clock, needs: Callable[[], Detail]) -> None:
+    def __init__(self, clock: Clock, needs: Callable[[], Detail], is_light: bool = False) -> None:
+        self._is_light = is_light
+        self._has_unmoved = False
         self._clock = clock
         self._needs = needs
         self.takes = SHORT_PATHS
@@ -67,10 +70,23 @@ class Schedule:
         self._measured_nodes = 0
         self.next_count = 4
         self._is_recount = False
-        self._leapt_in = -1
+        self._measured_until = self._close_until = -1
 
     def resume(self) -> None:
         self.is_close = True
+
+    def rest(self) -> None:
+        self.is_close = False
+
+    def look(self) -> None:
+        """After a rest, two rounds are close and their updates measured."""
+        self.is_close, self._close_until = True, self.rounds + 1
+        self._measured_until = self._clock.step + 1
+
+    @property
+    def has_question(self) -> bool:
+        """Whether a rule asks for more, gradients are zero or large, or a count or measure is not yet over."""
+        return self._needs() is not _SUMMARY or self.model is None or self._is_recount or self._has_unmoved
 
     def relax(self) -> None:
         """Gives up the close look at a round that has gone on for too long."""
@@ -80,7 +96,7 @@ class Schedule:
         """The first three are close, then ever rarer pairs, so as to see both of two updates in turn."""
         self.rounds = rounds = self.rounds + 1
         self._needed, pair = self._needs(), rounds // 2
-        is_planned = rounds < 3 or pair in (4, 16, 64) or pair % 256 == 0
+        is_planned = rounds < 3 or pair in (4, 16, 64) or pair % 256 == 0 or rounds <= self._close_until
         self.is_close = is_planned or self._needed >= _GRAPH
 
     def report_this_round(self) -> None:
@@ -89,7 +105,7 @@ class Schedule:
     def is_due(self) -> bool:
         """Whether this round's passes are reported in any case: in the first 32 steps, then in two of 16."""
         step = self._clock.step
-        return self.is_close or step < 32 or step % 16 < 2 or self._needed is not _SUMMARY
+        return self.is_close or step < 32 or step % 16 < 2 or self._needed is not _SUMMARY or self._is_light
 
     def is_first_pass(self, site: Site) -> bool:
         return _is_new(site, self._pass_sites)
@@ -113,8 +129,8 @@ class Schedule:
         elif backward.gradients:
             self.model = backward
 
-    def note_stepped(self) -> None:
-        self._has_stepped = True
+    def note_stepped(self, optimizer: OptimizerRecord) -> None:
+        self._has_stepped, self._has_unmoved = True, optimizer.steps < 16 and not optimizer.all_moved
 
     def model_for(self, loss: float | None) -> BackwardPass | None:
         """The pass that one with this loss may merely repeat, unless a closer look is due."""
@@ -140,13 +156,13 @@ class Schedule:
         return _is_new(site, self._loss_sites) or self.is_close
 
     def measure_next_update(self) -> None:
-        self._leapt_in = self._clock.step
+        self._measured_until = max(self._measured_until, self._clock.step)
 
     def measures_update(self, optimizer: OptimizerRecord) -> bool:
         """An optimizer's first 3 steps, or up to 16 until all its parameters have moved; then ever fewer."""
         steps = optimizer.steps
         is_planned = steps < (3 if optimizer.all_moved else 16) or steps in (8, 16, 32, 96) or steps % 64 == 0
-        return is_planned or self._leapt_in == self._clock.step
+        return is_planned or self._clock.step <= self._measured_until
 
     def note_counted(self, found_any: bool) -> None:
         """Counts come at ever longer intervals. One that finds something is repeated, to show the trend."""

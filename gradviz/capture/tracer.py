@@ -21,6 +21,7 @@ from gradviz.capture.intercept import (
     GradientAccess,
     Guard,
     Inside,
+    Light,
     Methods,
     Mode,
     Route,
@@ -29,6 +30,7 @@ from gradviz.capture.intercept import (
     Writes,
     keep_no_registries,
 )
+from gradviz.capture.light import Births, GradientMarks, Habits, LightPasses, LightSteps, Spoilage
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import (
@@ -59,6 +61,7 @@ from gradviz.capture.probes import (
 )
 from gradviz.capture.record import CallLog, Codes, Modules, Optimizers, Sites, Values, WriteLog
 from gradviz.capture.replay import Keeper, Recorder, Step
+from gradviz.capture.rests import Rests
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import ByHand, Gradients, Rounds, StepWatch, Summaries
 from gradviz.model.errors import Stopped
@@ -68,6 +71,11 @@ from gradviz.model.records import Leaf, Site
 from gradviz.model.steps import Detail
 
 TORCH_VERSION = str(torch.__version__)
+_RESTED = (
+    "This light trace followed {:,} of {:,} steps in full. Of the others it saw only the losses, the sizes "
+    "of the gradients, and the updates: no single operation, write, cut or clearing, and no code that ran "
+    "without a backward, such as an evaluation."
+)
 _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
@@ -85,12 +93,18 @@ class _Deep(NamedTuple):
     printer: Printer
 
 
+class _Light(NamedTuple):
+    switch: Light
+    rests: Rests
+    spoilage: Spoilage
+
+
 class Tracer:
     """`report` is given each fact as it is observed, and `on_fault` any exception of gradviz's own.
 
     `needs` gives the detail that the rules want next. `must_stop` is asked at the points where it is safe
     to raise, and returns the reason if so. A trace is deep if it is given `first_alarm`, which gives the
-    error or warning of the earliest step.
+    error or warning of the earliest step. One that `is_light` rests between looks.
     """
 
     def __init__(
@@ -100,9 +114,13 @@ class Tracer:
         on_fault: Callable[[Exception], None],
         must_stop: Callable[[], str | None] | None,
         first_alarm: Callable[[], Finding | None] | None = None,
+        is_light: bool = False,
     ) -> None:
-        clock, outlet, readings = Clock(), Outlet(report), Readings()
-        schedule = Schedule(clock, needs)
+        rests = Rests()
+        habits = Habits(rests)
+        outlet = Outlet(partial(_tell_both, habits.observe, report) if is_light else report)
+        clock, readings = Clock(), Readings()
+        schedule = Schedule(clock, needs, is_light)
 
         codes, modules, optimizers, log = Codes(outlet), Modules(), Optimizers(), CallLog(schedule)
         self._log = log
@@ -185,8 +203,36 @@ class Tracer:
             mode = DeepMode(guard, clock, schedule, outlet, calls, transforms, recorder, printer)
             self._deep = _Deep(mode, recorder, keeper, printer)
             outliers.batch_of = recorder.batch_of
+        self._light: _Light | None = None
+        light = None
+        if is_light:
+            marks = GradientMarks(values.leaves)
+            births = Births(clock, values, namer, habits)
+            spoilage = Spoilage(clock, outlet, values, taints, damage, births)
+            light_passes = LightPasses(
+                clock, outlet, sites, values, readings, taints, summaries, passes, habits, marks, spoilage,
+                births, outliers, guard.may_stop,
+            )  # fmt: skip
+            light_steps = LightSteps(
+                clock, rests, values.leaves, optimizers, readings, parameters, damage, gradients, summaries,
+                rounds, marks, spoilage,
+            )  # fmt: skip
+            light = Light(
+                guard,
+                mode,
+                clock,
+                schedule,
+                rests,
+                gradients,
+                rounds,
+                steps,
+                marks,
+                light_passes,
+                light_steps,
+            )
+            self._light = _Light(light, rests, spoilage)
         inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
-        engine = Engine(guard, clock, sites, opening, closing, repeats, inside, memory)
+        engine = Engine(guard, clock, sites, opening, closing, repeats, inside, memory, light)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
         mode.connect(
@@ -200,10 +246,10 @@ class Tracer:
                 Route.SET_GRADIENT: access.set,
             }
         )
-        self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, steps)
+        self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, steps, light)
         self._fast_layers = FastLayers(guard, mode, clock, outlet, calls)
         self._methods = Methods(
-            guard, clock, steering, Checkpoints(clock, schedule, outlet, sites, values, log)
+            guard, clock, steering, Checkpoints(clock, schedule, outlet, sites, values, log), light
         )
         self._relay = WarningRelay()
 
@@ -223,7 +269,13 @@ class Tracer:
 
     @property
     def blind_spots(self) -> tuple[str, ...]:
-        return self._outlet.blind_spots
+        if self._light is None or not self._light.rests.has_rested:
+            return self._outlet.blind_spots
+        return _RESTED.format(self._light.rests.full_steps, self._rounds.steps), *self._outlet.blind_spots
+
+    @property
+    def is_resting(self) -> bool:
+        return self._light is not None and self._light.rests.is_resting
 
     @property
     def recorded(self) -> Step | None:
@@ -237,6 +289,8 @@ class Tracer:
         self._clock.settle_here()
         self._schedule.resume()
         self._sites.begin()
+        if self._light:
+            self._light.switch.restart()
         if self._deep:
             self._deep.keeper.resume()
             self._deep.mode.install()
@@ -291,6 +345,8 @@ class Tracer:
             self._namer.survey()
         for loss in self._losses.take():
             self._outlet.report(loss)
+        if self._light and self.is_resting and not exhausted and not isinstance(error, Stopped):
+            self._light.spoilage.at_end(error, site)
         failed_call = self._failures.take_failed_call(error)
         if isinstance(error, Exception) and not isinstance(error, Stopped):
             self._damage.failed(error, site)
@@ -311,6 +367,11 @@ class Tracer:
                 self._deep.keeper.hold_back()
             self._deep.recorder.finish()
             self._deep.keeper.finish()
+
+
+def _tell_both(first: Callable[[Fact], None], second: Callable[[Fact], None], fact: Fact) -> None:
+    first(fact)
+    second(fact)
 
 
 def _halt_in_child() -> None:

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command != "run":
             return _read_trace(given)
         kinds = tuple(kind for listed in given.ignore for kind in listed.split(","))
-        options = run.Options(given.save, kinds, given.stop, given.strict, given.deep)
+        options = run.Options(given.save, kinds, given.stop, given.strict, given.deep, given.light)
         program = Invocation.of(given.program, as_module=given.module)
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain when it flushes at exit.
@@ -83,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--save", metavar="PATH", help="keep the trace in this file; under torchrun, in this folder")
     add("--strict", action="store_true", help=f"exit with {FINDINGS} after an error, warning or missed check")
     add("--stop", action="store_true", help="raise gradviz.Stopped at the first error finding")
+    add("--light", action="store_true", help="for long runs: after the first steps, mostly summaries")
     add("--deep", action="store_true", help="also record steps, and experiment on copies of them")
     add("--ignore", action="append", default=[], metavar="KIND", help="count this kind but do not report it")
     add("-m", dest="module", action="store_true", help="the program is a module's name")

@@ -13,7 +13,7 @@ from gradviz.model.experiments import Experiment
 from gradviz.model.fingerprints import Fingerprinted
 from gradviz.model.records import Document, Holding, Leaf, OptimizerRecord, Site, Taint, Value, Write
 from gradviz.model.setup import Described
-from gradviz.model.steps import Detail, StepSummary
+from gradviz.model.steps import Detail, Glance, StepSummary
 from gradviz.model.training import Outlier, TrainingFact
 
 
@@ -330,6 +330,8 @@ class End:
 
 Fact = (
     StepSummary
+    | Glance
+    | Outlier
     | BackwardPass
     | Update
     | GradientDropped

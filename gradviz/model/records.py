@@ -242,6 +242,28 @@ class BadElements:
 
 @final
 @dataclass(slots=True, eq=False)
+class Sighting:
+    """What a light trace has established of non-finite values that were born while it rested.
+
+    If the graph was the same as that of `like_step`, the `suspects` are its calls that may have made
+    them, or first used them. The birth `is_among_them` if all else was ruled out. `node` is where they were
+    first seen. `leaves` are the parameters that hold them, if they are `in_parameter`; those whose gradients
+    do, nearest the loss first; or else the last one used before the node. `variables` hold such data.
+    """
+
+    like_step: int | None = None
+    suspects: tuple[Value, ...] = ()
+    is_among_them: bool = False
+    node: str | None = None
+    had_finite_operands: bool = False
+    divides_by_zero: bool = False
+    in_parameter: bool = False
+    leaves: tuple[Leaf, ...] = ()
+    variables: tuple[str, ...] = ()
+
+
+@final
+@dataclass(slots=True, eq=False)
 class Taint:
     """Non-finite elements in one tensor, linked back to where they came from.
 
@@ -251,6 +273,7 @@ class Taint:
     `healed_by` is a call that got rid of them, and `masked_by` one that left this result unused.
     `is_second` means that the node is part of the call's first derivative, and so gave its second.
     Where `bad` is of a batch that was taken from `value`, `first_in_data` is an index in `value` itself.
+    With a `sighting`, the call was not recorded, and `value` is at best its like in an earlier step.
     """
 
     value: Value
@@ -271,6 +294,7 @@ class Taint:
     reported: bool = False
     is_second: bool = False
     first_in_data: tuple[int, ...] | None = None
+    sighting: Sighting | None = None
 
     def trail(self) -> list[Taint]:
         """The stops from the birth to this one."""

@@ -28,11 +28,12 @@ class Descent(Struct, frozen=True):
 
     `loss` is None unless it began at one number. `gradient_norm` is that of the `.grad` of all `leaves`
     afterwards, so it includes what earlier passes left there. Both are without a GradScaler's factor.
+    A light trace at rest does not wait for a device's norm.
     """
 
     site: Site
     loss: float | None
-    gradient_norm: float
+    gradient_norm: float | None
     leaves: Set[Leaf]
 
 
@@ -68,8 +69,26 @@ class StepSummary(Struct, frozen=True):
 
     A step ends with an optimizer's update, or that of the last of several that take turns. With no optimizer,
     it ends when the next backward begins.
+
+    In a step that `is_light`, a gradient counts as cleared if it had changed when the next backward began,
+    and neither the line nor what was lost is known.
     """
 
     step: int
     events: tuple[Descent | Clearing | Stepping, ...]
     omitted: int = 0
+    is_light: bool = False
+
+
+@final
+class Glance(Struct, frozen=True):
+    """A backward pass while a light trace rests: its loss, and the norm of each parameter's gradient.
+
+    It is reported as often as a `BackwardPass` would be.
+    """
+
+    site: Site
+    step: int
+    loss: float | None
+    loss_scale: float
+    gradients: dict[Leaf, float]

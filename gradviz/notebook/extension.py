@@ -38,6 +38,8 @@ class GradtraceMagics(Magics):
 
             --stop          Raise gradviz.Stopped at the first error, before the optimizer
                             writes bad values, so that %debug opens there.
+            --light         For long runs. After the first steps, keep only summaries, and
+                            trace in full now and then, or after a NaN, spike or change.
             --deep          Also record steps, and experiment on copies of them: wrong
                             gradients, samples that mix, and leaks from the future.
             --ignore KIND   Count findings of this kind, such as graph-growth, but do not

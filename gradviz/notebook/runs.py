@@ -135,5 +135,10 @@ def _new_session(cell: Cell, options: Options) -> "Session":
     from gradviz.session import Session
 
     return Session(
-        stop=options.stop, deep=options.deep, ignore=options.ignore, cell=cell.count, cell_id=cell.cell_id
+        stop=options.stop,
+        light=options.light,
+        deep=options.deep,
+        ignore=options.ignore,
+        cell=cell.count,
+        cell_id=cell.cell_id,
     )

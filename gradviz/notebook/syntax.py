@@ -10,8 +10,8 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
 USAGE = """\
-usage: %%gradtrace [--stop] [--deep] [--ignore KIND]...
-       %gradtrace [on [--stop] [--deep] [--ignore KIND]... | off]"""
+usage: %%gradtrace [--stop] [--light | --deep] [--ignore KIND]...
+       %gradtrace [on [--stop] [--light | --deep] [--ignore KIND]... | off]"""
 
 _MAGIC_LINE = re.compile(r"%%gradtrace(\s.*)?", re.DOTALL)
 _COMMENTS = re.compile(r"\A(?:[ \t]*(?:#.*)?\r?\n)*")
@@ -20,7 +20,9 @@ _TIME_LINE = re.compile(r"%%time(\s|$)")
 _parser = MagicArgumentParser(prog="gradtrace")
 _parser.add_argument("switch", nargs="?")
 _parser.add_argument("--stop", action="store_true")
-_parser.add_argument("--deep", action="store_true")
+_tier = _parser.add_mutually_exclusive_group()
+_tier.add_argument("--light", action="store_true")
+_tier.add_argument("--deep", action="store_true")
 _parser.add_argument("--ignore", action="append", default=[])
 
 
@@ -29,6 +31,7 @@ class Options:
     stop: bool = False
     ignore: tuple[str, ...] = ()
     deep: bool = False
+    light: bool = False
 
 
 def asks_for_help(line: str) -> bool:
@@ -49,7 +52,7 @@ def parse_line_arguments(line: str) -> tuple[str | None, Options]:
     if switch not in (None, "on", "off"):
         raise _usage_error(f"expected `on` or `off`, not {switch!r}")
     if switch != "on" and options != Options():
-        raise _usage_error("--stop, --deep and --ignore go with %%gradtrace or %gradtrace on")
+        raise _usage_error("--stop, --light, --deep and --ignore go with %%gradtrace or %gradtrace on")
     return switch, options
 
 
@@ -112,7 +115,7 @@ def _parse(line: str) -> tuple[str | None, Options]:
     kinds = tuple(kind for listed in arguments.ignore for kind in listed.strip("'\"").split(","))
     for kind in kinds:
         _check_kind(kind)
-    return arguments.switch, Options(arguments.stop, kinds, arguments.deep)
+    return arguments.switch, Options(arguments.stop, kinds, arguments.deep, arguments.light)
 
 
 def _check_kind(kind: str) -> None:

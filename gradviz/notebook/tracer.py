@@ -128,7 +128,9 @@ class CellTracer:
             armed, self.armed = self.armed, None
         if syntax.asks_for_trace(cell.text):
             options = syntax.requested_options(cell.text)
-            options = replace(options, deep=True) if options and armed and armed.deep else options
+            options = (
+                replace(options, deep=True, light=False) if options and armed and armed.deep else options
+            )
             return runs.trace_cell(self._shell, self._remember, cell, options) if options else None
         if armed:
             return runs.trace_cell(self._shell, self._remember, cell, armed)

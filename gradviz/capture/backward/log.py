@@ -74,6 +74,10 @@ class PassLog:
         self._steps.note_gradients(norms.keys(), are_ordinary, is_repeat, self._schedule.is_due())
         self._summaries.add(Descent(site, loss, math.hypot(*norms.values()) / scale, norms.keys()))
 
+    def end_light_pass(self) -> None:
+        self._clock.end_pass()
+        self.calls += 1
+
     def end_pass(
         self, memory: EarlierPass | None, leaves: Collection[Leaf], is_nested: bool, was_let_by: bool = False
     ) -> None:

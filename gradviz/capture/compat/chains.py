@@ -15,7 +15,7 @@ from torch import Tensor
 
 SHORT = 2_000
 """So many nodes can be freed by recursion, even on a thread with a small stack."""
-_KEY = "gradviz"
+_KEY, _OWN_KEY = "gradviz", "gradviz edges"
 
 
 def secure(roots: Iterable[Any]) -> None:
@@ -27,6 +27,12 @@ def secure(roots: Iterable[Any]) -> None:
             edges = metadata[_KEY] = node.next_functions
             for child, _ in edges:
                 pending.append(child)
+
+
+def edges_of(node: Any) -> Any:
+    """For a walk that stops short. It secures this node alone, which breaks any run of those it has seen."""
+    edges = node.metadata[_OWN_KEY] = node.next_functions
+    return edges
 
 
 def root_of(tensor: Tensor) -> Any:

@@ -1,16 +1,21 @@
 """Moves a function mode on and off torch's stack. An interrupt at any point leaves the stack whole."""
 
 import importlib
+import sys
+from traceback import walk_stack
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.utils._device import DeviceContext
 
 from gradviz.capture.compat.api import function_depth, mode_at, modes_are_on, pop_mode, push_mode
 from gradviz.capture.compat.patches import Patch
 
 _DISPATCHERS = "torch._tensor torch.nn.functional torch.functional torch.nn.init torch.autograd"
 """The modules whose functions are written in Python, and hand their calls to modes themselves."""
+
+Below = list[TorchFunctionMode]
 
 
 class OwnMode(TorchFunctionMode):
@@ -45,6 +50,21 @@ class OwnMode(TorchFunctionMode):
         elif self.position() is None:
             modes = _stack()
             _arrange([*modes[:position], self, *modes[position:]])
+
+    def below(self) -> Below | None:
+        """The modes beneath it, if it is on the stack."""
+        return None if (position := self.position()) is None else _stack()[:position]
+
+    def restore_above(self, below: Below) -> None:
+        """Puts it beneath the modes that have come since, each of which will pop the top one.
+
+        Torch keeps that of a default device at the very bottom.
+        """
+        self.restore(sum(isinstance(mode, DeviceContext) or mode in below for mode in _stack()))
+
+
+def is_inside_a_mode() -> bool:
+    return any(frame.f_code.co_name == "__torch_function__" for frame, _ in walk_stack(sys._getframe()))
 
 
 def _stack() -> list[TorchFunctionMode]:

@@ -71,14 +71,26 @@ RAISED: Patch[Callable[[FrameType], None]] = Patch(
 """An optimizer's step runs in a profiler block, whose end is the only sign that the step has raised."""
 
 
-def _run_engine(*args: Any, **kwargs: Any) -> Any:
-    for listener in () if threading.current_thread().name == REPLAY_THREAD else ENGINE.listeners:
-        listener()
-    return ENGINE.original(*args, **kwargs)
+def _run_engine(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    listeners = () if threading.current_thread().name == REPLAY_THREAD else ENGINE.listeners
+    sequels = [*filter(None, [each(outputs, bool(kwargs.get("accumulate_grad"))) for each in listeners])]
+    has_succeeded = False
+    try:
+        result = ENGINE.original(outputs, *args, **kwargs)
+        has_succeeded = True
+        return result
+    finally:
+        while sequels:
+            sequels.pop()(has_succeeded)
 
 
-ENGINE: Patch[Callable[[], None]] = Patch(torch.autograd, "_engine_run_backward", _run_engine)
-"""Every backward pass starts here, on any thread, whether a mode saw it or not."""
+ENGINE: Patch[Callable[[Any, bool], Callable[[bool], None] | None]] = Patch(
+    torch.autograd, "_engine_run_backward", _run_engine
+)
+"""Every backward pass starts here, on any thread, whether a mode saw it or not.
+
+A listener is given the roots, and whether the pass adds to `.grad`. What it returns is called afterwards.
+"""
 
 
 def _show_warning(message: warnings.WarningMessage) -> None:

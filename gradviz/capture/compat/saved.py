@@ -7,12 +7,15 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradviz.capture.compat import api
 
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
+_OPERAND = re.compile(r"(self|other|input|target|weight|mat|tensor|batch|vec|x|exponent|query|key|value)\d?")
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 @cache
@@ -63,6 +66,55 @@ def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor | None]]:
         for each in raw if isinstance(raw, tuple) else (raw,):
             if each is not None and each.unpack_hook is None:
                 yield slot, each.data
+
+
+def is_result(slot: str) -> bool:
+    return slot in ("result", "result0")
+
+
+def is_operand(slot: str) -> bool:
+    """One that is computed with, and not a mask, a running statistic or a kernel's scratch space."""
+    return _OPERAND.fullmatch(slot) is not None
+
+
+def factor_of(node: Node | None) -> Tensor | None:
+    return _other(node, "MulBackward0")
+
+
+def divisor_of(node: Node | None) -> Tensor | None:
+    return _other(node, "DivBackward0")
+
+
+def _other(node: Node | None, kind: str) -> Tensor | None:
+    return dict(saved_tensors(node)).get("other") if node and type(node).__name__ == kind else None
+
+
+def computed_again(node: Node) -> Tensor | None:
+    """The result of a node that works element by element, if it has saved all that it was given."""
+    name = _WORD_START.sub("_", type(node).__name__.rpartition("Backward")[0]).lower()
+    tensors = dict(saved_tensors(node))
+    if (
+        not name
+        or isinstance(node, api.CustomNode)
+        or not tensors
+        or len(_slots(type(node))) != sum(each is not None for each in tensors.values())
+    ):
+        return None
+    given = {key.removeprefix("_saved_"): None for key in dir(node) if key.startswith("_saved_")}
+    packet = getattr(torch.ops.aten, name, None)
+    for overload in (getattr(packet, each) for each in packet.overloads()) if packet else ():
+        arguments = overload._schema.arguments
+        fits = all((each.name in tensors) == (str(each.type) == "Tensor") for each in arguments)
+        if (
+            fits
+            and torch.Tag.pointwise in overload.tags
+            and {each.name for each in arguments} == given.keys()
+        ):
+            operands = {key: tensors[key] if key in tensors else _unpack(node, key) for key in given}
+            with torch.no_grad():
+                found: Tensor = overload(*(operands[each.name] for each in arguments))
+            return found
+    return None
 
 
 def packed_tensors(node: Node) -> Iterator[tuple[Any, Any]]:

@@ -7,6 +7,7 @@ from gradviz.capture.intercept.engine import Engine
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.inside import Inside
 from gradviz.capture.intercept.layers import FastLayers
+from gradviz.capture.intercept.light import Light
 from gradviz.capture.intercept.methods import Methods
 from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.intercept.optimizers import StepHooks

@@ -14,6 +14,7 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.inside import Inside
+from gradviz.capture.intercept.light import Light, Sequel
 from gradviz.capture.probes import MemoryWatch, is_out_of_memory
 from gradviz.capture.record import Call, Sites
 from gradviz.model.errors import Stopped
@@ -36,6 +37,7 @@ class Engine:
     _repeats: Repeats
     _inside: Inside
     _memory: MemoryWatch
+    _light: Light | None
 
     def __post_init__(self) -> None:
         self._open: list[_Open] = []
@@ -65,12 +67,15 @@ class Engine:
         if self._open and self._open[-1].has_hooks:
             self._inside.note_gradient_read(self._open[-1].running, tensor, gradient)
 
-    def note_started(self) -> None:
+    def note_started(self, outputs: Any, accumulates: bool) -> Sequel | None:
         """Torch's engine is about to run a pass, on any thread."""
         if self._is_expected and self._clock.is_home:
             self._is_expected = False
         elif self._guard.is_active and not _is_part_of_something_else():
+            if self._light is not None and self._light.is_resting and self._clock.is_home:
+                return self._light.around_pass(outputs, accumulates)
             self.unseen_calls += 1
+        return None
 
     def unwind(self, depth: int = 0) -> None:
         """Removes the hooks of all passes deeper than this. It cannot fail, and can be repeated."""

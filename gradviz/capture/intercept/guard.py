@@ -40,9 +40,13 @@ class Guard:
         except Exception as fault:
             self.fail(fault)
             return None
-        if self._must_stop and may_stop and not self._clock.backward_depth and (reason := self._must_stop()):
-            raise Stopped(reason)
+        if may_stop and self._must_stop:
+            self.stop_if_due()
         return result
+
+    def stop_if_due(self) -> None:
+        if self._must_stop and not self._clock.backward_depth and (reason := self._must_stop()):
+            raise Stopped(reason)
 
     def fail(self, fault: Exception) -> None:
         self.is_active = False

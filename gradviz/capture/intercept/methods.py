@@ -14,6 +14,7 @@ from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.compat.patches import Patch
 from gradviz.capture.intercept import routes
 from gradviz.capture.intercept.guard import Guard
+from gradviz.capture.intercept.light import Light
 from gradviz.capture.intercept.routes import Route
 from gradviz.capture.probes import Checkpoints, Repetition, Steering
 from gradviz.capture.record import Call
@@ -27,6 +28,7 @@ class Methods:
     _clock: Clock
     _steering: Steering
     _checkpoints: Checkpoints
+    _light: Light | None
 
     def __post_init__(self) -> None:
         looks: list[tuple[Patch[methods.Listener], Look]] = [
@@ -37,6 +39,9 @@ class Methods:
         ]
         self._listeners: list[tuple[Patch[Any], Any]] = [(p, partial(self._hear, look)) for p, look in looks]
         self._listeners += [(patch, self._watch) for patch in methods.CHECKPOINTS]
+        if (light := self._light) is not None:
+            self._listeners.append((methods.OPTIMIZER_MADE, lambda *_: light.before_new_optimizer()))
+            self._listeners.append((methods.TRAIN, light.before_switch))
 
     def install(self) -> None:
         for patch, listener in self._listeners:

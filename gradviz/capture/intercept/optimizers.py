@@ -21,7 +21,9 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, patches, streams
 from gradviz.capture.compat.hooks import StandIn, is_users_own
 from gradviz.capture.intercept.guard import Guard
+from gradviz.capture.intercept.light import Light
 from gradviz.capture.intercept.mode import Mode
+from gradviz.capture.light import LightSteps
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Sites
 from gradviz.capture.steps import StepWatch
@@ -39,9 +41,11 @@ class StepHooks:
     _clock: Clock
     _outlet: Outlet
     _sites: Sites
-    _steps: StepWatch
+    _watch: StepWatch
+    _light: Light | None
 
     def __post_init__(self) -> None:
+        self._steps: StepWatch | LightSteps = self._watch
         self._handles: list[Any] = []
         self._stand_ins: list[StandIn] = []
         self._frame: int | None = None
@@ -129,7 +133,10 @@ class StepHooks:
 
     def _open(self, optimizer: Optimizer, has_gradients: bool) -> None:
         site = self._sites.current(4)[0]
-        if has_gradients and self._steps.begin_repeat(optimizer, site):
+        light, self._steps = self._light, self._watch
+        if light is not None and light.is_resting and light.steps.takes(optimizer):
+            self._steps = light.steps
+        elif has_gradients and self._watch.begin_repeat(optimizer, site):
             return
         self._steps.begin(optimizer, site)
         if has_gradients:
@@ -146,10 +153,12 @@ class StepHooks:
             self._guard.run(self._steps.end, optimizer)
             self._resume()
             self._frame = None
+            if self._light is not None:
+                self._light.after_update()
 
     def _raised(self, frame: FrameType) -> None:
         if id(frame) == self._frame:
-            self._guard.run(self._steps.note_failure, sys.exception(), may_stop=False)
+            self._guard.run(self._watch.note_failure, sys.exception(), may_stop=False)
             self._leave()
 
     def _leave(self) -> None:
@@ -173,8 +182,8 @@ class StepHooks:
     def _zero_grad(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """It reads and sets every `.grad`, and a function mode makes each of those several times dearer."""
         zero_grad = patches.ZERO_GRAD.original
-        is_spent = self._guard.run(self._steps.may_clear_unseen, optimizer, may_stop=False)
-        if not is_spent or (position := self._mode.position()) is None:
+        position = self._mode.position()
+        if position is None or not self._guard.run(self._watch.may_clear_unseen, optimizer, may_stop=False):
             return zero_grad(optimizer, *args, **kwargs)
         try:
             self._mode.remove(position)
@@ -187,7 +196,7 @@ class StepHooks:
         return result
 
     def _note_cleared(self) -> None:
-        self._steps.after_unseen_clearing(self._sites.current(4)[0])
+        self._watch.after_unseen_clearing(self._sites.current(4)[0])
 
     def _pause(self, optimizer: Optimizer) -> None:
         if self._paused_at is None and not _is_users_step(type(optimizer).step):

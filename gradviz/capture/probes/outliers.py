@@ -21,6 +21,9 @@ MAX_SOURCES = 4
 MAX_LOOKS = 32
 MAX_ROWS = 8
 
+Use = tuple[Value, Value, Tensor]
+"""A call, and a live batch that enters the graph through it."""
+
 
 @dataclass(eq=False)
 class Outliers:
@@ -47,8 +50,18 @@ class Outliers:
             return
         if has_leapt:
             self._schedule.measure_next_update()
+        backward.outlier = self.find(backward.site, _sources(backward), is_first, latest)
+
+    @property
+    def may_look(self) -> bool:
+        return self._looks < MAX_LOOKS
+
+    def find(
+        self, site: Site, batches: Iterator[Use], is_first: bool = False, latest: Outlier | None = None
+    ) -> Outlier | None:
+        """With the `latest` that was found at this site, it only looks whether that one was alone."""
         self._looks += 1
-        sources = list(islice(_sources(backward), MAX_SOURCES))
+        sources = list(islice(batches, MAX_SOURCES))
         peaks = [_peaks_by_row(tensor) for *_, tensor in sources]
         scalars = [
             each for row in peaks for each in ((None, None) if row is None else (row.max(), row.median()))
@@ -68,21 +81,24 @@ class Outliers:
                     if middle < STANDS_OUT * usual
                     else []
                 )
-                backward.outlier = Outlier(
+                self._latest[site] = Outlier(
                     source, user, tuple(rows[:MAX_ROWS]), peak, usual, self.batch_of(data)
                 )
-                self._latest[backward.site] = backward.outlier
-                return
+                return self._latest[site]
+        return None
 
 
-def _sources(backward: BackwardPass) -> Iterator[tuple[Value, Value, Tensor]]:
-    """The live batches that enter the graph, each with the call that takes it."""
+def batches_of(user: Value) -> Iterator[Value]:
+    for source in user.inputs if user.requires_grad and not user.op.has(Trait.FILL) else ():
+        is_weight = user.op.has(Trait.LAYER, Trait.KEEPS_STATISTICS) and source is not user.inputs[0]
+        if not source.requires_grad and not is_weight and source.shape and source.shape[0] > 1:
+            yield source
+
+
+def _sources(backward: BackwardPass) -> Iterator[Use]:
     for user in backward.recent:
-        for source in user.inputs if user.requires_grad and not user.op.has(Trait.FILL) else ():
-            is_weight = user.op.has(Trait.LAYER, Trait.KEEPS_STATISTICS) and source is not user.inputs[0]
-            is_batch = not source.requires_grad and not is_weight and source.shape and source.shape[0] > 1
-            tensor = tensor_of(source) if is_batch else None
-            if tensor is not None and tensor.is_floating_point():
+        for source in batches_of(user):
+            if (tensor := tensor_of(source)) is not None and tensor.is_floating_point():
                 yield user, source, tensor
 
 

@@ -59,6 +59,11 @@ class Sites:
     def forget_return(self) -> None:
         self._return = None
 
+    def come_to(self, site: Site) -> None:
+        """The program is at this site, by another way than that which `current` has seen."""
+        if self._return is not None and site.order < self._return[0]:
+            self._return[1]()
+
     def begin(self) -> None:
         if not self._saw_saved_hooks:
             saved.Unpacking.allow_from_now()

@@ -87,7 +87,7 @@ class Values:
         elif node is None and (wrapped := self._wrapped_by(tensor)):
             op, inputs = operators.REWRAPPED, (wrapped,)
             site = site if wrapped.requires_grad else wrapped.site
-        elif node is not None and time >= clock.start:
+        elif node is not None and time >= clock.watched_since:
             self._outlet.cannot_see(OUT_OF_SIGHT)
         value = self.add(op, (site, module), inputs, tensor, old and old.taint, is_call=bool(inputs))
         value.index = position if op is operators.OUTSIDE else 0

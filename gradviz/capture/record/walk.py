@@ -29,6 +29,7 @@ class Walk:
     def __init__(
         self, time_of: Callable[[Node], int], roots: Iterable[Node], targets: list[Any] | None = None
     ) -> None:
+        self._time_of = time_of
         self.leaves: dict[Node, Tensor] = {}
         self.risky: list[Node] = []
         self.times: dict[Node, int] = {}
@@ -40,6 +41,10 @@ class Walk:
         if targets:
             self._keep_above(targets)
         self.oldest = min(self.times.values(), default=NO_NODE)
+
+    def extend(self, roots: list[Node]) -> None:
+        self._visit(self._time_of, roots, -1)
+        self.is_partial = len(self.times) >= MAX_NODES
 
     def _visit(self, time_of: Callable[[Node], int], roots: list[Node], floor: int) -> None:
         times, accumulator, pending = self.times, api.AccumulateGrad, roots.copy()
@@ -79,6 +84,27 @@ class Walk:
     def in_running_order(self) -> list[Node]:
         """The engine runs the newest ready node first."""
         return sorted(self.times, key=self.times.__getitem__, reverse=True)
+
+
+def risky_near(time_of: Callable[[Node], int], root: Node, depth: int) -> list[Node]:
+    """The risky nodes that were made at most this long before the root. The rest is not walked."""
+    risky, seen, pending = [], set(), [root]
+    floor = time_of(root) - depth if root is not None else 0
+    while pending:
+        node = pending.pop()
+        if (
+            node is None
+            or node in seen
+            or type(node) is api.AccumulateGrad
+            or (time := time_of(node)) < floor
+        ):
+            continue
+        seen.add(node)
+        if type(node) not in _safe_types and not _is_safe(type(node)):
+            risky.append(node)
+        for child, _ in chains.edges_of(node) if time > floor else ():
+            pending.append(child)
+    return risky
 
 
 def _is_safe(kind: type) -> bool:

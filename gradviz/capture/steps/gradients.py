@@ -83,6 +83,10 @@ class Gradients:
             state = states.get(leaf) or states.setdefault(leaf, _Gradient())
             state.fresh, state.lost_at = True, None
 
+    def forget(self) -> None:
+        """The gradients have gone their way unwatched. Which leaves have had one still holds."""
+        self._states, self.are_spent = {leaf: _Gradient() for leaf in self._states}, False
+
     def note_used(self, are_spent: bool) -> None:
         self.are_spent, self._was_assigned = are_spent, False
 

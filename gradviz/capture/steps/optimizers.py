@@ -144,7 +144,7 @@ class StepWatch:
     def use_gradients(self, optimizer: Optimizer, may_stop: bool) -> None:
         """Called when the gradients are final: before the step, or each time that its closure returns."""
         step = self._step
-        if step is None or _is_skipped_by_scaler(optimizer):
+        if step is None or is_skipped_by_scaler(optimizer):
             return
         self._clock.set_updating(True)
         if may_stop or step.before or self._are_ordinary is False:
@@ -180,11 +180,11 @@ class StepWatch:
             self._summaries.add(stepping)
         elif step is not None:
             step.record.steps += 1
-            self._schedule.note_stepped()
             if step.record.steps == 1:
                 self._memory.after_first_update(optimizer)
             if step.uses is not None:
                 self._after_update(optimizer, step, step.uses)
+            self._schedule.note_stepped(step.record)
         self._are_ordinary, self._is_repeat = None, False
         self._rounds.after_update(repeating[0].site if repeating else step.site if step else None, optimizer)
 
@@ -207,11 +207,15 @@ class StepWatch:
         self._step = self._repeating = None
         self._clock.set_updating(False)
 
+    def forget_last(self) -> None:
+        """Steps have passed unwatched."""
+        self._last, self._are_ordinary, self._is_repeat = None, False, False
+
     def _after_update(self, optimizer: Optimizer, step: _Step, uses: dict[Leaf, LeafUpdate]) -> None:
         site, record, tensors = step.site, step.record, list(step.members.values())
         is_measured = bool(step.before)
         totals = self._check.read(optimizer, record, tensors, site, bool(self._are_ordinary), is_measured)
-        rates = tuple([_number(group.get("lr")) for group in step.groups])
+        rates = rates_of(step.groups)
         if step.before:
             for group, rate in zip(step.groups, rates, strict=True):
                 for leaf in self._leaves.leaves_of(parameters_in([group])).keys() & uses.keys():
@@ -246,6 +250,10 @@ class StepWatch:
         return unversioned
 
 
+def rates_of(groups: list[dict[str, Any]]) -> tuple[float | None, ...]:
+    return tuple([_number(group.get("lr")) for group in groups])
+
+
 def _number(rate: object) -> float | None:
     """A rate that is kept on a device is not worth a wait."""
     if isinstance(rate, Tensor):
@@ -253,7 +261,7 @@ def _number(rate: object) -> float | None:
     return float(rate) if isinstance(rate, int | float) else None
 
 
-def _is_skipped_by_scaler(optimizer: Optimizer) -> bool:
+def is_skipped_by_scaler(optimizer: Optimizer) -> bool:
     """A GradScaler leaves the skipping to fused optimizers, and tells them through this attribute."""
     found_inf = vars(optimizer).get("found_inf")
     return found_inf is not None and isinstance(found_inf, Tensor) and bool(found_inf)

@@ -45,10 +45,16 @@ class Rounds:
         self._is_counted = False
         self._turns: list[tuple[OptimizerRecord, Site]] = []
         self._partners: set[OptimizerRecord] = set()
+        self._last_turn: Site | None = None
 
     @property
     def steps(self) -> int:
         return self._clock.step + bool(self._turns)
+
+    @property
+    def is_between_steps(self) -> bool:
+        """After an update: whether it ended its step, or is the one that ended the step before."""
+        return not self._turns or self._turns[-1][1] is self._last_turn
 
     def before_backward(self) -> None:
         if self._is_counted:
@@ -100,6 +106,7 @@ class Rounds:
             self._end_step()
 
     def _end_step(self) -> None:
+        self._last_turn = self._turns[-1][1] if self._turns else None
         self._turns.clear()
         self._sites.forget_return()
         self._summaries.report(self._clock.step)

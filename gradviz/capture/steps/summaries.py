@@ -14,12 +14,16 @@ class Summaries:
         self._outlet = outlet
         self._events: deque[Descent | Clearing | Stepping] = deque(maxlen=MAX_EVENTS)
         self._count = 0
+        self._is_light = False
         self._growing: tuple[Clearing | Stepping, set[Leaf], set[Leaf]] | None = None
 
     def add(self, event: Descent | Clearing | Stepping) -> None:
         self._events.append(event)
         self._count += 1
         self._growing = None
+
+    def note_light(self) -> None:
+        self._is_light = True
 
     def add_cleared(self, site: Site, leaf: Leaf, is_unused: bool) -> None:
         """A loop that clears one gradient after another makes one event."""
@@ -34,8 +38,8 @@ class Summaries:
     def report(self, step: int) -> None:
         events, omitted = tuple(self._events), self._count - len(self._events)
         self._events.clear()
-        self._count, self._growing = 0, None
-        self._outlet.report(StepSummary(step, events, omitted))
+        is_light, self._is_light, self._count, self._growing = self._is_light, False, 0, None
+        self._outlet.report(StepSummary(step, events, omitted, is_light))
 
     @property
     def has_gradients(self) -> bool:

@@ -27,10 +27,13 @@ class Options:
     stop: bool
     strict: bool
     deep: bool = False
+    light: bool = False
 
     def __post_init__(self) -> None:
         from gradviz.diagnosis import Diagnosis
 
+        if self.deep and self.light:
+            raise CommandError("give --light or --deep, not both")
         if self.save is not None and self.save.lower().endswith((".py", ".ipynb")):
             raise CommandError(f"--save {self.save} would overwrite code: name the trace, then the program")
         try:
@@ -43,7 +46,9 @@ def run(program: Invocation, options: Options) -> int:
     stderr = sys.stderr  # the program may redirect it
     process = Process.from_environment(os.environ)
     name = program.target if program.as_module else str(Path(program.target).absolute())
-    recording = Recording(name, process, stop=options.stop, deep=options.deep, ignore=options.ignore)
+    recording = Recording(
+        name, process, stop=options.stop, light=options.light, deep=options.deep, ignore=options.ignore
+    )
     autosave = None
     if options.save is not None:
         autosave = Autosave(

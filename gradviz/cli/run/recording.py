@@ -26,11 +26,18 @@ class Recording:
     """Begins when the program imports torch, so that what it sets before, such as OMP_NUM_THREADS, counts."""
 
     def __init__(
-        self, program: str, process: Process | None, *, stop: bool, deep: bool, ignore: tuple[str, ...]
+        self,
+        program: str,
+        process: Process | None,
+        *,
+        stop: bool,
+        light: bool,
+        deep: bool,
+        ignore: tuple[str, ...],
     ) -> None:
         self.on_findings: Callable[[], None] = lambda: None
         self._program, self._process = program, process
-        self._stop, self._deep, self._ignore = stop, deep, ignore
+        self._stop, self._light, self._deep, self._ignore = stop, light, deep, ignore
         self._pid = os.getpid()
         self._session: Session | None = None
         self._torch = AfterImport("torch", self._begin)
@@ -76,7 +83,7 @@ class Recording:
         try:
             from gradviz.session import Session
 
-            session = Session(stop=self._stop, deep=self._deep, ignore=self._ignore)
+            session = Session(stop=self._stop, light=self._light, deep=self._deep, ignore=self._ignore)
         except Exception as fault:
             self._untraced = replace(self._untraced, fault=f"{type(fault).__name__}: {fault}")
             return

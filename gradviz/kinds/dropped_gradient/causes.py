@@ -68,7 +68,7 @@ class Accumulation:
             self._has_stepped, self._openers = False, [*self._next_openers]
             self._next_openers.clear()
             self._forget()
-        if not math.isfinite(descent.gradient_norm):  # nothing that is there is worth keeping
+        if not math.isfinite(descent.gradient_norm or 0.0):  # nothing that is there is worth keeping
             self._forget()
         elif descent.loss is not None and descent.gradient_norm:
             self._waiting.append(descent)

@@ -12,7 +12,7 @@ from gradviz.kinds.dropped_gradient import clipping, fixes
 from gradviz.kinds.dropped_gradient.causes import Accumulation, Drop
 from gradviz.model.facts import BackwardPass, End, Fact
 from gradviz.model.findings import Finding
-from gradviz.model.steps import Clearing, Descent, Stepping, StepSummary
+from gradviz.model.steps import Clearing, Descent, Detail, Stepping, StepSummary
 from gradviz.report import Report, Symptom
 from gradviz.source.syntax import location
 
@@ -67,9 +67,14 @@ class DroppedGradient(Rule):
         self._scaled: BackwardPass | None = None
         self._line_of = lru_cache(maxsize=256)(location)
 
+    def needs(self) -> Detail:
+        """So that a light trace does not rest before a habit is certain."""
+        is_open = any(habit.count < CONCLUSIVE_STEPS for habit in self._habits.values())
+        return Detail.GRADIENTS if is_open else Detail.SUMMARY
+
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, StepSummary):
-            for event in fact.events:
+            for event in () if fact.is_light else fact.events:
                 if isinstance(event, Descent):
                     self._accumulation.descend(event)
                     self._takers.clear()

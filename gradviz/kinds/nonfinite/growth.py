@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gradviz.model.facts import BackwardPass
-from gradviz.model.steps import Descent, StepSummary
+from gradviz.model.steps import Descent, Glance, StepSummary
 
 RECENT_PASSES = 6
 FACTOR = 1000
@@ -32,7 +32,7 @@ class Growths:
         self._recent: deque[tuple[int, float | None, float]] = deque(maxlen=RECENT_PASSES)
         self._rungs: list[tuple[int, float]] = []
 
-    def note_pass(self, backward: BackwardPass) -> None:
+    def note_pass(self, backward: BackwardPass | Glance) -> None:
         largest = max(backward.gradients.values(), default=0.0) / backward.loss_scale
         self._recent.append((backward.step, backward.loss, largest))
 

@@ -9,7 +9,7 @@ from msgspec import UNSET
 from gradviz.analysis import naming, settings
 from gradviz.analysis.drawing import Drawing, Item
 from gradviz.kinds.base import Rule
-from gradviz.kinds.nonfinite import arrivals, births, causes, experiments, paths, wording
+from gradviz.kinds.nonfinite import arrivals, births, causes, experiments, paths, sightings, wording
 from gradviz.kinds.nonfinite.births import Birth, Spoiled
 from gradviz.kinds.nonfinite.causes import Origin, Reason
 from gradviz.kinds.nonfinite.fixes import for_divergence, for_origin
@@ -18,7 +18,7 @@ from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.experiments import BadSamples, BornEagerly
 from gradviz.model.facts import BackwardNode, BackwardPass, Damage, Fact, NonfiniteState
 from gradviz.model.findings import Finding
-from gradviz.model.steps import StepSummary
+from gradviz.model.steps import Glance, StepSummary
 from gradviz.report import Report, Symptom, raised
 from gradviz.source.syntax import location
 
@@ -52,11 +52,13 @@ class Nonfinite(Rule):
 
     When training diverges, whether in a few steps or in hundreds, one operation after another overflows.
     That is one finding, at the first of them, with the growth that led up to it.
+
+    In a step that a light trace only summed up, the finding has a line only if the graph shows which.
     """
 
     kind = "nonfinite"
     order = 60
-    facts = (StepSummary, BackwardPass, Damage, NonfiniteState, BadSamples, BornEagerly)
+    facts = (StepSummary, BackwardPass, Glance, Damage, NonfiniteState, BadSamples, BornEagerly)
     error_texts = ("Function 'MulBackward0' returned nan values in its 0th output",)
 
     def __init__(self, report: Report) -> None:
@@ -64,10 +66,13 @@ class Nonfinite(Rule):
         self._growths = Growths()
         self._diverging: Hashable | None = None
         self._seen: dict[Hashable, _Seen] = {}
+        self._unplaced: dict[sightings.Unplaced, Hashable] = {}
 
     def observe(self, fact: Fact) -> None:
         if type(fact) is StepSummary:
             self._growths.note_step(fact)
+        elif type(fact) is Glance:
+            self._growths.note_pass(fact)
         elif isinstance(fact, Damage):
             self._note_damage(fact)
         elif isinstance(fact, BadSamples | BornEagerly):
@@ -95,6 +100,8 @@ class Nonfinite(Rule):
         birth = births.of_damage(damage)
         # A birth between backward and the step looks like one in forward once the next pass has run.
         cause: Hashable = location(birth.call.site), "forward" if birth.phase == "update" else birth.phase
+        verdict = sightings.judge(birth, damage)
+        cause = self._cause_beside_sightings(cause, verdict)
         if birth.call.op.is_loss and self.is_explained(Symptom.WRONG_LOSS.of([birth.call.site])):
             return
         own_cause = cause
@@ -102,7 +109,8 @@ class Nonfinite(Rule):
             cause = self._diverging  # as values go on growing, one operation after another overflows
         elif cause not in self._seen and self._growth(birth, causes.of_birth(birth, damage)):
             self._diverging = cause
-        seen = self._seen.setdefault(cause, _Seen(has_operands=birth.stop.bad is not None))
+        has_operands = birth.stop.bad is not None and (verdict is None or verdict.is_explained)
+        seen = self._seen.setdefault(cause, _Seen(has_operands))
         if seen.harm == {"reading"} and damage.to != "reading":
             self.retract(cause)
         is_new = not self.has(cause)
@@ -110,7 +118,7 @@ class Nonfinite(Rule):
             self.add(cause, partial(self._describe, seen, damage, birth))
         if damage.error is not None:
             self.explain(cause, raised(damage.site, damage.error))
-        if not seen.has_operands and birth.stop.bad is not None and cause == own_cause:
+        if not seen.has_operands and has_operands and cause == own_cause:
             # On an accelerator, the operands are read only at the next occurrence.
             self.amend(cause, lambda first: self._describe(seen, damage, birth, first.step))
             seen.has_operands = True
@@ -120,8 +128,26 @@ class Nonfinite(Rule):
         seen.last_step = damage.step
         seen.harm.add(damage.to)
 
+    def _cause_beside_sightings(self, cause: Hashable, verdict: sightings.Verdict | None) -> Hashable:
+        """What a light trace could not place gives way to a birth at one of its suspects, before or after."""
+        if verdict is None or verdict.call is not None:
+            cause = cause if verdict is None else verdict.cause
+            for unplaced in [each for each in self._unplaced if each.covers(cause)]:
+                if self._unplaced[unplaced] == unplaced:
+                    self.retract(unplaced)
+                    self._unplaced[unplaced] = cause
+            return cause
+        unplaced = verdict.unplaced
+        known = (each for each in self._seen if each not in self._unplaced and unplaced.covers(each))
+        return self._unplaced.setdefault(unplaced, next(known, unplaced))
+
     def _describe(self, seen: _Seen, damage: Damage, birth: Birth, step: int | None = None) -> Finding:
         stop, call, backward = birth.stop, birth.call, damage.backward
+        seen.spoiled = [Spoiled(damage.to, damage.names, damage.step)]
+        if (verdict := sightings.judge(birth, damage)) is not None and not verdict.is_explained:
+            growth = self._growths.sudden(stop.step) or self._growths.slow(stop.step)
+            seen.finding = sightings.describe(self, verdict, damage, growth)
+            return wording.with_spoiled(seen.finding, seen.spoiled)
         if birth.phase == "backward" and backward is not None:
             stop.masked_by = births.selection_of(stop.value, backward)
         reason, healer = causes.of_birth(birth, damage), births.healer(birth, damage)
@@ -138,7 +164,6 @@ class Nonfinite(Rule):
         )
         operands = [naming.name_of(source) for source in call.inputs[:2] if source.leaf is None]
         operands += settings.passed_in(call)
-        seen.spoiled = [Spoiled(damage.to, damage.names, damage.step)]
         seen.finding = self.finding(
             "note" if damage.to == "reading" else "error",
             title,
@@ -148,7 +173,7 @@ class Nonfinite(Rule):
             step=stop.step if step is None else step,
             names=[naming.name_of(stop.value) if birth.phase != "update" else None, *operands],
             related=wording.related(birth, damage, healer),
-            notes=wording.notes(birth, damage, healer, growth),
+            notes=[*wording.notes(birth, damage, healer, growth), verdict and sightings.how_known(verdict)],
             help=[causes.RESCALE if growth else wording.advice(reason, call)],
             may_be_received=arrivals.may_be_received(birth, reason) or UNSET,
             fixes=fixes,

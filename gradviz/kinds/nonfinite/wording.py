@@ -107,18 +107,21 @@ def notes(birth: Birth, damage: Damage, healer: Value | None, growth: Growth | N
         if loss.value is birth.call or (given is not None and birth.stop in given.trail()):
             yield from _ctc_evidence(birth, loss, loss.alignment) if loss.alignment else ()
             break
-    if growth:
-        what = "the loss" if growth.of_loss else "the largest gradient norm"
-        shown = " → ".join(map(words.number, growth.series))
-        when = f"for {len(growth.series)} steps before this"
-        when = when if growth.since is None else f"from step {growth.since} on"
-        yield f"{what} grew {when}: {shown}; training was diverging"
-        yield from filter(None, [rates.in_use(damage.backward.gradients if damage.backward else ())])
+    yield from of_growth(growth, damage) if growth else ()
     if healer:
         call = naming.quoted_call(healer.site, healer.op.name)
         yield f"{call} keeps the loss finite, but does not help: backward still goes through the bad elements"
     if damage.error is not None:
         yield f"this is what made the run stop with {damage.error.splitlines()[0][:160]}"
+
+
+def of_growth(growth: Growth, damage: Damage) -> Iterator[str]:
+    what = "the loss" if growth.of_loss else "the largest gradient norm"
+    shown = " → ".join(map(words.number, growth.series))
+    when = f"for {len(growth.series)} steps before this"
+    when = when if growth.since is None else f"from step {growth.since} on"
+    yield f"{what} grew {when}: {shown}; training was diverging"
+    yield from filter(None, [rates.in_use(damage.backward.gradients if damage.backward else ())])
 
 
 def _evidence(birth: Birth) -> Iterator[str]:
@@ -174,10 +177,15 @@ def related(birth: Birth, damage: Damage, healer: Value | None) -> Iterator[Rela
         yield naming.mention(made, "created", "the data comes from here")
     if healer:
         yield naming.mention(healer, "healed", "hides them from the loss, but not from the gradient")
+    yield harm(damage, naming.place_of(birth.call))
+
+
+def harm(damage: Damage, culprit: Place) -> Related | None:
     reached = places.of_site(damage.site)
-    if reached != Place() and reached.line != naming.place_of(birth.call).line:
-        role = "backward" if damage.to in ("loss", "unapplied") else "damaged"
-        yield naming.mention(reached, role, f"reaches {_HARM[damage.to]} in step {damage.step}")
+    if reached == Place() or reached.line == culprit.line:
+        return None
+    role = "backward" if damage.to in ("loss", "unapplied") else "damaged"
+    return naming.mention(reached, role, f"reaches {_HARM[damage.to]} in step {damage.step}")
 
 
 def with_spoiled(finding: Finding, spoiled: list[Spoiled]) -> Finding:

@@ -41,6 +41,9 @@ class Leftovers:
 
     def follow(self, summary: StepSummary) -> list[Leftover]:
         found = []
+        if summary.is_light:
+            self._passes.clear()
+            return []
         for event in summary.events if self._takes_turns(summary) else ():
             if isinstance(event, Descent):
                 for each in self._passes:

@@ -9,6 +9,7 @@ from gradviz.kinds.unused_parameter.causes import Unused, Why
 from gradviz.model.facts import BackwardPass, Fact, Update
 from gradviz.model.findings import Finding
 from gradviz.model.records import Leaf, OptimizerRecord
+from gradviz.model.steps import Glance
 from gradviz.model.training import ReductionUnfinished, Review
 from gradviz.report import Report, Symptom, raised
 
@@ -38,7 +39,7 @@ class UnusedParameter(Rule):
 
     kind = "unused-parameter"
     order = 111
-    facts = (BackwardPass, Update, Review, ReductionUnfinished)
+    facts = (BackwardPass, Glance, Update, Review, ReductionUnfinished)
     error_texts = ("Expected to have finished reduction in the prior iteration before starting a new one",)
 
     def __init__(self, report: Report) -> None:
@@ -53,6 +54,9 @@ class UnusedParameter(Rule):
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, BackwardPass):
             self._note_pass(fact)
+        elif isinstance(fact, Glance):
+            self._reached.update(fact.gradients)
+            self._returned.update([leaf for leaf in fact.gradients if self._gone.pop(leaf, None)])
         elif isinstance(fact, Update) and fact.optimizer and self._backward:
             self._updates.pop(fact.optimizer, None)
             self._updates[fact.optimizer] = fact, self._backward

@@ -12,7 +12,7 @@ from gradviz.model.facts import BackwardPass, End, Fact
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
 from gradviz.model.records import Leaf, Site, Value
-from gradviz.model.steps import Detail
+from gradviz.model.steps import Detail, Glance
 from gradviz.model.training import Objective, Review
 from gradviz.report import Report, Symptom
 
@@ -49,7 +49,7 @@ class ZeroGradient(Rule):
 
     kind = "zero-gradient"
     order = 90
-    facts = (BackwardPass, Review, End)
+    facts = (BackwardPass, Glance, Review, End)
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
@@ -70,7 +70,12 @@ class ZeroGradient(Rule):
             spent = (each for each in idle if _has_ended_at_zero(each) and not self._reported)
             self.restate({each: partial(self._zero_loss, each) for each in spent})
             return
-        if isinstance(fact, BackwardPass):
+        if isinstance(fact, Glance):
+            for leaf in [
+                leaf for leaf in self._streaks if fact.gradients.get(leaf) and leaf not in self._drowned
+            ]:
+                del self._streaks[leaf]
+        elif isinstance(fact, BackwardPass):
             if not fact.gradients or not math.isfinite(sum(fact.gradients.values())):
                 return
             self._follow(fact)

@@ -1,0 +1,161 @@
+"""Finds out where NaN or Inf was born in a step whose calls were not recorded."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from torch import Tensor
+
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api
+from gradviz.capture.compat.chains import root_of
+from gradviz.capture.light.evidence import Evidence, Sign
+from gradviz.capture.light.habits import Habits
+from gradviz.capture.light.matching import Match, match
+from gradviz.capture.measure import elements, layout, numbers
+from gradviz.capture.names import Namer, variables
+from gradviz.capture.nonfinite.gradients import GradientWatch
+from gradviz.capture.probes.outliers import Use, batches_of
+from gradviz.capture.record import Node, Values, Walk
+from gradviz.model.findings import Phase
+from gradviz.model.operators import Trait
+from gradviz.model.records import Leaf, Sample, Sighting, Site, Taint, Value
+
+MAX_VARIABLES = 512
+MAX_ELEMENTS = 2**26
+
+
+@dataclass(eq=False)
+class Births:
+    """Each method gives a taint whose `sighting` says how much of it was established."""
+
+    _clock: Clock
+    _values: Values
+    _namer: Namer
+    _habits: Habits
+
+    def held(self) -> list[tuple[str, Tensor]]:
+        """The program's variables that hold numbers and are not too large to read."""
+        found = (each for each in variables.search(self._namer.scopes()) if variables.is_tensor(each.item))
+        plain = (each for each in found if type(each.item) is Tensor and each.item.dtype in layout.INEXACT)
+        small = ((each.path, each.item) for each in plain if each.item.numel() <= MAX_ELEMENTS)
+        return [*islice(small, MAX_VARIABLES)]
+
+    def in_forward(self, result: Tensor, site: Site, is_loss: bool) -> tuple[Taint, Match]:
+        """For a result that is not finite, while its graph still has the tensors that it saved."""
+        root, held = root_of(result), self.held()
+        walk = Walk(self._clock.time_of, [root])
+        found = match(root, walk, self._habits.precedents, self._values.leaves, is_loss)
+        evidence = Evidence(walk, found, [*(each for _, each in held if root_of(each)), result])
+        sign = evidence.first_sign((root, result.output_nr)) if root else None
+        if sign is None:
+            return self.unplaced(site, "forward", has_nan=numbers.has_nan(numbers.norms([result]))), found
+        bad = None if sign.tensor is None else elements.bad_elements(sign.tensor)
+        nodes, are_finite = evidence.suspects(sign.node, bad) if sign.is_result else ([sign.node], False)
+        calls = found.calls_of(nodes)
+        sighting = Sighting(
+            like_step=found.precedent and found.precedent.step,
+            suspects=calls,
+            is_among_them=all(map(found.call_of, nodes)) and not sign.may_be_healed,
+            node=type(sign.node).__name__,
+            divides_by_zero=sign.tensor is None,
+            leaves=self._leaves_at(sign, walk),
+            variables=tuple(_spoiled_data(held)),
+        )
+        is_there = len(calls) == 1 and found.call_of(sign.node) is calls[0]
+        sighting.had_finite_operands = are_finite and len(calls) == 1 and not sighting.divides_by_zero
+        taint = self._taint(site, "forward" if sign.is_result else "input", sighting)
+        taint.has_nan = bad.nan > 0 if bad else numbers.has_nan(numbers.norms([result]))
+        taint.bad = bad if is_there or not sighting.had_finite_operands else None
+        if is_there and sighting.had_finite_operands and len(nodes) == 1 and bad is not None:
+            taint.samples = tuple(_samples(calls[0], evidence.operands(sign.node), bad.index))
+        sighting.in_parameter = not sign.is_result and sign.tensor is not None and sign.tensor.requires_grad
+        return taint, found
+
+    def in_backward(
+        self, loss: Tensor, site: Site, spoiled: dict[Leaf, Tensor], walk: Walk, watch: GradientWatch | None
+    ) -> tuple[Taint, Match]:
+        """For gradients that are not finite though the loss was. The `watch` has seen some nodes run."""
+        root = root_of(loss)
+        walk.extend([root])
+        found = match(root, walk, self._habits.precedents, self._values.leaves, is_loss=True)
+        like_step, unseen = found.precedent and found.precedent.step, self._values.describe_unseen(site)
+        ends = {node for node, tensor in walk.leaves.items() if self._values.leaves.known(tensor) in spoiled}
+        arriving = (
+            watch.trace(lambda node: found.call_of(node) or unseen, lambda _: None, None) if watch else {}
+        )
+        birth = next((taint.trail()[0] for node, taint in arriving.items() if node in ends), None)
+        if birth is not None and birth.phase == "backward" and birth.exact and birth.bad is not None:
+            nodes = [node for node in walk.risky if found.call_of(node) is birth.value]
+            birth.sighting = Sighting(like_step, found.calls_of(nodes), bool(nodes), birth.node)
+            birth.sighting.leaves = tuple(spoiled)
+            operands = (each.at for each in birth.samples if each.label != "gradient")
+            birth.sighting.had_finite_operands = not any(map(numbers.is_bad, operands))
+            return birth, found
+        above = _above(ends, walk)
+        unwatched = [node for node in walk.risky if node in above and not (watch and node in watch.sent)]
+        users = (node for node in walk.in_running_order() for node, _ in node.next_functions if node in ends)
+        nearest = self._values.leaves.leaves_of(walk.leaves[node] for node in users)
+        sighting = Sighting(like_step, found.calls_of(unwatched), leaves=tuple(nearest | spoiled))
+        taint = self._taint(site, "backward", sighting)
+        taint.has_nan = numbers.has_nan(numbers.norms([*spoiled.values()]))
+        return taint, found
+
+    def batches(self, loss: Tensor) -> Iterator[Use]:
+        """The data that the graph has kept, with the calls of a precedent that take it."""
+        walk = Walk(self._clock.time_of, [root := root_of(loss)])
+        found = match(root, walk, self._habits.precedents, self._values.leaves, is_loss=True)
+        evidence = Evidence(walk, found, ())
+        for call in found.calls_of(node for node in reversed(walk.in_running_order())):
+            sources = [each for each in batches_of(call) if each.dtype in layout.INEXACT]
+            if len(sources) == 1 == len(kept := evidence.data_of(call)):
+                yield call, sources[0], kept[0]
+
+    def unplaced(self, site: Site, phase: Phase, has_nan: bool, leaves: Iterable[Leaf] = ()) -> Taint:
+        """For values that were met with no graph to go by."""
+        taint = self._taint(site, phase, Sighting(leaves=tuple(leaves)))
+        taint.has_nan = has_nan
+        return taint
+
+    def _taint(self, site: Site, phase: Phase, sighting: Sighting) -> Taint:
+        call = sighting.suspects[0] if sighting.is_among_them else self._values.describe_unseen(site)
+        return Taint(call, phase, self._clock.step, sighting=sighting)
+
+    def _leaves_at(self, sign: Sign, walk: Walk) -> tuple[Leaf, ...]:
+        """The parameter that is the sign, or else the last that was used before it."""
+        if not sign.is_result and sign.tensor is not None and sign.tensor.requires_grad:
+            return (self._values.leaves.leaf_of(sign.tensor),)
+        below = Walk(self._clock.time_of, [sign.node])
+        used = (child for node in below.in_running_order() for child, _ in node.next_functions)
+        tensors = (walk.leaves[child] for child in used if child in walk.leaves)
+        return tuple(self._values.leaves.leaves_of(islice(tensors, 1)))
+
+
+def _above(ends: set[Node], walk: Walk) -> set[Node]:
+    found = set(ends)
+    for node in reversed(walk.in_running_order()):
+        if any(child in found for child, _ in node.next_functions):
+            found.add(node)
+    return found
+
+
+def _spoiled_data(held: list[tuple[str, Tensor]]) -> Iterator[str]:
+    """A mask of -Inf is no sign of anything."""
+    data = {name: each for name, each in held if not each.requires_grad and api.version(each) is not None}
+    for (name, tensor), norm in zip(data.items(), numbers.norms([*data.values()]), strict=True):
+        bad = elements.bad_elements(tensor) if numbers.is_bad(norm) else None
+        if bad is not None and (bad.nan or bad.first > 0):
+            yield name
+
+
+def _samples(call: Value, operands: list[Tensor | None], index: tuple[int, ...]) -> Iterator[Sample]:
+    at = None if call.op.has(Trait.MIXING) else index
+    if len(operands) == len(call.inputs) + 1 and call.op.has(Trait.ARITHMETIC):
+        sources: tuple[Value | None, ...] = (*call.inputs, None)
+    else:
+        sources = call.inputs if len(operands) == len(call.inputs) and at is not None else ()
+    for source, tensor in zip(sources, operands, strict=False):
+        if tensor is not None:
+            yield elements.sample("" if source else "constant", source, tensor, at)
+        elif source is not None:
+            yield Sample("", source, None, None, None, source.shape)

@@ -1,0 +1,135 @@
+"""Reports the non-finite values that a light trace meets at rest, and marks them for later steps."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from traceback import walk_tb
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from gradviz import operators
+from gradviz.capture.clock import Clock
+from gradviz.capture.compat.chains import grad_fn
+from gradviz.capture.light.births import Births
+from gradviz.capture.light.matching import Match
+from gradviz.capture.measure import layout, numbers
+from gradviz.capture.measure.numbers import Numbers
+from gradviz.capture.names import variables
+from gradviz.capture.nonfinite import DamageWatch, Taints
+from gradviz.capture.nonfinite.damage import names_of
+from gradviz.capture.nonfinite.gradients import GradientWatch
+from gradviz.capture.outlet import Outlet
+from gradviz.capture.record import Values, Walk, tensors_of
+from gradviz.model.facts import BackwardPass, Damage
+from gradviz.model.findings import Phase
+from gradviz.model.records import Leaf, Site, Taint
+
+
+@dataclass(eq=False)
+class Spoilage:
+    _clock: Clock
+    _outlet: Outlet
+    _values: Values
+    _taints: Taints
+    _damage: DamageWatch
+    _births: Births
+
+    def in_loss(self, root: Tensor, site: Site, loss: float | None) -> Taint:
+        known = (self._values.known(each) for each in tensors_of(self._values.leaves.all()).values())
+        earlier = next(
+            (value.taint for value in known if value and value.taint and value.taint.reported), None
+        )
+        taint, found = self._births.in_forward(root, site, is_loss=True)
+        if earlier is not None and taint.sighting is not None and taint.sighting.in_parameter:
+            taint = earlier
+        self._damage.after_backward(self._pass(found, site, loss), [], {})
+        self._damage.report(taint, "loss", site, value=found.precedent and found.precedent.roots[0])
+        if taint.sighting is not None and taint.sighting.in_parameter:
+            self._mark_parameters(self._values.leaves.all(), site, taint)
+        return taint
+
+    def in_gradients(
+        self,
+        spoiled: dict[Leaf, Tensor],
+        site: Site,
+        taint: Taint | None,
+        root: Tensor | None,
+        walk: Walk | None,
+        watch: GradientWatch | None,
+        scale: float,
+    ) -> None:
+        """They do damage only if an update applies them, which a GradScaler prevents."""
+        if taint is None and root is not None:
+            walk = walk or Walk(self._clock.time_of, ())
+            taint, found = self._births.in_backward(root, site, spoiled, walk, watch)
+            backward = self._pass(found, site, None)
+            backward.loss_scale, backward.gradients = scale, dict.fromkeys(spoiled, float("nan"))
+            self._damage.after_backward(backward, [], dict.fromkeys(spoiled, taint))
+        self.mark_gradients(spoiled, site, taint, "backward")
+
+    def mark_gradients(
+        self, spoiled: dict[Leaf, Tensor], site: Site, taint: Taint | None, phase: Phase
+    ) -> None:
+        has_nan = numbers.has_nan(numbers.norms([*spoiled.values()]))
+        taint = taint or self._births.unplaced(site, phase, has_nan, spoiled)
+        for gradient in spoiled.values():
+            value = self._values.value_of(gradient, site)
+            self._taints.mark(value, value.taint or taint)
+
+    def after_update(self, leaves: list[Leaf], norms: Numbers, site: Site, step: int, phase: Phase) -> None:
+        """For a device's gradients, which are read once the update has been made or skipped."""
+        spoiled = [leaf for leaf, norm in zip(leaves, norms, strict=True) if numbers.is_bad(norm)]
+        taint = self._births.unplaced(
+            site, phase if spoiled else "update", numbers.has_nan(norms), spoiled[::-1]
+        )
+        taint.step = step
+        self._report_parameters(leaves, site, taint)
+
+    def at_end(self, error: BaseException | None, site: Site) -> None:
+        """A program may raise at a NaN, or leave its loop, before any backward sees it."""
+        self._report_parameters(self._values.leaves.all(), site, self._births.unplaced(site, "input", True))
+        given = [
+            each
+            for frame, _ in walk_tb(error.__traceback__ if error else None)
+            for each in variables.of_frame(frame).values()
+        ]
+        held = [*(each for each in given if type(each) is Tensor), *(each for _, each in self._births.held())]
+        made = {
+            self._clock.time_of(node): each
+            for each in held
+            if each.dtype in layout.INEXACT and (node := grad_fn(each)) is not None
+        }
+        unspent = [made[time] for time in sorted(made, reverse=True) if time >= self._clock.last_pass]
+        result = next((each for each in unspent if numbers.is_bad(numbers.norms([each])[0])), None)
+        if result is None or (error is None and result.numel() > 1):
+            return
+        taint, found = self._births.in_forward(result, site, is_loss=False)
+        if error is None:
+            self._outlet.report(Damage(taint=taint, to="reading", site=site, step=self._clock.step))
+            return
+        self._damage.after_backward(self._pass(found, site, None), [], {})
+        describe = partial(self._values.describe, operators.OUTSIDE, (site, None))
+        self._taints.note_use(describe((describe((), result, True, taint),), result, False))
+
+    def _report_parameters(self, leaves: list[Leaf], site: Site, taint: Taint) -> None:
+        if spoiled := self._mark_parameters(leaves, site, taint):
+            if (sighting := taint.sighting) is not None and not sighting.leaves:
+                sighting.leaves, sighting.in_parameter = tuple(spoiled), True
+                taint.has_nan = numbers.has_nan(numbers.norms([*tensors_of(spoiled).values()]))
+            self._damage.report(taint, "parameter", site, names_of(spoiled), taint.step)
+
+    def _mark_parameters(self, leaves: Iterable[Leaf], site: Site, taint: Taint) -> list[Leaf]:
+        """Returns those that are not finite and had no cause yet. One that gets no gradient may be a mask."""
+        tensors = tensors_of(leaf for leaf in leaves if leaf.optimizer and leaf.optimizer.steps)
+        spoiled = []
+        for (leaf, tensor), norm in zip(tensors.items(), numbers.norms([*tensors.values()]), strict=True):
+            if numbers.is_bad(norm) and (value := self._values.value_of(tensor, site)).taint is None:
+                self._taints.mark(value, taint)
+                spoiled.append(leaf)
+        return spoiled
+
+    def _pass(self, found: Match, site: Site, loss: float | None) -> BackwardPass:
+        """What a finding draws. No rule is told of it as a pass."""
+        blank = BackwardPass(site=site, step=0, roots=(), accumulates=True, retained=False)
+        return replace(found.precedent or blank, site=site, step=self._clock.step, loss=loss)

@@ -1,0 +1,217 @@
+"""Judges and words NaN or Inf that was born while a light trace rested. A line is never guessed."""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from msgspec import UNSET
+
+from gradviz.analysis import naming, words
+from gradviz.analysis.drawing import Drawing
+from gradviz.kinds.base import Rule
+from gradviz.kinds.nonfinite import causes, wording
+from gradviz.kinds.nonfinite.births import Birth
+from gradviz.kinds.nonfinite.causes import Origin
+from gradviz.kinds.nonfinite.growth import Growth
+from gradviz.model.facts import Damage
+from gradviz.model.findings import Finding, Phase
+from gradviz.model.operators import Trait
+from gradviz.model.places import Place
+from gradviz.model.records import Sighting, Taint, Value
+from gradviz.source import branches
+from gradviz.source.syntax import location
+
+MAX_SUSPECTS = 8
+_AGAIN = "to see the birth, run up to this step again with an ordinary trace, as from the last checkpoint"
+
+
+class Unplaced(NamedTuple):
+    """The cause of a finding with no line."""
+
+    suspects: frozenset[Hashable]
+    phase: Phase
+    node: str | None
+
+    def covers(self, cause: Hashable) -> bool:
+        return isinstance(cause, tuple) and len(cause) == 2 and cause[0] in self.suspects
+
+
+class Verdict(NamedTuple):
+    """`call` is on the line that was established, if one was, and was given the bad `data`, if it was.
+
+    The birth `may_be_elsewhere` than the suspects if the code has branches that can make the same graph.
+    """
+
+    stop: Taint
+    sighting: Sighting
+    phase: Phase
+    call: Value | None
+    data: str | None
+    may_be_elsewhere: bool
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether as much is known as of a call that was recorded."""
+        return self.call is not None and self.sighting.had_finite_operands
+
+    @property
+    def cause(self) -> Hashable:
+        return self.call and location(self.call.site), self.phase
+
+    @property
+    def unplaced(self) -> Unplaced:
+        lines = frozenset(location(each.site) for each in self.sighting.suspects)
+        return Unplaced(lines, self.phase, self.sighting.node)
+
+
+def judge(birth: Birth, damage: Damage) -> Verdict | None:
+    """None for a birth that was seen."""
+    stop = birth.trail[0]
+    if (sighting := stop.sighting) is None:
+        return None
+    suspects, phase, data = sighting.suspects, stop.phase, None
+    named = [(call, text) for call in suspects for text in _data_of(call) if text in sighting.variables]
+    if named and phase != "backward" and not sighting.in_parameter:
+        (call, data), phase = named[0], "input"
+        suspects = (call,)
+    elif phase == "input" and len(suspects) == 1 and not sighting.in_parameter:
+        data = texts[0] if len(texts := [*_data_of(suspects[0])]) == 1 else None
+    backward = damage.backward.site if damage.backward else damage.site
+    lines = {(place.file, place.cell, place.line) for place in map(naming.place_of, suspects)}
+    may_be_elsewhere = any(branches.has_alternative(each.site, backward) for each in suspects[:MAX_SUSPECTS])
+    is_sure = sighting.is_among_them and len(lines) == 1 and not may_be_elsewhere
+    return Verdict(stop, sighting, phase, suspects[0] if is_sure else None, data, may_be_elsewhere)
+
+
+def _data_of(call: Value) -> Iterator[str]:
+    for source in call.inputs:
+        if not source.requires_grad and source.leaf is None and "int" not in str(source.dtype):
+            yield naming.operand_text(call, source)
+
+
+def how_known(verdict: Verdict) -> str:
+    lead = f"step {verdict.stop.step} was only summed up"
+    if (like := verdict.sighting.like_step) is None:
+        return (
+            f"{lead}, and no step that was traced in full had the same graph"
+            if verdict.sighting.node
+            else lead
+        )
+    return f"{lead}; its graph is the same as that of step {like}, which gives the lines and the picture"
+
+
+def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None) -> Finding:
+    stop, sighting, phase, call, data, _ = verdict
+    suspects = sighting.suspects[:MAX_SUSPECTS]
+    culprit = call or Place(module=_layer(verdict))
+    role = "used them first" if phase == "input" else "may have made them"
+    others = () if call else (naming.mention(each, "suspect", role) for each in suspects)
+    parameters = naming.one_per_layer(naming.leaf_names(sighting.leaves))
+    drawing = Drawing(damage.backward if sighting.like_step is not None else None, suspects)
+    return rule.finding(
+        "note" if damage.to == "reading" else "error",
+        _title(verdict),
+        culprit,
+        label=("first used here" if phase == "input" else "born on this line")
+        if call
+        else "no line could be established",
+        phase=phase,
+        step=stop.step,
+        names=[
+            data,
+            *sighting.variables,
+            (call and phase != "input" and naming.name_of(call)) or None,
+            *parameters,
+        ],
+        related=[*others, wording.harm(damage, naming.place_of(culprit))],
+        notes=[
+            *_notes(verdict, damage),
+            *(wording.of_growth(growth, damage) if growth else ()),
+            how_known(verdict),
+        ],
+        help=[
+            causes.RESCALE if growth else _advice(verdict),
+            None if call and sighting.divides_by_zero else _AGAIN,
+        ],
+        may_be_received=(phase != "forward" and stop.bad is None) or UNSET,
+        **drawing.showing(suspects, suspects),
+    )
+
+
+def _layer(verdict: Verdict) -> str | None:
+    """The layer of all the suspects, or else that of the parameter which is nearest."""
+    sighting = verdict.sighting
+    layers = {naming.module_of(each) for each in sighting.suspects}
+    if sighting.is_among_them and len(layers) == 1:
+        return layers.pop()
+    module = sighting.leaves[0].module if sighting.in_parameter and sighting.leaves else None
+    return module and module.name
+
+
+def _title(verdict: Verdict) -> str:
+    stop, sighting, phase, call, data, _ = verdict
+    what, when = "NaN" if stop.has_nan else "Inf", f"in step {stop.step}"
+    nearest = naming.leaf_names(sighting.leaves[:1])
+    parameter = words.code(nearest[0]) if nearest else "a parameter"
+    if sighting.in_parameter:
+        return f"{parameter} holds {what} {when}"
+    if phase == "input":
+        held = data or next(iter(sighting.variables), None)
+        if held is None and call is not None:
+            return f"{_call(call)} was given {what} {when}"
+        return f"{words.code(held) if held else 'data that has no graph'} holds {what} {when}"
+    if phase == "update":
+        return f"the gradient of {parameter} became {what} {when}, outside any backward pass that adds to it"
+    if phase == "backward" and sighting.node:
+        return (
+            f"{f'the derivative of {_call(call)}' if call else words.code(sighting.node)} made {what} {when}"
+        )
+    if phase == "backward":
+        return f"the gradient became {what} {when}, between the loss and {parameter}"
+    if call is not None and len(sighting.suspects) == 1:
+        why = "NaN or Inf: division by 0" if sighting.divides_by_zero else f"{what} {when}"
+        return f"{_call(call)} gave {why}"
+    if sighting.is_among_them:
+        calls = [*dict.fromkeys(map(_call, sighting.suspects))]
+        listed = (
+            " or ".join(calls)
+            if len(calls) < 3
+            else f"one of {len(calls)} calls from {calls[0]} to {calls[-1]}"
+        )
+        return f"{what} was born {when}, in {'a call like ' * verdict.may_be_elsewhere}{listed}"
+    module = sighting.leaves[0].module if sighting.leaves else None
+    after = (
+        f", in or after {words.code(module.name) if module and module.name else parameter}" if nearest else ""
+    )
+    return f"{what} was born in the forward pass of step {stop.step}{after}"
+
+
+def _call(call: Value) -> str:
+    return naming.operation(call) if naming.in_library_module(call) else naming.quoted(call)
+
+
+def _notes(verdict: Verdict, damage: Damage) -> Iterator[str]:
+    stop, sighting = verdict.stop, verdict.sighting
+    if (bad := stop.bad) is not None and bad.size > 1:
+        kinds = " and ".join(f"{n:,} {kind}" for n, kind in ((bad.nan, "NaN"), (bad.inf, "Inf")) if n)
+        yield f"where first seen: {kinds} among {bad.size:,} elements, the first at index {list(bad.index)}"
+    if sighting.node and sighting.like_step is None and stop.phase == "forward":
+        yield f"they were first seen at the node {words.code(sighting.node)}"
+    if shown := [name for name in sighting.variables if name != verdict.data][:4]:
+        yield f"{words.listed_code(shown)} {words.agreeing(shown, 'is', 'are')} not finite"
+    if verdict.may_be_elsewhere:
+        yield "another branch of the code may have made the same graph, so the line is not certain"
+    if damage.error is not None:
+        yield f"this is what made the run stop with {damage.error.splitlines()[0][:160]}"
+
+
+def _advice(verdict: Verdict) -> str | None:
+    if verdict.sighting.in_parameter:
+        return (
+            Origin.UPDATE.advice
+            if verdict.phase == "update"
+            else "look for code that writes to it, or loads it"
+        )
+    if verdict.sighting.divides_by_zero:
+        return Origin.BY_ZERO.advice
+    is_number = verdict.call is not None and verdict.data is None and verdict.call.op.has(Trait.ARITHMETIC)
+    return Origin.DATA.advice if verdict.phase == "input" and not is_number else None
