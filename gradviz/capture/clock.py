@@ -13,11 +13,13 @@ from itertools import count
 from threading import get_ident
 from typing import Any, NamedTuple
 
-from gradviz.capture.compat.api import next_node_number, node_number
+from gradviz.capture.compat.api import graph_task, next_node_number, node_number
 
 MAX_STRETCHES = 2_048
 MAX_STEPS = 1_024
 _clocks = count()
+_HOME = -1
+"""The stamp of a node that is known to be the traced thread's."""
 
 
 class _Stretch(NamedTuple):
@@ -57,6 +59,8 @@ class Clock:
         self._home.stretches.append(_Stretch(0, 0))
         self._threads = {self._home_id: self._home}
         self._current: _Thread | None = self._home
+        self._handed_over_at = self.start
+        self._own_tasks: set[int] = set()
         self._stamp = f"gradviz time {next(_clocks)}"
 
     def settle_here(self) -> None:
@@ -102,10 +106,45 @@ class Clock:
         self.updating = updating
 
     def expect_threads(self) -> None:
-        """Call it on the traced thread, before another reads the clock or hands over a node."""
+        """Call it before another thread reads the clock or hands over a node."""
         if self.now is next_node_number:
-            self._latest = self._home.read = next_node_number()
+            self._latest = self._home.read = next_node_number() if self.is_home else self._handed_over_at
             self.now, self.time_of = self._now, self._time_of
+
+    def hand_over(self) -> None:
+        """The traced thread is about to wait for a backward pass that a device's thread runs."""
+        self._handed_over_at = next_node_number()
+        self._own_tasks.clear()
+
+    def claim_pass(self, *_: object) -> None:
+        """A hook for a node of that pass, or of one inside it."""
+        self._own_tasks.add(graph_task())
+        if self.now is not next_node_number:
+            self.now()  # a thread's nodes have times from its first reading on
+
+    def join_pass(self) -> bool:
+        """Returns whether this thread is running that pass, and if so readies the clock for it."""
+        is_own = self.backward_depth > 0 and graph_task() in self._own_tasks
+        if is_own:
+            self.expect_threads()
+            self.now()
+        return is_own
+
+    def begin_thread(self) -> None:
+        """This thread's nodes have times from now on. A thread that has ended may have had its id."""
+        self._threads.pop(get_ident(), None)
+        self.now()
+
+    def end_thread(self) -> None:
+        self.now()
+        self._threads.pop(get_ident(), None)
+
+    def stamp(self, node: Any, is_own: bool) -> None:
+        """Says whether this thread made the node, or else the traced one."""
+        self.now()
+        node.metadata[self._stamp] = (
+            self._threads[get_ident()].time_of(node_number(node)) if is_own else _HOME
+        )
 
     def has_stamped(self, node: Any) -> bool:
         return node.metadata.get(self._stamp) is not None
@@ -137,7 +176,7 @@ class Clock:
         if stamp is None and not self.is_home:  # as in a reentrant checkpoint on a device
             self._now()
             stamp = node.metadata[self._stamp] = self._time_if_watched(node, self.last_pass)
-        return self._home.time_of(node_number(node)) if stamp is None else stamp
+        return self._home.time_of(node_number(node)) if stamp is None or stamp == _HOME else stamp
 
     def _time_if_watched(self, node: Any, since: int) -> int | None:
         """The time of a node, if its number is one that a watched other thread has used since then."""

@@ -20,6 +20,7 @@ from gradviz.capture.intercept import (
     FastLayers,
     GradientAccess,
     Guard,
+    Handler,
     Inside,
     Light,
     Methods,
@@ -27,6 +28,7 @@ from gradviz.capture.intercept import (
     Route,
     StepHooks,
     WarningRelay,
+    Workers,
     Writes,
     keep_no_registries,
 )
@@ -231,21 +233,23 @@ class Tracer:
                 light_steps,
             )
             self._light = _Light(light, rests, spoilage)
-        inside = Inside(guard, mode, clock, values, backward, by_hand, Taps(clock, modules), derivatives)
+        inside = Inside(
+            guard, mode, clock, sites, values, backward, by_hand, Taps(clock, modules), derivatives
+        )
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside, memory, light)
         in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
-        mode.connect(
-            {
-                Route.BACKWARD: engine.backward,
-                Route.REGISTER_HOOK: engine.register_hook,
-                Route.WRITE: in_place.write,
-                Route.ASSIGN: in_place.assign,
-                Route.EXPORT: Exports(guard, sites, values, log, damage, mutations, calls).export,
-                Route.READ_GRADIENT: access.read,
-                Route.SET_GRADIENT: access.set,
-            }
-        )
+        handlers: dict[Route, Handler] = {
+            Route.BACKWARD: engine.backward,
+            Route.REGISTER_HOOK: engine.register_hook,
+            Route.WRITE: in_place.write,
+            Route.ASSIGN: in_place.assign,
+            Route.EXPORT: Exports(guard, sites, values, log, damage, mutations, calls).export,
+            Route.READ_GRADIENT: access.read,
+            Route.SET_GRADIENT: access.set,
+        }
+        mode.connect(handlers)
+        self._workers = Workers(guard, mode, clock, sites, modules, values, calls, handlers)
         self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, steps, light)
         self._fast_layers = FastLayers(guard, mode, clock, outlet, calls)
         self._methods = Methods(
@@ -296,6 +300,7 @@ class Tracer:
             self._deep.mode.install()
         self._step_hooks.install()
         self._methods.install()
+        self._workers.install()
         layers.install(self._fast_layers.run)
         patches.ENGINE.install(self._engine.note_started)
         patches.WARNING.install(self._relay.relay)
@@ -311,6 +316,7 @@ class Tracer:
 
     def finish(self, error: BaseException | None) -> None:
         try:
+            self._workers.remove()
             if api.CAN_TRACE:
                 self._mode.remove()
             self._guard.run(self._conclude, error, may_stop=False)
@@ -321,6 +327,7 @@ class Tracer:
                 self._deep.printer.unhook()
             self._step_hooks.remove()
             self._methods.remove()
+            self._workers.remove()
             layers.uninstall(self._fast_layers.run)
             patches.ENGINE.uninstall(self._engine.note_started)
             patches.WARNING.uninstall(self._relay.relay)

@@ -48,6 +48,10 @@ def operator(name: str) -> Operator:
     )
 
 
+# What `nn.DataParallel` does out of any mode's sight.
+COPIED, JOINED = operator("clone"), operator("cat")
+
+
 @cache
 def custom_function(name: str) -> Operator:
     """The operator for a subclass of `torch.autograd.Function`."""

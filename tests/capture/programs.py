@@ -2,7 +2,9 @@
 
 import gc
 import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -135,6 +137,8 @@ def installed():
         torch.autograd._engine_run_backward,
         torch.autograd.profiler.record_function.__exit__,
         warnings._showwarnmsg,
+        threading.Thread.start,
+        ThreadPoolExecutor.submit,
         sys.getprofile(),
         gc.isenabled(),
     )

@@ -12,8 +12,9 @@ from tests.capture.simulated import results_of
 
 
 def on_a_new_thread(function, *args):
+    """The pool is handed no tensor, so the work is not followed."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
+        return pool.submit(lambda: function(*args)).result()
 
 
 @pytest.mark.parametrize("earlier_nodes", [0, 500])

@@ -164,7 +164,7 @@ def _gather(tensors, dim, destination):
 
 @_unseen
 def _broadcast(tensors, devices):
-    return [[each.detach().to(f"sim:{index}") for each in tensors] for index in devices]
+    return [[each.to(f"sim:{index}") for each in tensors] for index in devices]
 
 
 @_unseen

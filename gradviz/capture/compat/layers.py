@@ -1,5 +1,6 @@
 """Lets transformer layers take their inference fast path, which any function mode would turn off."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ Runner = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any
 
 _CLASSES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _runners: list[Runner] = []
+_changing = threading.RLock()
 
 
 def _call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -40,15 +42,17 @@ def install(runner: Runner) -> None:
 
     A global module hook would slow every module down, and make `torch.compile` warn.
     """
-    _runners.append(runner)
-    for layer in _CLASSES:
-        if "__call__" not in vars(layer):
-            layer.__call__ = _call  # type: ignore[method-assign]
+    with _changing:
+        _runners.append(runner)
+        for layer in _CLASSES:
+            if "__call__" not in vars(layer):
+                layer.__call__ = _call  # type: ignore[method-assign]
 
 
 def uninstall(runner: Runner) -> None:
-    if runner in _runners:
-        _runners.remove(runner)
-    for layer in _CLASSES:
-        if not _runners and vars(layer).get("__call__") is _call:
-            del layer.__call__
+    with _changing:
+        if runner in _runners:
+            _runners.remove(runner)
+        for layer in _CLASSES:
+            if not _runners and vars(layer).get("__call__") is _call:
+                del layer.__call__

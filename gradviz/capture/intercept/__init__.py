@@ -9,8 +9,9 @@ from gradviz.capture.intercept.inside import Inside
 from gradviz.capture.intercept.layers import FastLayers
 from gradviz.capture.intercept.light import Light
 from gradviz.capture.intercept.methods import Methods
-from gradviz.capture.intercept.mode import Mode
+from gradviz.capture.intercept.mode import Handler, Mode
 from gradviz.capture.intercept.optimizers import StepHooks
 from gradviz.capture.intercept.relay import WarningRelay, keep_no_registries
 from gradviz.capture.intercept.routes import Route
+from gradviz.capture.intercept.workers import Workers
 from gradviz.capture.intercept.writes import Writes

@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Guard:
-    """`must_stop` gives the reason if the trace is to stop the user's code now. Without it, it never does."""
+    """`must_stop` gives the reason if the trace is to stop the user's code now. Without it, it never does.
+
+    The `shield` hides an action from modes. While several threads are recorded, it also has them take turns.
+    """
 
     _clock: Clock
     _on_fault: Callable[[Exception], None]
@@ -22,6 +25,7 @@ class Guard:
     def __post_init__(self) -> None:
         self.may_stop = self._must_stop is not None
         self.is_active = False
+        self.shield = without_functions
 
     def switch(self, is_active: bool) -> None:
         self.is_active = is_active
@@ -31,7 +35,7 @@ class Guard:
         if not self.is_active:
             return None
         try:
-            with without_functions():
+            with self.shield():
                 if dispatch_depth():
                     with without_dispatch():
                         result = action(*args)

@@ -17,13 +17,13 @@ from gradviz.capture.backward import Running
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
 from gradviz.capture.compat.api import Hooks
-from gradviz.capture.compat.chains import grad_fn
+from gradviz.capture.compat.chains import grad_fn, root_of
 from gradviz.capture.compat.hooks import StandIn, is_users_own
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.nonfinite import BackwardCheck, Derivatives
 from gradviz.capture.probes import Taps
-from gradviz.capture.record import Node, Values, Walk
+from gradviz.capture.record import Node, Sites, Values, Walk
 from gradviz.capture.steps import ByHand
 from gradviz.model.records import Value
 from gradviz.model.steps import Detail
@@ -46,6 +46,7 @@ class Inside:
     _guard: Guard
     _mode: Mode
     _clock: Clock
+    _sites: Sites
     _values: Values
     _check: BackwardCheck
     _by_hand: ByHand
@@ -70,7 +71,7 @@ class Inside:
         walk, after_node = running.graph.walk, running.flow.watch.after_node
         for node in watched:
             handles.append(node.register_hook(partial(self._guard.run, after_node, node)))
-        if running.request.creates_graph and not self._values.saw_device:
+        if running.request.creates_graph:
             for handle in self._derivatives.watch(walk):
                 handles.append(handle)
         custom = [
@@ -89,9 +90,19 @@ class Inside:
                     stand_in.install()
         if running.fact.detail >= Detail.GRAPH:
             running.fact.may_be_tapped = has_hooks or self._taps.may_be_in(walk)
-        if (custom or has_hooks) and self._values.saw_device and self._clock.is_home:
-            self._clock.expect_threads()
+        if self._values.saw_device:
+            self._hand_over(running, handles)
+            if custom or has_hooks or running.request.creates_graph:
+                self._clock.expect_threads()
         return has_hooks
+
+    def _hand_over(self, running: Running, handles: list[Any]) -> None:
+        """A device runs the pass on a thread of its own, which is to be known for what it is."""
+        if not running.fact.nested:
+            self._clock.hand_over()
+            self._sites.go_on_from(self._sites.origin())
+        for root in filter(None, map(root_of, running.request.outputs)):
+            handles.append(root.register_prehook(self._clock.claim_pass))
 
     def note_gradient_read(self, running: Running, tensor: Tensor, gradient: Tensor) -> None:
         """A hook may look at the gradients of other leaves than its own."""

@@ -32,7 +32,10 @@ _READ_GRADIENT, _ASSERTING = Route.READ_GRADIENT, Route.ASSERTING
 
 @dataclass(eq=False)
 class Mode(OwnMode):
-    """`pass_before_capture` is when the last backward had ended, if one has since gone into a CUDA graph."""
+    """`pass_before_capture` is when the last backward had ended, if one has since gone into a CUDA graph.
+
+    While other threads are being recorded too, `in_company` makes the calls.
+    """
 
     _guard: Guard
     _clock: Clock
@@ -44,6 +47,7 @@ class Mode(OwnMode):
     def __post_init__(self) -> None:
         self._handlers: dict[Route, Handler] = {}
         self.pass_before_capture: int | None = None
+        self.in_company: Callable[[Operator, Route | None, Call], Any] | None = None
 
     def connect(self, handlers: dict[Route, Handler]) -> None:
         self._handlers = handlers
@@ -72,9 +76,11 @@ class Mode(OwnMode):
                 return func(*args, **kwargs)
             if in_functorch():
                 return self._transformed(op, Call(func, args, kwargs))
+        if self.in_company is not None:
+            return self.in_company(op, route, Call(func, args, kwargs))
         if route is _ASSERTING:
             guard.run(self._calls.before_assert, op, Call(func, args, kwargs))
-            route = None
+            route = Route.WRITE if op.in_place else None
         if route is not None or (kwargs and asks_to_write(op, kwargs)):
             return self._handlers[route or Route.WRITE](op, Call(func, args, kwargs))
         began = clock.now()

@@ -216,8 +216,8 @@ class StepHooks:
         return self._guard.is_active and not (streams.HAS_CUDA and self._mode.is_making_graph())
 
     def _is_traced_thread(self) -> bool:
-        """A device's backward thread counts while it runs the user's hook for the traced one."""
-        return self._clock.is_home or (self._clock.backward_depth > 0 and self._mode.position() is not None)
+        """A device's backward thread counts while it runs a pass for the traced one."""
+        return self._clock.is_home or self._clock.join_pass()
 
 
 def _is_called_from(frame: FrameType, caller: int) -> bool:

@@ -26,7 +26,7 @@ class Derivatives:
         self._began = 0
 
     def watch(self, walk: Walk) -> Iterator[Any]:
-        """Hooks a pass that creates a graph on this thread, and yields the handles."""
+        """Hooks a pass that creates a graph, and yields the handles."""
         for node in walk.risky:
             yield node.register_prehook(self._begin)
             yield node.register_hook(partial(self._end, walk.times[node]))

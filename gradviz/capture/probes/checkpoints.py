@@ -71,8 +71,13 @@ class Checkpoints:
         )
 
     def may_follow(self, repetition: Repetition) -> bool:
-        """Another mode would make `torch.compile` compile again."""
+        """Another mode would make `torch.compile` compile again, and workers' calls come in no fixed order."""
         is_first, repetition.has_run = not repetition.has_run, True
+        if self._values.threads.are_recorded:
+            self._outlet.cannot_see(
+                "With work on several threads, a checkpoint's two runs were not compared."
+            )
+            return False
         return is_first and COMPILED not in self._outlet.blind_spots
 
     def note(self, repetition: Repetition, op: Operator, call: Call, result: object) -> None:

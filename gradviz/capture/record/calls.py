@@ -29,6 +29,9 @@ class Call(Struct):
         given = (*self.args, *self.kwargs.values())
         return any(isinstance(item, float) and not math.isfinite(item) for item in given)
 
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, [*self.kwargs.values()]))
+
     def written(self, op: Operator) -> list[Tensor]:
         if self.kwargs.get("out") is not None:
             found = self.kwargs["out"]

@@ -1,11 +1,14 @@
 """Finds the call stack and the module of a call, cheaply enough to do it for every one."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
+from threading import get_ident
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -24,6 +27,13 @@ MAX_FOLLOWERS = 3
 
 _Key = tuple[int, ...]
 """Each frame's code, by id, and its offset; innermost first."""
+
+
+class Origin(NamedTuple):
+    """The stack from which a thread has set others to work. Theirs go on from it."""
+
+    thread: int
+    frames: tuple[tuple[CodeType, int], ...]
 
 
 class _Stack(Struct, eq=False):
@@ -51,6 +61,23 @@ class Sites:
         self._order = count()
         self._saw_saved_hooks = False
         self._return: tuple[int, Callable[[], None]] | None = None
+        self._origin: Origin | None = None
+
+    def origin(self) -> Origin:
+        self.current()
+        return Origin(get_ident(), self._last.frames)
+
+    def go_on_from(self, origin: Origin | None) -> None:
+        self._origin = origin
+
+    @contextmanager
+    def beneath(self, origin: Origin) -> Iterator[None]:
+        before = self._origin
+        try:
+            self._origin = origin
+            yield
+        finally:
+            self._origin = before
 
     def on_return(self, site: Site, action: Callable[[], None]) -> None:
         """Has `action` called when the program next comes to a site that first ran before this one."""
@@ -127,6 +154,8 @@ class Sites:
                 call = frame
             is_cut = role is outermost or (has_user and len(key) >= 2 * MAX_DEPTH)
             frame = frame.f_back
+        if not is_cut and (origin := self._origin) is not None and origin.thread != get_ident():
+            key += (part for each, at in origin.frames if id(each) in roles for part in (id(each), at))
         flat = tuple(key)
         return self._stacks.get(flat) or self._make_stack(flat, is_cut), call
 

@@ -1,23 +1,33 @@
 """Recognises the nodes that other threads have made, and puts them on the clock."""
 
-from collections.abc import Container, Iterable
+from collections import deque
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, saved
 from gradviz.capture.compat.chains import grad_fn
+from gradviz.capture.record.calls import Call, tensors_in
 from gradviz.capture.record.walk import MAX_NODES, Node, Walk
-from gradviz.model.records import Site
+from gradviz.model.records import NO_NODE, Site, Value
 
 MAX_ENTRANCES = 4_096
 
 
 class OtherThreads:
+    """They `are_recorded` once the calls of a worker are among those of the traced thread."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._entrances: dict[Site, int] = {}
         self._foreign: set[Site] = set()
+        self.are_recorded = False
+
+    def note_recorded(self) -> None:
+        self.are_recorded = True
 
     def time_of_unknown(self, node: Node, site: Site) -> int:
         """The time of a node whose tensor was not seen being made, as with `DataParallel`'s workers.
@@ -61,6 +71,54 @@ class OtherThreads:
                 found.add(node)
                 pending += [child for child, _ in node.next_functions]
         return found
+
+
+class WorkerNodes:
+    """Stamps the nodes of one job as they are made, which is the only time that their thread is known."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._first = 0
+        self._without_graph: deque[ref[Tensor]] = deque(maxlen=MAX_NODES)
+
+    def begin(self) -> None:
+        self._first = api.next_node_number()
+        self._clock.begin_thread()
+
+    def before_call(self, call: Call, known: Callable[[Tensor], Value | None]) -> None:
+        """An operand's node is this job's only if no call made it, as with a custom Function's."""
+        for tensor in call.tensors():
+            if (node := grad_fn(tensor)) is not None and not self._clock.has_stamped(node):
+                if (value := known(tensor)) is not None and value.first_node != NO_NODE:
+                    self._clock.stamp(node, is_own=False)
+                else:
+                    self._stamp_from(node)
+
+    def after_call(self, results: list[Any]) -> None:
+        for tensor in tensors_in(results):
+            if (node := grad_fn(tensor)) is None:
+                self._without_graph.append(ref(tensor))
+            else:
+                self._stamp_from(node)
+
+    def end(self) -> None:
+        """A custom Function gives its results their node after its last call."""
+        for tensor in (alive() for alive in self._without_graph):
+            if tensor is not None:
+                self._stamp_from(grad_fn(tensor))
+        self._clock.end_thread()
+
+    def _stamp_from(self, root: Node) -> None:
+        pending, own = [root], range(self._first, api.next_node_number())
+        while pending:
+            node = pending.pop()
+            if (
+                node is not None
+                and type(node) is not api.AccumulateGrad
+                and not self._clock.has_stamped(node)
+            ):
+                self._clock.stamp(node, is_own := api.node_number(node) in own)
+                pending += [child for child, _ in node.next_functions] if is_own else ()
 
 
 def _is_intact(node: Node) -> bool:
