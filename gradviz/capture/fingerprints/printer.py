@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Parameter
@@ -21,14 +20,19 @@ from gradviz.capture.fingerprints.sheet import Lasting, Sheet
 from gradviz.capture.measure.layout import dtype_name, shape_of
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import (
+    MAX_PRELUDE,
     Call,
+    Sequel,
     Sites,
     Values,
     Where,
-    asks_to_write,
     describe_group,
     groups_of,
+    is_given_graph,
+    is_write,
+    operands_of,
     parameters_in,
+    passes_graph_on,
     spelled,
     tensors_in,
 )
@@ -37,9 +41,6 @@ from gradviz.model.operators import Operator, Trait
 from gradviz.model.records import Value
 from gradviz.source import packages
 
-Sequel = Callable[[Any], None]
-
-MAX_PRELUDE = 2_000
 MAX_DETAILED_ENTRIES = 220_000
 """In all steps together. Their prints fill the room that a saved trace has for them."""
 LARGE = 2**16
@@ -80,9 +81,8 @@ class Printer:
         if self.is_muted or op.has(Trait.TO_PYTHON):
             return None
         where = self._sites.current()
-        given = [each for each in tensors_in((*call.args, *call.kwargs.values())) if not is_lazy(each)]
-        is_write = op.in_place or op is operators.SET_DATA or asks_to_write(op, call.kwargs)
-        written = call.written(op) if is_write else []
+        given = [each for each in operands_of(call) if not is_lazy(each)]
+        written = call.written(op) if is_write(op, call) else []
         if op.has(Trait.UNINITIALISED):
             return self._note_unset
         if not self._takes_part(op, where, given, written):
@@ -164,8 +164,7 @@ class Printer:
 
     def _takes_part(self, op: Operator, where: Where, given: list[Tensor], written: list[Tensor]) -> bool:
         """Until a model first runs, only the making of data does: parameters count as they are by then."""
-        has_graph = torch.is_grad_enabled() and not op.has(Trait.DETACHES, Trait.SETS_REQUIRES_GRAD)
-        has_graph = has_graph and any(each.requires_grad for each in given)
+        has_graph = passes_graph_on(op) and is_given_graph(given)
         is_learned = any(map(self._sheet.holds_learned, given))
         self._turn(has_graph or bool(where[1]), is_learned)
         if not self._has_begun:

@@ -1,5 +1,13 @@
 """Makes and keeps the records of calls, tensors, writes and graphs. It judges nothing."""
 
+from gradviz.capture.record.announced import (
+    MAX_PRELUDE,
+    Sequel,
+    is_given_graph,
+    is_write,
+    operands_of,
+    passes_graph_on,
+)
 from gradviz.capture.record.calls import Call, asks_to_write, spelled, tensors_in
 from gradviz.capture.record.code import Codes
 from gradviz.capture.record.graph import PassGraph, saved_by

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from weakref import ref
 
 import torch
 from torch import Tensor
@@ -12,24 +11,28 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradviz import operators
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api, deep
-from gradviz.capture.compat.chains import root_of
-from gradviz.capture.record import Call, Leaves, Sites, Where, asks_to_write, tensors_in
-from gradviz.capture.replay import batches, budget, hooks, invocations, modes, updates
+from gradviz.capture.compat import api
+from gradviz.capture.record import (
+    MAX_PRELUDE,
+    Call,
+    Leaves,
+    Sequel,
+    Sites,
+    is_given_graph,
+    is_write,
+    operands_of,
+    passes_graph_on,
+    tensors_in,
+)
+from gradviz.capture.replay import batches, budget, calls, hooks, passes, updates
+from gradviz.capture.replay.functions import COMPILED, Functions
 from gradviz.capture.replay.slots import Foreign, Origin, Origins, Slots
-from gradviz.capture.replay.tape import Applied, Backward, Compiled, Op, Pass, Slot, Tape, Unplayable
+from gradviz.capture.replay.tape import Applied, Op, Tape, Unplayable
 from gradviz.model.experiments import Batch
 from gradviz.model.operators import Operator, Trait
-from gradviz.source.syntax import location
 
 T = TypeVar("T")
-Sequel = Callable[[Any], None]
-"""Is given the result of the call that was announced."""
-MAX_PRELUDE = 2_000
-MAX_OBSERVED = 16
 LARGE = 1 << 20
-_COMPILED = "CompiledFunction"
-_NODE_KEY = "gradviz applied"
 
 
 @dataclass(slots=True)
@@ -87,12 +90,11 @@ class Recorder:
     def before_call(self, operator: Operator, call: Call) -> Sequel | None:
         where = self._sites.current()
         self._pending = self._pending if self._levels else None
-        given = tensors_in((*call.args, *call.kwargs.values()))
-        has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in given)
-        is_computed = not operator.has(Trait.DETACHES, Trait.TO_PYTHON, Trait.SETS_REQUIRES_GRAD)
+        given = operands_of(call)
+        has_graph, is_computed = is_given_graph(given), passes_graph_on(operator)
         if (ops := self._ops(begins_step=has_graph and is_computed)) is None:
             return None
-        written = call.written(operator) if _writes(operator, call) else []
+        written = call.written(operator) if is_write(operator, call) or operator.has(Trait.FLAG_ONLY) else []
         is_new = not any(map(self.slots.known, given))
         if operator.has(Trait.TO_PYTHON):
             self._lose_sight(not is_new, [])
@@ -102,15 +104,15 @@ class Recorder:
             return lambda result: self._note_made(
                 result, Origin(where[0], None, operator.has(Trait.MAY_DRAW))
             )
-        if written and is_new and (not has_graph or _module_of(call.func) == "torch.nn.init"):
+        if written and is_new and (not has_graph or calls.module_of(call.func) == "torch.nn.init"):
             return None
         if operator.has(Trait.PICKS_ROWS) and self._is_store(call.args):
             return lambda result: self._note_made(result, Origin(where[0], batches.picked(call.args)))
         self.tape.has_graph |= has_graph and is_computed
         try:
-            if not _is_repeatable(call.func):
+            if not calls.is_repeatable(call.func):
                 raise Foreign
-            op, tensors = self._open(operator, call, where)
+            op, tensors = calls.begin(operator, call, where, self._has_grad(), self.slots)
         except Foreign:
             self._lose_sight(True, written)
             for level in self._levels:
@@ -138,16 +140,12 @@ class Recorder:
         if ops is None:
             return None
         try:
-            op, tensors = self._open(operator, call, where)
+            op, tensors = calls.begin(operator, call, where, self._has_grad(), self.slots)
         except Foreign:
             raise Unplayable("its backward pass was given something other than tensors") from None
         self._level.during = op
         op.roots = [slots.read(each) for each in tensors_in(call.args[:1])]
-        leaves = [] if operator is operators.AUTOGRAD_GRAD else slots.leaves()
-        if operator is not operators.AUTOGRAD_GRAD:
-            before = [None if leaf.grad is None else slots.read(leaf.grad) for leaf, _ in leaves]
-            op.backward = Pass([slot for _, slot in leaves], before)
-            op.reads += filter(None, before)
+        after = None if operator is operators.AUTOGRAD_GRAD else passes.record(op, slots)
         if is_top:
             for leaf, slot in slots.leaves():
                 if table := api.gradient_hooks(leaf)[0]:
@@ -160,73 +158,33 @@ class Recorder:
         def close(result: Any) -> None:
             self._close(op, tensors, result, [])
             ops.append(op)
-            if op.backward:
-                found = [leaf.grad for leaf, _ in leaves]
-                op.backward.after = [None if each is None else slots.add(each) for each in found]
-                pairs = zip(op.backward.leaves, found, strict=True)
-                dense = {slot: each for slot, each in pairs if each is not None and not each.is_sparse}
-                op.backward.norms = {
-                    slot: torch.linalg.vector_norm(each.detach()) for slot, each in dense.items()
-                }
+            if after:
+                after()
 
         return close
 
     def before_apply(self, kind: type, args: tuple[Any, ...]) -> Sequel | None:
         where = self._sites.current()
-        has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args))
-        ops, slots = self._ops(begins_step=has_graph), self.slots
-        if ops is None:
+        has_graph = is_given_graph(tensors_in(args))
+        if (ops := self._ops(begins_step=has_graph)) is None:
             return None
         self.tape.has_graph |= has_graph
         if kind is CheckpointFunction:  # a replay need not save memory, and so plays it as ordinary calls
             self._levels.append(_Level(ops, grad=has_graph or self._level.grad))
             return None
-        if kind.__name__ == _COMPILED:
+        if kind.__name__ == COMPILED:
             self._levels.append(_Level(None))
-            return self._before_compiled(args)
-        kept = tuple(slots.read(each) if isinstance(each, Tensor) else None for each in args)
-        operator = operators.custom_function(kind.__name__)
-        applied = Applied(invocations.record(kind, args, {}, slots))
-        op = Op(None, operator, kept, {}, [*filter(None, kept)], *where, self._has_grad(), applied=applied)
+            return self._functions.compiled(args)
+        applied, close = self._functions.forward(kind, args, where, self._has_grad(), ops)
         self._levels.append(_Level(applied.forward, applied))
-
-        def close(result: Any) -> None:
-            for each in result if isinstance(result, tuple) else (result,):
-                source = self._output(each, args, applied) if isinstance(each, Tensor) else None
-                applied.outputs.append(source)
-                op.results.append(source and slots.add(each, source))
-                if source and isinstance(node := root_of(each), api.CustomNode):
-                    node.metadata[_NODE_KEY] = ref(applied), op.site, ref(self.tape)
-            applied.invocation = applied.invocation if applied.opaque else None
-            ops.append(op)
-
         return close
 
     def before_backward(self, node: Any, gradients: tuple[Any, ...]) -> Sequel | None:
-        held, site, tape = node.metadata.get(_NODE_KEY, (lambda: None,) * 3)
-        applied, slots = held(), self.slots
-        if applied is None or tape() is not self.tape or not self._levels:
-            name = type(node).__name__.removesuffix("Backward")
-            if applied is None and name not in (CheckpointFunction.__name__, _COMPILED):
-                self.tape.unseen_functions.add(name)
+        if not self._functions.is_on_tape(node) or not self._levels:
             self._levels.append(_Level(None))
             return None
-        run = Backward(
-            id(self._level.during),
-            [slots.add(each) if isinstance(each, Tensor) else None for each in gradients],
-        )
-        self._levels.append(_Level(run.ops))
-        key = type(node), location(site)
-        is_observed = key not in self._observed and len(self._observed) < MAX_OBSERVED
-        given = self._copies(gradients) if is_observed else None
-        self._observed.update([key] * is_observed)
-
-        def close(result: Any) -> None:
-            returned = result if isinstance(result, tuple | list) else (result,)
-            run.returned = [slots.read(each) if isinstance(each, Tensor) else None for each in returned]
-            run.observed = None if given is None else (given, self._copies(returned))
-            applied.backwards.append(run)
-
+        ops, close = self._functions.backward(node, gradients, self._level.during)
+        self._levels.append(_Level(ops))
         return close
 
     def attach(self, key: int, tensors: list[Any]) -> None:
@@ -292,7 +250,7 @@ class Recorder:
     def _begin(self, earlier: Slots | None) -> None:
         self.tape = Tape(self._clock.step)
         self.slots: Slots = Slots(self.tape, self._origins, self._leaves, earlier)
-        self._observed: set[object] = set()
+        self._functions = Functions(self.tape, self.slots, self._origins)
         self._attached: dict[int, hooks.Attached] = {}
         self._pending = None
 
@@ -316,35 +274,9 @@ class Recorder:
     def _has_grad(self) -> bool:
         return torch.is_grad_enabled() or self._level.grad
 
-    def _open(self, operator: Operator, call: Call, where: Where) -> tuple[Op, list[Tensor]]:
-        tensors, reads, keep = list[Tensor](), list[Slot](), self.slots.keep
-        args = keep(call.args, tensors, reads)
-        kwargs = {name: keep(item, tensors, reads) for name, item in call.kwargs.items()}
-        op = Op(call.func, operator, args, kwargs, reads, *where, self._has_grad(), modes.autocast(reads))
-        if operator.has(Trait.MAY_DRAW):
-            op.random = modes.random_state(modes.device_of(reads))
-        return op, tensors
-
     def _close(self, op: Op, tensors: list[Tensor], result: Any, written: list[Tensor]) -> None:
         self._pending = None if op is self._pending else self._pending
-        op.packing = (
-            [isinstance(each, Tensor) for each in result] if isinstance(result, tuple | list) else None
-        )
-        op.writes = [self.slots.add_written(each) for each in written]
-        op.results = [
-            None if any(each is operand for operand in tensors) else self.slots.add_result(each, tensors)
-            for each in tensors_in([result])
-        ]
-
-    def _output(self, tensor: Tensor, args: tuple[Any, ...], applied: Applied) -> Slot:
-        """`apply` makes a view of an operand that is returned as it is."""
-        if slot := self.slots.known(tensor):
-            return slot
-        for each in tensors_in(args):
-            if each.is_set_to(tensor):
-                return self.slots.read(each)
-        applied.opaque = applied.opaque or self._origins.of(tensor).site is None
-        return self.slots.read(tensor)
+        calls.end(op, tensors, result, written, self.slots)
 
     def _is_store(self, args: tuple[Any, ...]) -> bool:
         """Whether a part is taken of so much data, such as a whole dataset, that only the part is copied."""
@@ -374,36 +306,3 @@ class Recorder:
             for name, item in list(scope.items()):
                 if issubclass(type(item), Tensor) and (slot := self.slots.known(item)):
                     self.tape.variables[name] = slot
-
-    def _copies(self, items: Any) -> list[Tensor | None]:
-        return [self.slots.copy(each) if isinstance(each, Tensor) else None for each in items]
-
-    def _before_compiled(self, inputs: tuple[Any, ...]) -> Sequel | None:
-        """A call with graph breaks comes here once for each graph."""
-        if (found := deep.compiled_call()) is None:
-            return None
-        slots, calls = self.slots, self.tape.compiled
-        new = invocations.record(*found, slots)
-        if not calls or (calls[-1].invocation.target, calls[-1].invocation.reads) != (new.target, new.reads):
-            calls.append(Compiled(new))
-        call = calls[-1]
-        call.inputs |= {slots.read(each): ref(each) for each in tensors_in(inputs)}
-        return lambda result: call.results.extend(
-            slots.read(each) for each in tensors_in([result]) if each.requires_grad
-        )
-
-
-def _writes(operator: Operator, call: Call) -> bool:
-    is_assigned = operator is operators.SET_DATA or operator.has(Trait.FLAG_ONLY)
-    return operator.in_place or is_assigned or bool(call.kwargs and asks_to_write(operator, call.kwargs))
-
-
-def _module_of(func: Any) -> str:
-    """Torch's own methods and attributes, which are written in C, name no module."""
-    return getattr(func, "__module__", None) or "torch"
-
-
-def _is_repeatable(func: Any) -> bool:
-    module = _module_of(func)
-    is_torchs = module.partition(".")[0] == "torch" and not module.startswith(deep.NEVER_REPEATED)
-    return is_torchs or module in deep.PURE_OPERATORS
