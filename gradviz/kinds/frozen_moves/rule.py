@@ -1,25 +1,19 @@
-import ast
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
-from gradviz.analysis import naming, settings, words
-from gradviz.analysis.rewrites.locate import call_at
-from gradviz.analysis.rewrites.offer import changing, need, offers, require
+from gradviz.analysis import naming, words
+from gradviz.analysis.rewrites.offer import need, offers
 from gradviz.kinds.base import Rule
-from gradviz.kinds.frozen_moves import marks
+from gradviz.kinds.frozen_moves import fixes, marks
 from gradviz.kinds.frozen_moves.statistics import Drift, Statistics
 from gradviz.model.facts import BackwardPass, Fact, LeafUpdate, Update
 from gradviz.model.findings import Finding
-from gradviz.model.places import Fix
 from gradviz.model.records import Leaf, ModuleRecord
 from gradviz.model.steps import Detail
 from gradviz.model.training import ModeSwitch, Scaled
 from gradviz.report import Report
-from gradviz.source.edits import Patch
-from gradviz.source.search import called, is_constant, receiver
 from gradviz.source.syntax import Span, location
-
-MAX_PARTS = 3
 
 
 class FrozenMoves(Rule):
@@ -87,7 +81,7 @@ class FrozenMoves(Rule):
             names=naming.one_per_layer(held),
             related=[naming.mention(update.site, "step", f"changes {naming.parameters(held)}")],
             help=["call `requires_grad_(False)`, which reaches its parameters"],
-            fixes=partial(offers, partial(marks.call_instead, statement, update)),
+            fixes=partial(offers, partial(fixes.call_instead, statement, update)),
         )
 
     def _is_moved_unasked(self, use: LeafUpdate) -> bool:
@@ -118,35 +112,39 @@ class FrozenMoves(Rule):
             self.add(line, partial(self._decayed, fact, frozen), count=1)
 
     def _decayed(self, fact: Scaled, frozen: list[Leaf]) -> Finding:
-        held = naming.leaf_names(frozen)
-        return self.finding(
-            "warning",
-            f"{naming.quoted_call(fact.site, 'a write')} changes {naming.parameters(held)}, though frozen",
-            fact.site,
+        return self._changed(
+            fact,
+            "a write",
+            frozen,
             label="scales frozen and trained parameters alike",
-            step=fact.step,
-            names=naming.one_per_layer(held),
-            related=[naming.mention(frozen[0].frozen_at, "frozen", "frozen here")],
             help=["skip the parameters whose `requires_grad` is False"],
         )
 
     def _stepped(self, update: Update, moved: list[LeafUpdate]) -> Finding:
-        leaves: list[Leaf] = [use.leaf for use in moved]
-        held, ratio = naming.leaf_names(leaves), max(use.ratio or 0.0 for use in moved)
-        return self.finding(
-            "warning",
-            f"{naming.quoted_call(update.site, 'the step')} changes {naming.parameters(held)}, though frozen",
-            update.site,
+        ratio = max(use.ratio or 0.0 for use in moved)
+        return self._changed(
+            update,
+            "the step",
+            [use.leaf for use in moved],
             label="moves whatever has a `.grad`",
-            step=update.step,
-            names=naming.one_per_layer(held),
-            related=[naming.mention(leaves[0].frozen_at, "frozen", "frozen here")],
             notes=[
                 "backward no longer reaches them, but their `.grad` is not None",
                 f"this step changed them by up to {words.rounded(ratio)} of their size" if ratio else None,
             ],
             help=["set `.grad` to None when you freeze them; the optimizer then skips them"],
-            fixes=partial(offers, partial(_clear_to_none, update)),
+            fixes=partial(offers, partial(fixes.clear_to_none, update)),
+        )
+
+    def _changed(self, fact: Scaled | Update, what: str, frozen: list[Leaf], **rest: Any) -> Finding:
+        held = naming.leaf_names(frozen)
+        return self.finding(
+            "warning",
+            f"{naming.quoted_call(fact.site, what)} changes {naming.parameters(held)}, though frozen",
+            fact.site,
+            step=fact.step,
+            names=naming.one_per_layer(held),
+            related=[naming.mention(frozen[0].frozen_at, "frozen", "frozen here")],
+            **rest,
         )
 
     def _drifted(self, drifts: list[Drift]) -> Finding:
@@ -175,29 +173,5 @@ class FrozenMoves(Rule):
             names=buffers,
             related=[naming.mention(held, "frozen", "is undone")],
             help=[f"call `eval()` on {words.code(part) if part else 'that part'} after each `train()`"],
-            fixes=partial(offers, partial(_hold_again, drifts)),
+            fixes=partial(offers, partial(fixes.hold_again, drifts)),
         )
-
-
-def _clear_to_none(update: Update) -> Fix:
-    found, patch = (
-        [each for each in settings.given_as("set_to_none", update.site) if is_constant(each, False)],
-        Patch(),
-    )
-    require(len(found) == 1 and found[0].scope is call_at(update.site).scope)
-    patch.replace(found[0], "True")
-    return changing(
-        patch, "Clear the gradients to None", "A parameter that gets no gradient is then left alone."
-    )
-
-
-def _hold_again(drifts: list[Drift]) -> Fix:
-    undone = need(drifts[0].undone)
-    call, whole, parts = call_at(undone.site), need(undone.module.name), {need(each.part) for each in drifts}
-    require(called(call) == "train" and isinstance(call.parent.node, ast.Expr) and len(parts) <= MAX_PARTS)
-    require(all(part.startswith((f"{whole}.", f"{whole}[")) for part in parts))
-    patch, lines = Patch(), (f"{receiver(call)}{part.removeprefix(whole)}.eval()" for part in sorted(parts))
-    patch.insert_after(call.statement, "\n".join(lines))
-    return changing(
-        patch, "Keep the frozen part in eval mode", "It then uses the statistics that it came with."
-    )

@@ -5,7 +5,7 @@ import math
 from gradviz.analysis import naming
 from gradviz.kinds.nonfinite import causes
 from gradviz.kinds.nonfinite.births import Birth
-from gradviz.kinds.nonfinite.causes import Origin, Reason
+from gradviz.kinds.nonfinite.origins import Origin, Reason
 from gradviz.model.facts import Damage
 from gradviz.model.records import Taint, Value
 

@@ -16,8 +16,8 @@ from gradviz.analysis.rewrites.locate import (
 )
 from gradviz.analysis.rewrites.offer import changing, first_of, need, offers, require, safe
 from gradviz.kinds.nonfinite import stable_forms
-from gradviz.kinds.nonfinite.causes import Origin
 from gradviz.kinds.nonfinite.growth import Growth
+from gradviz.kinds.nonfinite.origins import Origin
 from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.facts import Damage
 from gradviz.model.operators import Trait

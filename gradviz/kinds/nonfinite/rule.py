@@ -9,11 +9,11 @@ from msgspec import UNSET
 from gradviz.analysis import naming, settings
 from gradviz.analysis.drawing import Drawing, Item
 from gradviz.kinds.base import Rule
-from gradviz.kinds.nonfinite import arrivals, births, causes, experiments, paths, sightings, wording
+from gradviz.kinds.nonfinite import arrivals, births, causes, experiments, origins, paths, sightings, wording
 from gradviz.kinds.nonfinite.births import Birth, Spoiled
-from gradviz.kinds.nonfinite.causes import Origin, Reason
 from gradviz.kinds.nonfinite.fixes import for_divergence, for_origin
 from gradviz.kinds.nonfinite.growth import Growth, Growths
+from gradviz.kinds.nonfinite.origins import Origin, Reason
 from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.experiments import BadSamples, BornEagerly
 from gradviz.model.facts import BackwardNode, BackwardPass, Damage, Fact, NonfiniteState
@@ -174,7 +174,7 @@ class Nonfinite(Rule):
             names=[naming.name_of(stop.value) if birth.phase != "update" else None, *operands],
             related=wording.related(birth, damage, healer),
             notes=[*wording.notes(birth, damage, healer, growth), verdict and sightings.how_known(verdict)],
-            help=[causes.RESCALE if growth else wording.advice(reason, call)],
+            help=[origins.RESCALE if growth else origins.advice(reason, call)],
             may_be_received=arrivals.may_be_received(birth, reason) or UNSET,
             fixes=fixes,
             path=paths.of_trail(birth.trail, birth.phase, damage, drawing),
@@ -198,7 +198,7 @@ class Nonfinite(Rule):
 
     def _growth(self, birth: Birth, reason: Reason) -> Growth | None:
         """A high loss is no reason for a log of 0, so slow growth accounts only for an overflow."""
-        step, is_overflow = birth.stop.step, reason.origin in causes.OVERFLOWS
+        step, is_overflow = birth.stop.step, reason.origin in origins.OVERFLOWS
         return self._growths.sudden(step) or (self._growths.slow(step) if is_overflow else None)
 
 

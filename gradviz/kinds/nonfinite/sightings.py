@@ -8,10 +8,10 @@ from msgspec import UNSET
 from gradviz.analysis import naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
-from gradviz.kinds.nonfinite import causes, wording
+from gradviz.kinds.nonfinite import origins, wording
 from gradviz.kinds.nonfinite.births import Birth
-from gradviz.kinds.nonfinite.causes import Origin
 from gradviz.kinds.nonfinite.growth import Growth
+from gradviz.kinds.nonfinite.origins import Origin
 from gradviz.model.facts import Damage
 from gradviz.model.findings import Finding, Phase
 from gradviz.model.operators import Trait
@@ -129,7 +129,7 @@ def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None
             how_known(verdict),
         ],
         help=[
-            causes.RESCALE if growth else _advice(verdict),
+            origins.RESCALE if growth else _advice(verdict),
             None if call and sighting.divides_by_zero else _AGAIN,
         ],
         may_be_received=(phase != "forward" and stop.bad is None) or UNSET,

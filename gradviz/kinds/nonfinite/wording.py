@@ -9,8 +9,8 @@ from gradviz.analysis import naming, rates, settings, words
 from gradviz.kinds.base import distinct_names
 from gradviz.kinds.nonfinite import causes, paths
 from gradviz.kinds.nonfinite.births import Birth, Spoiled
-from gradviz.kinds.nonfinite.causes import Origin, Reason
 from gradviz.kinds.nonfinite.growth import Growth
+from gradviz.kinds.nonfinite.origins import Origin, Reason
 from gradviz.model.facts import Alignment, Damage, LossCall
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
@@ -28,19 +28,6 @@ _HARM = {
     "buffer": "a buffer",
     "error": "a check that raised",
 }
-_ABOUT_THE_RUN = {Origin.DATA, Origin.WEIGHTS_AT_START, Origin.WEIGHTS_LATER, Origin.OVERFLOW, Origin.UNKNOWN}
-_AWAY_FROM_ZERO = "keep what you pass away from exactly 0, as by starting from small random values"
-_FROM_OUTSIDE = {
-    Origin.ALL_IGNORED: "leave such batches out, or give each a real label; truncation can remove them all",
-    Origin.SPREAD: "give it more than one value, as with a larger batch, or turn off what needs it",
-    Origin.LOG_OF_NEGATIVE: "the library takes its log, so give it positive values, such as probabilities",
-    Origin.UNALIGNED: "give each sample at least as many frames as its target needs, or leave it out",
-    Origin.ROOT_SLOPE: _AWAY_FROM_ZERO,
-    Origin.LENGTH_SLOPE: _AWAY_FROM_ZERO,
-    Origin.MASKED_ROW: "leave one position unmasked in each row of the mask that you pass",
-    Origin.HALF_OVERFLOW: "run the model in bfloat16 or float32",
-}
-"""What can be done about a call inside a package, which the user cannot edit."""
 
 
 def headline(birth: Birth, reason: Reason, damage: Damage) -> tuple[str, str]:
@@ -86,16 +73,6 @@ def _why(stop: Taint, reason: Reason, damage: Damage) -> str:
     if reason.unused_by is None:
         return why
     return f"{why}, in the unused branch of {words.code(reason.unused_by.op.name)}, and 0 times that is NaN"
-
-
-def advice(reason: Reason, call: Value) -> str:
-    too_late = "make the argument safe before the operation; selecting afterwards is too late"
-    own = too_late if reason.unused_by else reason.origin.advice
-    if reason.origin in _ABOUT_THE_RUN or not packages.is_beneath(call.site):
-        return own
-    return (
-        _FROM_OUTSIDE.get(reason.origin) or f"change what you pass or set; the library's own line could {own}"
-    )
 
 
 def notes(birth: Birth, damage: Damage, healer: Value | None, growth: Growth | None) -> Iterator[str]:

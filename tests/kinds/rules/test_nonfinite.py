@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from gradviz.kinds.nonfinite.causes import Origin
+from gradviz.kinds.nonfinite.origins import Origin
 from gradviz.kinds.nonfinite.rule import Nonfinite
 from gradviz.model.facts import Damage
 from gradviz.model.records import BadElements, Sample, Taint

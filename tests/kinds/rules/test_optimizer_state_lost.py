@@ -1,6 +1,6 @@
 import pytest
 
-from gradviz.kinds.optimizer_state_lost import OptimizerStateLost
+from gradviz.kinds.optimizer_state_lost.rule import OptimizerStateLost
 from gradviz.model.records import OptimizerRecord
 from tests.kinds.facts import Script, blamed, hear
 

@@ -5,27 +5,22 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gradviz.analysis import naming, progress, words
-from gradviz.analysis.rewrites.locate import call_at
-from gradviz.analysis.rewrites.offer import changing, need, offers, require
+from gradviz.analysis import naming, words
+from gradviz.analysis.rewrites.offer import need, offers
 from gradviz.kinds.base import Rule
+from gradviz.kinds.optimizer_state_lost import fixes, setbacks
 from gradviz.model.facts import Fact, Update
 from gradviz.model.findings import Finding
-from gradviz.model.places import Fix
 from gradviz.model.records import Leaf, OptimizerRecord, Site
-from gradviz.model.training import Objective, Review, StateLoaded
+from gradviz.model.training import Review, StateLoaded
 from gradviz.report import Report, Symptom
-from gradviz.source import edits, flow, names
-from gradviz.source.edits import Patch
-from gradviz.source.search import called, parts
-from gradviz.source.syntax import Span, location, statements
+from gradviz.source import flow
+from gradviz.source.search import called
+from gradviz.source.syntax import Span, location
 
 MIN_REMAKES = 3
 SHORT_LIFE = 2
 MAX_MODELS = 16
-WINDOW = 10
-SETBACK = 3
-MIN_LEAPS = 8
 
 
 @dataclass(slots=True)
@@ -89,10 +84,10 @@ class OptimizerStateLost(Rule):
             cause = location(site)
             for update in updates:
                 if self.has(cause):
-                    if _is_sawtooth(updates, review.objectives):
+                    if setbacks.is_sawtooth(updates, review.objectives):
                         self.amend(cause, _with_leaps)
                     break
-                if setback := _setback(update, review.objectives):
+                if setback := setbacks.of_takeover(update, review.objectives):
                     steps = Symptom.BAD_STEPS.of(use.leaf for use in update.leaves)
                     self.add(cause, partial(self._set_back, update, site, *setback), explains=steps)
 
@@ -141,7 +136,7 @@ class OptimizerStateLost(Rule):
             related=[naming.mention(update.site, "step", "starts from nothing each time")],
             notes=[f"each holds {naming.parameters(_held(update))}, as the one before did"],
             help=["make it once; to change the rate, use a scheduler or set it in `param_groups`"],
-            fixes=partial(offers, partial(_hoist, site)),
+            fixes=partial(offers, partial(fixes.hoist, site)),
         )
 
     def _replaced(self, update: Update, site: Site, loaded: StateLoaded) -> Finding:
@@ -155,37 +150,6 @@ class OptimizerStateLost(Rule):
             related=[naming.mention(loaded.site, "loaded", "this optimizer never takes a step")],
             help=["load the state after the last line that makes the optimizer"],
         )
-
-
-def _setback(first: Update, objectives: list[Objective]) -> tuple[float, float] | None:
-    """The loss before and after an optimizer's first steps, if it went on from another's and then leapt."""
-    optimizer = need(first.optimizer)
-    sizes = sorted(use.leaf.size for use in first.leaves if use.has_gradient)
-    course = sorted(
-        (step, loss, rate or 0.0)
-        for each in objectives
-        if each.optimizer
-        and each.optimizer.kind == optimizer.kind
-        and sorted(leaf.size for leaf in each.leaves) == sizes
-        for step, loss, rate in zip(each.sampled, each.losses, each.rates, strict=True)
-    )
-    before = [each for each in course if each[0] < first.step][-WINDOW:]
-    after = [each for each in course if first.step <= each[0] < first.step + WINDOW]
-    if len(before) < WINDOW or not after or after[0][0] != first.step or after[0][2] > before[-1][2]:
-        return None
-    usual, peak = max(loss for _, loss, _ in before), max(loss for _, loss, _ in after)
-    return (after[0][1], peak) if 0 < after[0][1] <= 1.5 * usual and peak > SETBACK * usual else None
-
-
-def _is_sawtooth(fresh: list[Update], objectives: list[Objective]) -> bool:
-    """Whether most of the optimizers that one line makes set the loss back. By chance, a quarter would."""
-    leaps = []
-    for first in fresh:
-        objective = progress.of_leaves(objectives, (use.leaf for use in first.leaves))
-        if objective and len(objective.losses) == objective.count and first.step in objective.sampled[1:-3]:
-            reached, *after = objective.losses[objective.sampled.index(first.step) :][:4]
-            leaps.append(reached > 0 and max(after) > (1.5 if min(after) > reached else SETBACK) * reached)
-    return sum(leaps) >= max(MIN_LEAPS, 2 * len(leaps) / 3)
 
 
 def _with_leaps(finding: Finding) -> Finding:
@@ -203,16 +167,3 @@ def _is_over_data(loop: Span) -> bool:
     """Whether it goes through batches, and does not just count steps."""
     source = loop.part("iter")
     return source is not None and (called(source) != "range" or len(source.arguments) == 3)
-
-
-def _hoist(site: Site) -> Fix:
-    statement = call_at(site).statement
-    loop, made = need(statement.loop), [target.text for target in names.targets(statement)]
-    require(len(made) == 1 and statement.parent == loop and not loop.loop)
-    others = (each for each in statements(loop.document, loop.node) if each != statement)
-    changed = {target.text for each in others for target in names.targets(each)}
-    require(changed.isdisjoint(part.text for part in parts(statement)))
-    patch = Patch()
-    patch.delete(statement)
-    patch.insert_before(loop, edits.lines_of(statement))
-    return changing(patch, "Make the optimizer once", "Its moments then build up over the whole run.")

@@ -1,0 +1,1 @@
+"""An optimizer is made anew, and loses its moments."""
