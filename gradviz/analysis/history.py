@@ -98,6 +98,8 @@ class HistoryKeeper:
                 updates += bool(event.leaves)
             elif event.unused:
                 discards, site = discards + 1, event.site
+        if summary.is_light and known:  # it does not show what a clearing lost
+            discards = known[-1][0].discards
         if not known or (known[-1][0].counts != (passes, updates, discards) and len(known) < MAX_ROUTINES):
             routine = Routine(step=summary.step, passes=passes, updates=updates, discards=discards)
             known.append((routine, site))

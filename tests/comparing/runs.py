@@ -53,13 +53,13 @@ REWRITE = "h * 0.5", "h * 1.5 / 3"
 _numbers = count()
 
 
-def traced(folder, *changes, deep=True, script=SCRIPT):
+def traced(folder, *changes, deep=True, light=False, script=SCRIPT):
     for old, new in changes:
         assert old in script
         script = script.replace(old, new)
     path = folder / f"run{next(_numbers)}.py"
     path.write_text(script)
-    with gradviz.trace(deep=deep) as trace:
+    with gradviz.trace(deep=deep, light=light) as trace:
         runpy.run_path(str(path))
     data = trace.to_dict()
     assert not data["fault"] and not [spot for spot in data["blind_spots"] if "fingerprints" in spot]

@@ -98,6 +98,15 @@ def test_micro_batches_that_come_to_the_same_are_not_blamed_for_other_data(base,
     assert (found["step"], found["stage"]) == (4, "forward")
 
 
+def test_a_light_trace_at_rest_is_not_taken_to_have_stopped_discarding(tmp_path):
+    changes = (
+        ("range(6)", "range(80)"),
+        ("    opt.zero_grad()", "    model(x).sum().backward(); opt.zero_grad()"),
+    )
+    history = traced(tmp_path, *changes, deep=False, light=True).to_dict()["history"]
+    assert [(each["passes"], each["discards"]) for each in history["routines"]] == [(2, 1)]
+
+
 def test_the_loss_gives_the_step_where_the_layers_kept_no_reading(tmp_path):
     longer, leap = ("range(6)", "range(60)"), ("x = x / 2", "x = x / (2 if step < 43 else 3)")
     a, b = traced(tmp_path, longer, deep=False), traced(tmp_path, longer, leap, deep=False)
