@@ -41,7 +41,7 @@ def for_origin(origin: Origin, scene: Scene) -> tuple[Fix, ...]:
 
 def for_divergence(damage: Damage, growth: Growth) -> tuple[Fix, ...]:
     """In plain gradient descent, growth by a steady factor g means a rate about g + 1 times too high."""
-    require(growth.since is None)  # slow growth may come from a wrong sign, which a lower rate would hide
+    require(not growth.is_slow)  # slow growth may come from a wrong sign, which a lower rate would hide
     leaves = damage.backward.gradients if damage.backward else {}
     optimizer = first_of(leaf.optimizer for leaf in leaves if leaf.optimizer)
     factors = [later / earlier for earlier, later in pairwise(growth.series)]

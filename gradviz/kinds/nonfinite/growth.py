@@ -17,12 +17,13 @@ MIN_RUNGS = 4
 class Growth(NamedTuple):
     """The loss, or else the largest gradient norm, before a birth.
 
-    Slow growth began in the step `since`, and its `series` has only a few of the values.
+    A `series` that skips steps begins in the step `since`.
     """
 
     of_loss: bool
     series: list[float]
     since: int | None = None
+    is_slow: bool = False
 
 
 class Growths:
@@ -54,7 +55,8 @@ class Growths:
             while series and not all(a < b < math.inf for a, b in pairwise(series)):
                 series.pop(0)
             if len(series) >= 3 and series[-1] > FACTOR * series[0] > 0:
-                return Growth(of_loss, series)
+                steps = [each[0] for each in before[-len(series) :]]
+                return Growth(of_loss, series, steps[0] if steps[-1] - steps[0] >= len(steps) else None)
         return None
 
     def slow(self, step: int) -> Growth | None:
@@ -63,4 +65,4 @@ class Growths:
         if len(climbed) < MIN_RUNGS:
             return None
         shown = (climbed[at * (len(climbed) - 1) // (MIN_RUNGS - 1)] for at in range(MIN_RUNGS))
-        return Growth(True, [loss for _, loss in shown], since=climbed[0][0])
+        return Growth(True, [loss for _, loss in shown], since=climbed[0][0], is_slow=True)

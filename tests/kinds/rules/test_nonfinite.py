@@ -3,10 +3,12 @@ from dataclasses import replace
 
 import pytest
 
+from gradviz.kinds.nonfinite.growth import Growth, Growths
 from gradviz.kinds.nonfinite.origins import Origin
 from gradviz.kinds.nonfinite.rule import Nonfinite
 from gradviz.model.facts import Damage
 from gradviz.model.records import BadElements, Sample, Taint
+from gradviz.model.steps import Glance
 from tests.kinds.facts import Script, edited, hear
 
 EXAMPLES = ["speech_ctc_padded", "exposure_srgb_curve", "air_quality_tabular"]
@@ -88,3 +90,11 @@ def test_every_origin_can_be_put_into_words():
     }
     assert [origin for origin in Origin if not origin.why.format(**slots)] == [Origin.UNKNOWN]
     assert all("{" not in origin.advice for origin in Origin)
+
+
+@pytest.mark.parametrize(("steps", "since"), [((4, 5, 6), None), ((4, 5, 20), 4)])
+def test_sampled_passes_are_not_passed_off_as_steps_in_a_row(steps, since):
+    growths, site = Growths(), damage("log").site
+    for step, loss in zip(steps, (1.0, 1e2, 1e4), strict=True):
+        growths.note_pass(Glance(site, step, loss, 1.0, {}))
+    assert growths.sudden(21) == Growth(True, [1.0, 1e2, 1e4], since)
