@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 NODE_MODULES := node_modules/.package-lock.json
 BUILT := .venv/.built
 EXTENSION := .venv/share/jupyter/labextensions/jupyterlab-gradviz
-TRACER_TESTS := tests/capture tests/deep tests/stacks
+TRACER_TESTS := tests/capture tests/light tests/deep tests/stacks
 FRONT_END := $(shell find src style schema scripts -type f) package.json tsconfig.json docs/trace.schema.json
 
 .PHONY: setup demo test lint test-python test-kinds test-interfaces test-tracer test-browser test-packages

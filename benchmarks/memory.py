@@ -60,6 +60,28 @@ def long_run() -> tuple[float, float]:
         return growth, path.stat().st_size / MEGABYTE
 
 
+def light_run() -> float:
+    """The growth of the process over a million steps of a light trace, from its very start."""
+    weight = torch.zeros(4, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1e-3)
+
+    def train(steps: int) -> None:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (weight - torch.randn(4)).square().sum().backward()
+            optimizer.step()
+
+    with gradviz.trace():  # what is imported on first use is no growth
+        train(5)
+    early = resident()
+    with gradviz.trace(light=True) as trace:
+        train(1_000_000)
+        growth = resident() - early
+    data = trace.to_dict()
+    assert (data["steps"], data["fault"]) == (1_000_000, None)
+    return growth
+
+
 def transformer_peak(traced: bool) -> float:
     workload = WORKLOADS["transformer"]
     train = workload.trainer()
@@ -107,6 +129,7 @@ def main() -> int:
     small, large = (in_new_process(extra_per_operation, length) for length in (200, 2_000))
     within = [
         report("growth from step 2,000 to step 20,000", growth, " MB", 20),
+        report("growth over a million light steps", in_new_process(light_run), " MB", 20),
         report("saved trace after 20,000 steps", size, " MB", 2),
         report(f"peak on the transformer, over plain ({plain:.0f} MB)", traced / plain, "x", 1.1),
         report(f"cost per operation, 8,000 a step over 800 ({small:.0f} µs)", large / small, "x", 1.5),

@@ -1,4 +1,4 @@
-"""Times traced training against plain training and `detect_anomaly`. Fails if a limit is broken."""
+"""Times the three tiers and `detect_anomaly` against plain training. Fails if a limit is broken."""
 
 import argparse
 import gc
@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -18,6 +19,8 @@ from gradviz.notebook.stream import Stream
 from gradviz.session import Session
 
 Setting = Callable[[], AbstractContextManager[object]]
+LIGHT_LENGTH = 10
+"""A light trace is for long runs, so it is timed over this many times the steps, in a third of the rounds."""
 
 
 def check_last_trace() -> None:
@@ -47,8 +50,9 @@ def live() -> Iterator[None]:
 
 SETTINGS: dict[str, Setting] = {
     "plain": nullcontext,
-    "traced": gradviz.trace,
+    "default": gradviz.trace,
     "live view": live,
+    "deep": partial(gradviz.trace, deep=True),
     "detect_anomaly": torch.autograd.detect_anomaly,
 }
 
@@ -82,13 +86,26 @@ def measure(
     return times
 
 
+def measure_light(workload: Workload, rounds: int, device: str) -> dict[str, list[float]]:
+    """Each run has a new model, since one that has converged computes at another speed."""
+    settings: dict[str, Setting] = {"plain": nullcontext, "light": partial(gradviz.trace, light=True)}
+    times: dict[str, list[float]] = {name: [] for name in settings}
+    for turn in range(rounds):
+        for name in [*settings][:: -1 if turn % 2 else 1]:
+            train = workload.trainer(device)
+            seconds(train, 2, settings[name], device)
+            times[name].append(seconds(train, LIGHT_LENGTH * workload.steps, settings[name], device))
+        check_last_trace()
+    return times
+
+
 def ratios(times: dict[str, list[float]], name: str) -> list[float]:
     return [spent / plain for spent, plain in zip(times[name], times["plain"], strict=True)]
 
 
 def _cell(measured: list[float]) -> str:
     low, middle, high = statistics.quantiles(measured, n=4, method="inclusive")
-    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
 
 
 def main() -> int:
@@ -97,7 +114,8 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(known))
     parser.add_argument("--rounds", type=int, help="for every workload, instead of its own number")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--traced-only", action="store_true", help="leave out the live view and anomaly mode")
+    columns = ["light", *list(SETTINGS)[1:]]
+    parser.add_argument("--only", action="append", choices=columns, help="time this column; may be repeated")
     options = parser.parse_args()
     if unknown := set(options.workloads) - known.keys():
         parser.error(f"unknown workload {unknown.pop()!r}")
@@ -106,23 +124,29 @@ def main() -> int:
         return 0
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Anomaly Detection")
-    settings = dict(list(SETTINGS.items())[: 2 if options.traced_only else None])
-    others = list(settings)[1:]
+    columns = [each for each in columns if each in (options.only or columns)]
+    settings = {name: setting for name, setting in SETTINGS.items() if name in ("plain", *columns)}
     print(f"torch {torch.__version__}; time over plain: median (quartiles) of the rounds\n")
-    print(f"| workload | steps | rounds | plain step | {' | '.join(others)} | limit | aim |")
-    print("|---" * (len(others) + 6) + "|")
+    print(f"| workload | steps | plain step | {' | '.join(columns)} | light limit | default limit |")
+    print("|---" * (len(columns) + 5) + "|")
     broken = []
     for name in options.workloads:
-        workload = known[name]
+        workload, found = known[name], {}
         rounds = options.rounds or workload.rounds
-        times = measure(workload, settings, rounds, options.device)
-        step = statistics.median(times["plain"]) / workload.steps
-        cells = " | ".join(_cell(ratios(times, other)) for other in others)
-        targets = f"{workload.limit or '-'} | {workload.aim or '-'}"
-        sizes = f"{workload.steps} | {rounds} | {step * 1e3:.1f} ms"
-        print(f"| {name} | {sizes} | {cells} | {targets} |", flush=True)
-        if workload.limit and statistics.median(ratios(times, "traced")) > workload.limit:
-            broken.append(name)
+        if "light" in columns:
+            times = measure_light(workload, max(rounds // 3, 2), options.device)
+            found["light"] = ratios(times, "light")
+            step = statistics.median(times["plain"]) / workload.steps / LIGHT_LENGTH
+        if len(settings) > 1:
+            times = measure(workload, settings, rounds, options.device)
+            found |= {column: ratios(times, column) for column in list(settings)[1:]}
+            step = statistics.median(times["plain"]) / workload.steps
+        limits = {"light": workload.light_limit, "default": workload.limit}
+        cells = [*map(_cell, found.values()), *(str(limit or "-") for limit in limits.values())]
+        print(f"| {name} | {workload.steps} | {step * 1e3:.1f} ms | {' | '.join(cells)} |", flush=True)
+        for tier, limit in limits.items():
+            if limit and tier in found and statistics.median(found[tier]) > limit:
+                broken.append(f"{name} ({tier})")
     if broken and options.device == "cpu":
         print(f"\nOver the limit: {', '.join(broken)}")
         return 1

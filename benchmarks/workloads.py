@@ -16,7 +16,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Workload:
-    """`steps` is the length of the short trace to which `limit` and `aim` apply.
+    """`steps` is the length of the trace to which `limit` applies. `light_limit` is for ten times that.
 
     The briefest traces are the noisiest, so they get more `rounds`.
     """
@@ -24,7 +24,7 @@ class Workload:
     build: Callable[[], Task]
     steps: int
     limit: float | None = None
-    aim: float | None = None
+    light_limit: float | None = None
     rounds: int = 15
 
     def trainer(self, device: str = "cpu") -> Callable[[int], None]:
@@ -109,10 +109,10 @@ def distilgpt2() -> Task:
 
 
 WORKLOADS = {
-    "transformer": Workload(transformer, steps=10, limit=1.10, aim=1.03),
-    "cnn": Workload(cnn, steps=30, limit=1.10, aim=1.03),
-    "lstm": Workload(lstm, steps=20, limit=1.10, aim=1.03),
-    "mlp": Workload(mlp, steps=200, limit=1.30, aim=1.10, rounds=60),
-    "loop": Workload(loop, steps=40, limit=2.5, aim=1.5),
+    "transformer": Workload(transformer, steps=10, limit=1.05, light_limit=1.03),
+    "cnn": Workload(cnn, steps=30, limit=1.05, light_limit=1.03),
+    "lstm": Workload(lstm, steps=20, limit=1.05, light_limit=1.03),
+    "mlp": Workload(mlp, steps=200, limit=1.20, light_limit=1.10, rounds=60),
+    "loop": Workload(loop, steps=40, limit=1.9, light_limit=1.05),
 }
 PRETRAINED = {"distilgpt2": Workload(distilgpt2, steps=12)}

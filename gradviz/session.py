@@ -98,8 +98,10 @@ class Session:
         try:
             if error is not None:
                 self._error = _describe_error(error)
+            known = self._diagnosis.report.made
             self._tracer.finish(error)
-            if isinstance(error, RuntimeError) and self._tracer.is_resting and self._fault is None:
+            is_unexplained = isinstance(error, RuntimeError) and known == self._diagnosis.report.made
+            if is_unexplained and self._tracer.is_resting and self._fault is None:
                 postmortem.examine(error, {}, self._observe_afterwards, self._tracer.counts.steps)
         except Exception as fault:
             self._fail(fault)

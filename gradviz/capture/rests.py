@@ -16,7 +16,7 @@ class Alarm(Enum):
     NONFINITE = auto()
     SPIKE = auto()
     CHANGE = auto()
-    """Other parameters get gradients, or another line calls backward."""
+    """Other parameters get gradients, another line calls backward, or an update gets old ones or none."""
     EVALUATION = auto()
     NEW_TRAINING = auto()
     ROUTINE = auto()
@@ -84,7 +84,7 @@ class Rests:
             return True
         if step < pace.until:
             return False
-        is_again = step < pace.until + 2 * pace.pause
+        is_again = pace.pause and step < pace.until + MAX_PAUSE
         pace.pause = min(2 * pace.pause, MAX_PAUSE) if is_again else MIN_PAUSE
         pace.until = step + pace.pause
         return True

@@ -85,7 +85,7 @@ class Schedule:
 
     @property
     def has_question(self) -> bool:
-        """Whether a rule asks for more, gradients are zero or large, or a count or measure is not yet over."""
+        """Whether a rule asks for more, gradients are zero or large, or a count or measure goes on."""
         return self._needs() is not _SUMMARY or self.model is None or self._is_recount or self._has_unmoved
 
     def relax(self) -> None:
@@ -129,8 +129,9 @@ class Schedule:
         elif backward.gradients:
             self.model = backward
 
-    def note_stepped(self, optimizer: OptimizerRecord) -> None:
-        self._has_stepped, self._has_unmoved = True, optimizer.steps < 16 and not optimizer.all_moved
+    def note_stepped(self, optimizer: OptimizerRecord, had_gradients: bool) -> None:
+        self._has_stepped = True
+        self._has_unmoved = not had_gradients or (optimizer.steps < 16 and not optimizer.all_moved)
 
     def model_for(self, loss: float | None) -> BackwardPass | None:
         """The pass that one with this loss may merely repeat, unless a closer look is due."""

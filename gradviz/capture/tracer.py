@@ -228,6 +228,7 @@ class Tracer:
                 gradients,
                 rounds,
                 steps,
+                passes,
                 marks,
                 light_passes,
                 light_steps,

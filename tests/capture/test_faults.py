@@ -89,8 +89,21 @@ def routine():
     return train(36, torch.optim.SGD, nn.Linear(4, 3))
 
 
+def light():
+    """Its light trace is at rest for a spike, a NaN in backward, and one in forward."""
+    layer = nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1e-9)
+    for step in range(50):
+        optimizer.zero_grad()
+        hidden = layer(torch.ones(2, 3) * (99 if step == 7 else 1)).abs() * (step != 20)
+        (hidden - 9.0 * (step == 45)).sqrt().sum().backward()
+        if step != 20:
+            optimizer.step()
+    return state_of(layer)
+
+
 SCENES = [refused_write, nan_in_backward, failed_backward, closures, writes_by_hand, nan_in_forward]
-SCENES += [nan_in_hooks, training, routine]
+SCENES += [nan_in_hooks, training, routine, light]
 
 
 def own_functions():
@@ -120,7 +133,7 @@ def run_traced(scene):
     traces = []
 
     def program():
-        with gradviz.trace() as trace:
+        with gradviz.trace(light=scene is light) as trace:
             traces.append(trace)
             return scene()
 

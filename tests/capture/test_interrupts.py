@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import pytest
@@ -14,9 +14,10 @@ from gradviz import capture
 from tests.capture.programs import installed
 
 CAPTURE = str(Path(capture.__file__).parent)
+CLOSELY_WATCHED, ON_THE_SHORT_PATHS, GOING_TO_REST, AT_REST = 1, 5, 3, 5
 
 
-def interrupted(moment, phase, warm_up):
+def interrupted(moment, phase, warm_up, light):
     """Returns the trace and the function that was interrupted, or None if the phase has no such moment."""
     weight, moments, places = torch.ones(2, requires_grad=True), count(), []
     optimizer = torch.optim.SGD([weight], lr=1e-3)
@@ -32,7 +33,7 @@ def interrupted(moment, phase, warm_up):
             places.append(frame.f_code.co_qualname)
             raise KeyboardInterrupt
 
-    with gradviz.trace() as trace:
+    with gradviz.trace(light=light) as trace:
         for step in range(warm_up + 1):
             for name, run in phases.items():
                 with suppress(KeyboardInterrupt):
@@ -46,12 +47,20 @@ def interrupted(moment, phase, warm_up):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("warm_up", [1, 5], ids=["closely watched", "on the short paths"])
-@pytest.mark.parametrize("phase", ["forward and backward", "step", "zero_grad"])
-def test_a_later_nan_is_found(phase, warm_up):
+@pytest.mark.parametrize(
+    ("phase", "warm_up", "light"),
+    [
+        *product(
+            ["forward and backward", "step", "zero_grad"], [CLOSELY_WATCHED, ON_THE_SHORT_PATHS], [False]
+        ),
+        ("step", GOING_TO_REST, True),
+        *product(["forward and backward", "step"], [AT_REST], [True]),
+    ],
+)
+def test_a_later_nan_is_found(phase, warm_up, light):
     before = installed()
     for moment in count():
-        if (result := interrupted(moment, phase, warm_up)) is None:
+        if (result := interrupted(moment, phase, warm_up, light)) is None:
             break
         trace, place = result
         assert installed() == before, place

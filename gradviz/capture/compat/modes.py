@@ -5,9 +5,9 @@ import sys
 from traceback import walk_stack
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
-from torch.utils._device import DeviceContext
 
 from gradviz.capture.compat.api import function_depth, mode_at, modes_are_on, pop_mode, push_mode
 from gradviz.capture.compat.patches import Patch
@@ -58,9 +58,10 @@ class OwnMode(TorchFunctionMode):
     def restore_above(self, below: Below) -> None:
         """Puts it beneath the modes that have come since, each of which will pop the top one.
 
-        Torch keeps that of a default device at the very bottom.
+        Torch keeps that of `set_default_device` at the very bottom.
         """
-        self.restore(sum(isinstance(mode, DeviceContext) or mode in below for mode in _stack()))
+        default = getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+        self.restore(sum(mode is default or mode in below for mode in _stack()))
 
 
 def is_inside_a_mode() -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from gradviz.capture.backward import PassLog
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, streams
 from gradviz.capture.compat.modes import Below, is_inside_a_mode
@@ -15,8 +16,8 @@ from gradviz.capture.rests import Alarm, Rests
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import Gradients, Rounds, StepWatch
 
-MAX_PASSES_PER_STEP = 256
-"""After so many the program is taken to have stopped stepping, or to train in another way."""
+SPARE_PASSES = 8
+"""With so many more passes than any step had, the program may have stopped stepping."""
 MAX_EVALUATED = 8
 
 Sequel = Callable[[bool], None]
@@ -35,13 +36,14 @@ class Light:
     _gradients: Gradients
     _rounds: Rounds
     _watch: StepWatch
+    _log: PassLog
     _marks: GradientMarks
     _passes: LightPasses
     steps: LightSteps
 
     def __post_init__(self) -> None:
         self._below: Below | None = None
-        self._passes_in_step = 0
+        self._calls_at_step = self._most_passes = 0
         self._evaluated: set[int] = set()
 
     @property
@@ -55,7 +57,8 @@ class Light:
 
     def after_update(self) -> None:
         if self._clock.is_home and not self._clock.backward_depth:
-            self._passes_in_step = 0
+            self._most_passes = max(self._most_passes, self._log.calls - self._calls_at_step)
+            self._calls_at_step = self._log.calls
             self._guard.run(self._decide, may_stop=False)
             self._move_mode()
 
@@ -74,7 +77,6 @@ class Light:
         if streams.HAS_CUDA and self._mode.is_making_graph():
             self._mode.pass_before_capture = self._clock.last_pass
             return None
-        self._passes_in_step += 1
         running = self._guard.run(self._passes.begin, outputs, may_stop=False) if accumulates else None
         handles: list[Any] = []
         if running is not None and running.watch is not None:
@@ -90,7 +92,7 @@ class Light:
             is_bad = bool(self._guard.run(self._passes.end, running, may_stop=False))
         else:
             self._guard.run(self._passes.pass_by, may_stop=False)
-        if is_bad or self._passes_in_step > MAX_PASSES_PER_STEP:
+        if is_bad or self._log.calls - self._calls_at_step > self._most_passes + SPARE_PASSES:
             self._wake(Alarm.NONFINITE if is_bad else Alarm.ROUTINE)
         elif not has_succeeded:
             self._rests.sound(Alarm.CHANGE)
@@ -112,7 +114,6 @@ class Light:
 
         Nor can it come in during an update or a pass. The alarm then waits for the end of the step.
         """
-        self._passes_in_step = 0
         if is_inside_a_mode() or self._clock.updating or api.graph_task() != -1:
             self._rests.sound(alarm)
         else:

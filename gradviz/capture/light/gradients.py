@@ -1,6 +1,6 @@
 """Tells what became of the parameters' gradients between two looks, without reading them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 from weakref import ref
 
@@ -25,17 +25,29 @@ class GradientMarks:
         self._leaves = leaves
         self._watched: list[Leaf] = []
         self._marks: _Marks = {}
+        self._spent: set[Leaf] = set()
         self.are_ordinary = True
 
     def begin(self) -> None:
         self._watched = [leaf for leaf in self._leaves.all() if is_trained(leaf) and _is_leaf(leaf.alive())]
+        self._spent.clear()
         self.compare()
 
     def note_norm(self, norm: float) -> None:
         self.are_ordinary &= norm <= LARGE
 
-    def note_update(self) -> None:
-        self.are_ordinary = True
+    def note_update(self, applied: Set[Leaf]) -> bool:
+        """Returns whether any of these gradients was not seen to be cleared since it was last applied."""
+        is_stale, self.are_ordinary = not self._spent.isdisjoint(applied), True
+        self._spent.update(applied)
+        return is_stale
+
+    def cleared(self) -> set[Leaf]:
+        """The leaves whose gradients are gone or changed, just before a pass."""
+        changed, gone = self.compare()
+        gone.update(changed)
+        self._spent -= gone
+        return gone
 
     def watch(self, leaves: Iterable[Leaf]) -> None:
         self._watched = [*dict.fromkeys([*self._watched, *leaves])]

@@ -14,6 +14,8 @@ MAX_PRECEDENTS = 4
 MAX_WATCHED = 32
 MAX_SEARCHED = 1_024
 LOSS_SPIKE, GRADIENT_SPIKE = 5, 20
+DECAY = 0.98
+"""A spike is measured against the highest so far, which fades by this factor with each pass."""
 RECENT_STEPS = 64
 
 
@@ -76,7 +78,7 @@ class Habits:
         if loss is not None:
             self._rests.note_loss(loss, step)
         is_spike = habit.is_spike(loss) or norm > GRADIENT_SPIKE * habit.norm > 0
-        habit.loss, habit.norm = max(size, 0.95 * habit.loss), max(norm, 0.95 * habit.norm)
+        habit.loss, habit.norm = max(size, DECAY * habit.loss), max(norm, DECAY * habit.norm)
         reached = frozenset([leaf for leaf, own in norms.items() if own and is_trained(leaf)])
         is_change = step - habit.reached.get(reached, -math.inf) > RECENT_STEPS
         if is_change and len(habit.reached) >= RECENT_STEPS:

@@ -40,7 +40,7 @@ class LightPass(Struct):
     root: Tensor | None
     loss: float | None = None
     scale: float = 1.0
-    taint: Taint | None = None
+    spoiled_by: Taint | None = None
     outlier: Outlier | None = None
     risky: list[Node] = []
     walk: Walk | None = None
@@ -76,9 +76,8 @@ class LightPasses:
         habit = self._habits.at(self._sites.current()[0])
         self._sites.come_to(habit.site)
         self._summaries.note_light()
-        changed, gone = self._marks.compare()
-        if changed or gone:
-            self._summaries.add(Clearing(_NOWHERE, gone.union(changed), _NONE))
+        if cleared := self._marks.cleared():
+            self._summaries.add(Clearing(_NOWHERE, cleared, _NONE))
         roots = [each for each in outputs if isinstance(each, Tensor)]
         running = LightPass(habit, roots[0] if roots else None)
         scale = saved.factor_of(chains.root_of(roots[0])) if habit.is_scaled and roots else None
@@ -88,7 +87,7 @@ class LightPasses:
             running.loss = totals[0] / running.scale
         for root, total in zip(roots, totals, strict=True):
             if numbers.is_bad(total) and numbers.is_bad(numbers.norms([root])[0]):
-                running.taint = self._spoilage.in_loss(root, habit.site, running.loss)
+                running.spoiled_by = self._spoilage.in_loss(root, habit.site, running.loss)
                 return running
         if habit.is_spike(running.loss) and self._outliers.may_look:
             running.outlier = self._outliers.find(habit.site, self._births.batches(roots[0]))
@@ -105,7 +104,9 @@ class LightPasses:
         gradients, norm = [*reached.values()], None
         follow = partial(self._follow, habit, step, running.loss, running.scale)
         norms: Numbers | None = [*(numbers.plain_norms(gradients) or ())] or None
-        if norms is None and (self._may_stop or running.taint or all(map(numbers.reads_at_once, gradients))):
+        if norms is None and (
+            self._may_stop or running.spoiled_by or all(map(numbers.reads_at_once, gradients))
+        ):
             norms = numbers.confirmed_norms(self._readings.settle(*numbers.lazy_norms(gradients)), gradients)
         if norms is None:
             self._readings.ask(
@@ -116,7 +117,13 @@ class LightPasses:
                 leaf: reached[leaf] for leaf, own in zip(reached, norms, strict=True) if numbers.is_bad(own)
             }
             self._spoilage.in_gradients(
-                spoiled, habit.site, running.taint, running.root, running.walk, running.watch, running.scale
+                spoiled,
+                habit.site,
+                running.spoiled_by,
+                running.root,
+                running.walk,
+                running.watch,
+                running.scale,
             )
         if running.outlier is not None:
             self._outlet.report(running.outlier)
@@ -124,7 +131,7 @@ class LightPasses:
         if reached:
             self._summaries.add(Descent(habit.site, running.loss, norm, reached.keys()))
         self._log.end_light_pass()
-        return running.taint is not None or numbers.is_bad(norm)
+        return running.spoiled_by is not None or numbers.is_bad(norm)
 
     def pass_by(self) -> None:
         """For a pass that leaves no gradients, or has failed."""

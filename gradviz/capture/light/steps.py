@@ -1,5 +1,6 @@
 """Follows an optimizer's step while a light trace rests. It has the methods of a `StepWatch`."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -106,7 +107,7 @@ class LightSteps:
             step.record.steps += 1
             step.record.unread_step = None
             if step.applied is not None:
-                self._after_update(optimizer, step)
+                self._after_update(optimizer, step, step.applied.keys())
                 self._summaries.add(
                     Stepping(step.site, step.record, step.applied.keys(), rates_of(groups_of(optimizer)))
                 )
@@ -116,9 +117,10 @@ class LightSteps:
         self._step = None
         self._clock.set_updating(False)
 
-    def _after_update(self, optimizer: Optimizer, step: _Step) -> None:
+    def _after_update(self, optimizer: Optimizer, step: _Step, applied: Set[Leaf]) -> None:
         is_safe = self._rests.is_resting and self._marks.are_ordinary and step.record.is_sound
-        self._marks.note_update()
+        if self._marks.note_update(applied) or not applied:
+            self._rests.sound(Alarm.CHANGE)
         if is_safe and self._check.harmless_rates(optimizer):
             self._damage.note_update()
             return

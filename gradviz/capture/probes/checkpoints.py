@@ -71,7 +71,7 @@ class Checkpoints:
         )
 
     def may_follow(self, repetition: Repetition) -> bool:
-        """Another mode would make `torch.compile` compile again, and workers' calls come in no fixed order."""
+        """Another mode would make `torch.compile` compile again, and workers' calls have no fixed order."""
         is_first, repetition.has_run = not repetition.has_run, True
         if self._values.threads.are_recorded:
             self._outlet.cannot_see(
