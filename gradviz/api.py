@@ -127,7 +127,7 @@ class Trace:
 
         return TraceWidget(self._snapshot)
 
-    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, object], dict[str, object]]:
         from gradviz.notebook.output import rich_display
 
         return rich_display(self._snapshot, self._origin)
@@ -151,7 +151,7 @@ class Comparison:
         """Plain JSON data. Its `first` is None where no difference was seen."""
         return storage.to_json_data(self._found)
 
-    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, object], dict[str, object]]:
         return self._shown._repr_mimebundle_()
 
     def __str__(self) -> str:

@@ -8,6 +8,7 @@ from gradviz import comparing
 from gradviz.model import storage
 from gradviz.model.fingerprints import Fingerprints
 from gradviz.model.trace import TraceData, carrying
+from gradviz.notebook import kernels
 
 TARGET = "gradviz.compare"
 MAX_KEPT = 4
@@ -24,9 +25,7 @@ def keep(trace: TraceData) -> None:
 
 def serve() -> None:
     """The browser calls this, since the kernel may have traced nothing."""
-    import comm
-
-    comm.get_comm_manager().register_target(TARGET, _opened)
+    kernels.serve(TARGET, _opened)
 
 
 def _opened(comm: Any, _: object) -> None:

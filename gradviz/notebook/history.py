@@ -7,6 +7,7 @@ from pathlib import Path
 from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
 
+from gradviz.notebook import kernels
 from gradviz.source.cells import Cell
 from gradviz.verify.program import Execution
 
@@ -24,11 +25,10 @@ def catch_up(shell: InteractiveShell) -> None:
     for count, text in list(enumerate(manager.input_hist_raw))[known + 1 :]:
         _executions.append(Execution(text=text, count=count, directory=first_directory))
         first_directory = None
-    # Older IPythons do not record which cells failed. The last cell is still running.
-    failures = getattr(manager, "exceptions", None)
-    for index, each in enumerate(_executions[:-1]):
-        if each.failed is None and failures is not None:
-            _executions[index] = replace(each, failed=each.count in failures)
+    outcomes = kernels.failures(shell)
+    for index, each in enumerate(_executions[:-1]):  # the last cell is still running
+        if each.failed is None and each.count in outcomes:
+            _executions[index] = replace(each, failed=outcomes[each.count])
 
 
 def cell_starts(cell: Cell) -> None:

@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from gradviz.model.trace import TraceData
-from gradviz.notebook import comparing, offers, verifying
+from gradviz.notebook import comparing, kernels, offers, verifying
 from gradviz.notebook.faults import contained
 from gradviz.notebook.rerun import serving
 from gradviz.notebook.saved_output import saved_forms
@@ -24,7 +24,8 @@ from gradviz.verify.origin import Origin
 if TYPE_CHECKING:
     from gradviz.notebook.widget import TraceWidget
 
-WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+Bundle = tuple[dict[str, object], dict[str, object]]
+"""An output in each of its MIME types, and their metadata."""
 
 _widget_of_cell: dict[str, "TraceWidget"] = {}
 _widget_of_trace: dict[str, "weakref.ref[TraceWidget]"] = {}
@@ -51,7 +52,8 @@ class CellOutput:
         if _can_display(self._shell):
             with contained("there is no live view; the trace will be printed"):
                 trace = self._snapshot()
-                if _has_audience(self._shell):
+                # A batch run would save the widget's megabyte of code, and need the network to draw it.
+                if kernels.has_audience(self._shell):
                     self._widget = _new_widget(self._snapshot)
                     _retire_previous(trace.cell_id, self._widget)
                 self._publish(trace, update=False)
@@ -72,16 +74,16 @@ class CellOutput:
         print(render_text(self._snapshot(), colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
 
     def _publish(self, trace: TraceData, *, update: bool) -> None:
-        forms = saved_forms(trace) | (_view_of(self._widget) if self._widget else {})
-        display(forms, raw=True, display_id=self._display_id, update=update)
+        forms, metadata = _bundle(trace, self._widget)
+        display(forms, metadata=metadata, raw=True, display_id=self._display_id, update=update)
 
 
-def rich_display(snapshot: Callable[[], TraceData], origin: Origin | None) -> dict[str, object]:
+def rich_display(snapshot: Callable[[], TraceData], origin: Origin | None) -> Bundle:
     """The MIME bundle of a trace that is displayed as a value."""
     trace, shell = snapshot(), get_ipython()
     _offer(shell, trace, origin)
-    is_live = _can_display(shell) and _has_audience(shell)
-    return saved_forms(trace) | (_view_of(_new_widget(snapshot)) if is_live else {})
+    is_live = _can_display(shell) and kernels.has_audience(shell)
+    return _bundle(trace, _new_widget(snapshot) if is_live else None)
 
 
 def resend(trace_id: str) -> bool:
@@ -98,24 +100,13 @@ def _offer(shell: InteractiveShell | None, trace: TraceData, origin: Origin | No
     comparing.keep(trace)
     if origin is None or getattr(shell, "kernel", None) is None or not any(f.fixes for f in trace.findings):
         return
-    import comm
-
     for server in (verifying, serving):
-        comm.get_comm_manager().register_target(server.TARGET, server.opened)
+        kernels.serve(server.TARGET, server.opened)
     offers.add(trace, origin)
 
 
 def _can_display(shell: InteractiveShell | None) -> bool:
     return getattr(shell, "kernel", None) is not None and bundles.are_built()
-
-
-def _has_audience(shell: InteractiveShell | None) -> bool:
-    """False under nbconvert and papermill, which tell the kernel that nobody can answer `input()`.
-
-    They would save a widget's megabyte of code, and an HTML export would need the network to draw it.
-    """
-    request = getattr(shell, "parent_header", None) or {}
-    return request.get("content", {}).get("allow_stdin") is not False
 
 
 def _new_widget(snapshot: Callable[[], TraceData]) -> "TraceWidget":
@@ -126,8 +117,10 @@ def _new_widget(snapshot: Callable[[], TraceData]) -> "TraceWidget":
     return widget
 
 
-def _view_of(widget: "TraceWidget") -> dict[str, object]:
-    return {WIDGET_VIEW: {"version_major": 2, "version_minor": 1, "model_id": widget.model_id}}
+def _bundle(trace: TraceData, widget: "TraceWidget | None") -> Bundle:
+    """The widget's own metadata names the manager that Colab has to draw it with."""
+    view, metadata = (widget and widget._repr_mimebundle_()) or ({}, {})
+    return view | saved_forms(trace), metadata
 
 
 def _retire_previous(cell_id: str | None, widget: "TraceWidget") -> None:

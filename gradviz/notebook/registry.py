@@ -5,14 +5,12 @@ import sys
 from dataclasses import replace
 from itertools import takewhile
 
-import IPython
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
+from gradviz.notebook import kernels
 from gradviz.notebook.faults import contained
 from gradviz.source import cells
 from gradviz.source.cells import Cell
-
-_COUNTS_BEFORE_RUNNING = IPython.version_info >= (9, 8)
 
 
 def next_node_number() -> int:
@@ -29,25 +27,28 @@ def register_history(shell: InteractiveShell) -> None:
     history = shell.history_manager
     if history is None:
         return
-    typed = dict(zip(history.input_hist_parsed, history.input_hist_raw, strict=False))
-    texts = {tuple(code.rstrip().splitlines()): text for code, text in typed.items()}
+    inputs = enumerate(zip(history.input_hist_parsed, history.input_hist_raw, strict=False))
+    typed = {tuple(code.rstrip().splitlines()): (count, text) for count, (code, text) in inputs}
+    found = []
     # History drops trailing newlines, which the filename hashes, so only the compiler knows the names.
-    compiled: dict[str, int] = getattr(shell.compile, "_filename_map", {})
-    for filename, count in sorted(compiled.items(), key=lambda item: item[1]):
+    for filename, number in kernels.compiled_cells(shell).items():
         code = "".join(linecache.getlines(filename))
-        text = texts.get(tuple(code.rstrip().splitlines()))
-        known = cells.compiled_as(filename)
+        latest, text = typed.get(tuple(code.rstrip().splitlines()), (0, ""))
+        known, count = cells.compiled_as(filename), number or latest
         if text and (known is None or known.count != count):
-            cells.register(Cell(filename, count, None, text, code, _blank_lines_above(text)))
+            found.append(Cell(filename, count, None, text, code, _blank_lines_above(text)))
+    for cell in sorted(found, key=lambda cell: cell.count or 0):
+        cells.register(cell)
 
 
 def register_starting(shell: InteractiveShell, info: ExecutionInfo, outer: Cell | None) -> Cell:
     """Register the cell that `pre_run_cell` announces. `outer` is the one that runs it, if any."""
     text = info.raw_cell or ""
     code = getattr(info, "transformed_cell", None) or shell.transform_cell(text)
-    number = shell.execution_count - (info.store_history and _COUNTS_BEFORE_RUNNING)
+    number = kernels.starting_number(shell, info)
     filename = shell.compile.get_code_name(text, code, number)
-    return _register(filename, number if info.store_history else None, info.cell_id, text, code, outer)
+    count = number if info.store_history else None
+    return _register(filename, count, kernels.cell_id(shell, info), text, code, outer)
 
 
 def register_body(shell: InteractiveShell, body: str, outer: Cell | None) -> Cell:

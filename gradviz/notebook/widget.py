@@ -53,6 +53,10 @@ class TraceWidget(anywidget.AnyWidget):
         if first.status == "running":
             self._stream = Stream(lambda: for_views(snapshot()), self.send, self._keep)
 
+    def __repr__(self) -> str:
+        """That of ipywidgets would spell out the whole trace."""
+        return "<gradviz widget>"
+
     def end_stream(self) -> None:
         if self._stream is not None:
             self._stream.end()

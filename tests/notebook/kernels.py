@@ -4,11 +4,15 @@ import ast
 import re
 from dataclasses import dataclass
 
+import IPython
 from jupyter_client.manager import start_new_kernel
 
 from gradviz.notebook.saved_output import TRACE_TYPE
 
+IS_COLAB = IPython.version_info < (8,)
+"""With Colab's packages, requests are sent in Colab's form."""
 PATIENCE = 120
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 MODEL = """\
 import torch
@@ -84,7 +88,8 @@ class Kernel:
 
     def request(self, code, *, cell_id=None, silent=False, subshell=None, **fields):
         content = {"code": code, "silent": silent, "store_history": not silent, "stop_on_error": False}
-        metadata = {"cellId": cell_id} if cell_id else {}
+        identity = {"colab": {"cell_id": cell_id}} if IS_COLAB else {"cellId": cell_id}
+        metadata = identity if cell_id else {}
         request = self.client.session.msg("execute_request", content | fields, metadata=metadata)
         if subshell:
             request["header"]["subshell_id"] = subshell

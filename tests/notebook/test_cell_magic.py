@@ -1,11 +1,12 @@
 """A traced cell stays a cell."""
 
 import re
+import sys
 import textwrap
 
 import pytest
 
-from tests.notebook.kernels import MODEL, OVERWRITE
+from tests.notebook.kernels import IS_COLAB, MODEL, OVERWRITE
 
 NO_TRACER_LEFT = "torch.overrides._get_current_function_mode() is None"
 
@@ -16,7 +17,11 @@ def culprit(run):
 
 
 def frames(run):
-    return [re.sub(r"In\[\d+\]", "", line) for line in re.findall(r"^(?:File|Cell) .*", run.traceback, re.M)]
+    """The heading of each, with "Cell " for any cell. IPython 7 gives files, and a cell's temporary one."""
+    headings = re.findall(r"^(?:File |Cell |\S+\.py in ).*", run.traceback, re.M)
+    return [
+        re.sub(r"In\[\d+\]", "", re.sub(r"\S+/ipykernel_\d+/\d+\.py", "Cell ,", each)) for each in headings
+    ]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +31,12 @@ def frames(run):
         "\n\n%%gradtrace  # why?\n\n",
         "%%gradtrace\r\n",
         "%%gradtrace\n%env A=1\n",
-        "%%gradtrace\n%env A=\\\n1\nwho = !echo \\\n  a \\\n  b\nsize = 1 + \\\n    2\n",
+        pytest.param(
+            "%%gradtrace\n%env A=\\\n1\nwho = !echo \\\n  a \\\n  b\nsize = 1 + \\\n    2\n",
+            marks=pytest.mark.skipif(
+                IS_COLAB and sys.version_info >= (3, 12), reason="IPython cannot read it"
+            ),
+        ),
         "%%gradtrace\nimport asyncio\nawait asyncio.sleep(0)\n",
         "%%gradtrace\n%%time\n",
         "%%time\n%%gradtrace\n\n",
@@ -35,7 +45,10 @@ def frames(run):
 def test_lines_are_those_of_the_editor(kernel, top):
     run = kernel.run(top + OVERWRITE, cell_id="mine")
     assert culprit(run) == (run.reply["execution_count"], "mine", top.count("\n") + 2, "hidden += 1")
-    assert (run.reply["status"], run.reply["ename"]) == ("error", "RuntimeError")
+    if IS_COLAB and "%%time" in top:  # there `%%time` shows an error, and does not raise it
+        assert (run.reply["status"], run.trace["status"]) == ("ok", "failed")
+    else:
+        assert (run.reply["status"], run.reply["ename"]) == ("error", "RuntimeError")
     # IPython's own tracebacks count neither blank lines above the code nor a magic's continuation.
     if "\n\n%%" not in top and "\\" not in top:
         assert re.search(rf"-> {top.count(chr(10)) + 3} +hidden\.sum", run.traceback)

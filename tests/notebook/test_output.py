@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from gradviz.notebook.output import WIDGET_VIEW
 from gradviz.notebook.saved_output import TRACE_TYPE
-from tests.notebook.kernels import MODEL, OVERWRITE, streamed
+from tests.notebook.kernels import MODEL, OVERWRITE, WIDGET_VIEW, streamed
 
 
 def opened(run, trait):
@@ -82,6 +81,19 @@ display(ipywidgets.VBox([widget]), widget)
     kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", content))
     assert kernel.run_ok("seen").value == [selection]
     assert "must be one of" in kernel.run("widget.selection = {'view': 'plots'}").reply["evalue"]
+
+
+def test_colab_is_told_which_manager_draws_the_widget(kernel):
+    kernel.run_ok("""
+import sys
+from unittest import mock
+sys.modules["google.colab.output"] = mock.Mock(**{"_widgets._installed_url": "url"})
+""")
+    traced, shown = kernel.run_ok("%%gradtrace\npass"), kernel.run_ok("gradviz.last()")
+    kernel.run_ok("del sys.modules['google.colab.output']")
+    outputs = traced.contents("display_data", "update_display_data") + shown.contents("execute_result")
+    named = {WIDGET_VIEW: {"colab": {"custom_widget_manager": {"url": "url"}}}}
+    assert [output["metadata"] for output in outputs] == [named] * 3
 
 
 def test_a_trace_displays_as_a_value(kernel):

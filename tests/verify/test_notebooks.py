@@ -18,7 +18,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kernel(folder, pytestconfig):
-    settings = {"IPYTHONDIR": str(folder), "OMP_NUM_THREADS": "1", "PYTHONPATH": str(pytestconfig.rootpath)}
+    path = os.pathsep.join(filter(None, (str(pytestconfig.rootpath), os.environ.get("PYTHONPATH"))))
+    settings = {"IPYTHONDIR": str(folder), "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     (folder / "rate.txt").write_text("0.1")
     with Kernel(os.environ | settings) as started:
         started.run_ok(f"%cd {folder}")
