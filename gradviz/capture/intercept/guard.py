@@ -34,8 +34,9 @@ class Guard:
         """If the action fails, tracing stops. `may_stop` means that it is safe to raise here."""
         if not self.is_active:
             return None
+        hidden = self.shield()
         try:
-            with self.shield():
+            with hidden:
                 if dispatch_depth():
                     with without_dispatch():
                         result = action(*args)
@@ -44,6 +45,11 @@ class Guard:
         except Exception as fault:
             self.fail(fault)
             return None
+        except BaseException:
+            # In Python 3.14 an interrupt just after a native `__enter__` skips `__exit__`. Twice is harmless.
+            if type(hidden) is without_functions:
+                hidden.__exit__(None, None, None)
+            raise
         if may_stop and self._must_stop:
             self.stop_if_due()
         return result
