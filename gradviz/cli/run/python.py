@@ -47,5 +47,7 @@ def start_path_at(folder: str) -> None:
 
 def _new_main() -> ModuleType:
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     return main
