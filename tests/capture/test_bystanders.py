@@ -44,6 +44,9 @@ BYSTANDERS = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", BYSTANDERS)
 def test_tracing_goes_on(name):
+    if "script" in name and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+
     def program(bystander):
         weight = torch.ones(2, requires_grad=True)
         for shift in (1, 1, 1, 1, 1, 1, -2):

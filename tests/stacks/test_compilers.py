@@ -12,6 +12,9 @@ from tests.capture.programs import bits, blamed, outcome, state_of
 from tests.stacks.harness import Trap, check
 
 BACKENDS = ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -155,8 +158,9 @@ def test_a_nan_from_a_generated_kernel_is_blamed_where_it_is_first_used():
     assert "torch.compile" in " ".join(trace.to_dict()["blind_spots"])
 
 
+@needs_torchscript
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(6, 4))]
+    "convert", [lambda model: torch.jit.script(model), lambda model: torch.jit.trace(model, torch.ones(6, 4))]
 )
 @pytest.mark.parametrize("phase", [None, "forward", "backward"])
 def test_torchscript(convert, phase):
@@ -176,6 +180,7 @@ def steep_root(inputs):
     return (inputs - inputs).sqrt() * 2
 
 
+@needs_torchscript
 @pytest.mark.parametrize("function", [undefined_root, steep_root])
 def test_a_nan_inside_torchscript_is_blamed_where_its_result_is_used(function):
     def program():

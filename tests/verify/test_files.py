@@ -10,8 +10,12 @@ import numpy, pytest, torch
 
 torch.save(torch.ones(2), "best.pt")
 assert torch.load("best.pt").tolist() == torch.load("best.pt", mmap=True).tolist() == [1, 1]
-torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), "link.pt")
-assert torch.jit.load("kept/old.txt").weight.shape == (1, 1)
+if hasattr(torch.jit, "save"):
+    torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), "link.pt")
+    assert torch.jit.load("kept/old.txt").weight.shape == (1, 1)
+else:
+    torch.save(5, "link.pt")
+    assert torch.load("kept/old.txt") == 5
 
 os.symlink(os.path.abspath("best.pt"), "absolute.pt")
 os.symlink("../best.pt", "kept/relative.pt")
