@@ -12,13 +12,15 @@ process.env.OMP_NUM_THREADS ??= '1';
 process.env.GRADVIZ_WARM_SOCKET ??= path.join(tmpdir(), `gradviz-${process.pid}.sock`);
 
 /** Undefined leaves the choice to Playwright, which fails if it has no browser of its own. */
-function chromium(): string | undefined {
+function onPath(...names: string[]): string | undefined {
   const folders = (process.env.PATH ?? '').split(path.delimiter);
-  const onPath = ['chromium', 'chromium-browser']
+  return names
     .flatMap((name) => folders.map((folder) => path.join(folder, name)))
     .find((file) => existsSync(file));
-  return process.env.GRADVIZ_CHROMIUM || onPath;
 }
+
+const chromium = process.env.GRADVIZ_CHROMIUM || onPath('chromium', 'chromium-browser');
+const firefox = process.env.GRADVIZ_FIREFOX || onPath('firefox', 'firefox-esr');
 
 export default defineConfig({
   outputDir: 'results',
@@ -34,11 +36,23 @@ export default defineConfig({
     screenshot: 'only-on-failure',
     // Each test still loads its page anew, but in a tab that has compiled the scripts before.
     reuseContext: true,
-    launchOptions: { executablePath: chromium() },
+    launchOptions: { executablePath: chromium },
   },
   projects: [
     { name: 'unit', testDir: 'unit' },
     { name: 'browser', testDir: 'browser' },
+    {
+      name: 'firefox',
+      testDir: 'browser',
+      // This channel drives an ordinary Firefox, over WebDriver BiDi. Playwright is held at 1.64,
+      // since later ones send a command that Firefox 157 does not know.
+      use: {
+        browserName: 'firefox',
+        channel: 'moz-firefox',
+        reuseContext: false,
+        launchOptions: { executablePath: firefox },
+      },
+    },
     { name: 'screenshots', testMatch: 'screenshots.ts', use: { deviceScaleFactor: 1.5 } },
     { name: 'benchmark', testDir: '../benchmarks', testMatch: 'first_view.ts' },
   ],

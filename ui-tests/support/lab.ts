@@ -156,6 +156,14 @@ export const test = base.extend<{ lab: Lab }>({
   },
   // Galata's stand-in for the kernels API chokes on the empty reply to an interrupt.
   kernels: null,
+  // These stand-ins read the bodies of requests, which Firefox does not give. The server does their work.
+  mockState: async ({ browserName }, use) => use(browserName !== 'firefox'),
+  mockConfig: async ({ browserName }, use) => use(browserName !== 'firefox'),
+  sessions: async ({ request }, use) => {
+    await use(null);
+    const sessions = (await (await request.get('/api/sessions')).json()) as { id: string }[];
+    await Promise.all(sessions.map(({ id }) => request.delete(`/api/sessions/${id}`)));
+  },
   mockSettings: SETTINGS,
   lab: async ({ page, tmpPath }, use) => {
     const errors: string[] = [];
