@@ -13,6 +13,7 @@ from gradviz.model.comparison import ComparisonData
 from gradviz.model.findings import Finding
 from gradviz.model.places import Fix
 from gradviz.model.trace import TraceData, carrying
+from gradviz.opening import open_session
 from gradviz.render.rows import layer_rows
 from gradviz.render.summary import verdict
 from gradviz.render.text import render_text
@@ -213,10 +214,8 @@ def trace(
     With `deep`, also record steps, and experiment on copies of them.
     `ignore` names kinds of finding to count but not report; an unknown kind is a ValueError.
     """
-    from gradviz.session import Session
-
     kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    session = Session(stop=stop, light=light, deep=deep, ignore=kinds)
+    session = open_session(stop=stop, light=light, deep=deep, ignore=kinds)
     return Tracing(session.snapshot, session.start, session.finish, _origin_of_block(kinds), session.recorded)
 
 

@@ -289,8 +289,6 @@ class Tracer:
     def start(self) -> None:
         for sentence in api.missing:
             self._outlet.cannot_see(sentence)
-        if not api.CAN_TRACE:
-            return
         self._clock.settle_here()
         self._schedule.resume()
         self._sites.begin()
@@ -318,8 +316,7 @@ class Tracer:
     def finish(self, error: BaseException | None) -> None:
         try:
             self._workers.remove()
-            if api.CAN_TRACE:
-                self._mode.remove()
+            self._mode.remove()
             self._guard.run(self._conclude, error, may_stop=False)
         finally:
             self.halt()

@@ -7,6 +7,7 @@ import pytest
 from gradviz import api
 from gradviz.cli.status import is_failing
 from gradviz.model.trace import TraceData
+from gradviz.opening import open_session
 from gradviz.render.text import render_text
 
 _TRACE = pytest.StashKey[TraceData]()
@@ -14,10 +15,7 @@ _TRACE = pytest.StashKey[TraceData]()
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    # Not at the top: conftest.py may set the environment up before torch is imported.
-    from gradviz.session import Session
-
-    session = Session(deep=item.config.getoption("gradviz_deep"))
+    session = open_session(deep=item.config.getoption("gradviz_deep"))
     try:
         with api.Tracing(session.snapshot, session.start, session.finish, None, session.recorded):
             return (yield)

@@ -16,8 +16,10 @@ from gradviz.source.cells import Cell
 def next_node_number() -> int:
     if "torch" not in sys.modules:
         return 0
-    from gradviz.capture.compat import api
-
+    try:
+        from gradviz.capture.compat import api
+    except ImportError:  # a trace will say so
+        return 0
     return api.next_node_number()
 
 

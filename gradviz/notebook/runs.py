@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from msgspec.structs import replace
@@ -14,13 +14,11 @@ from gradviz.notebook import history
 from gradviz.notebook.faults import contained
 from gradviz.notebook.output import CellOutput
 from gradviz.notebook.syntax import Options
+from gradviz.opening import AnySession, open_session
 from gradviz.render.summary import counted, unchecked
 from gradviz.source.cells import Cell
 from gradviz.verify.origin import Origin, of_cells
 from gradviz.verify.program import Program
-
-if TYPE_CHECKING:
-    from gradviz.session import Session
 
 Finish = Callable[[BaseException | None], None]
 Remember = Callable[[Callable[[], TraceData], Origin | None, Callable[[], Any] | None], object]
@@ -55,7 +53,7 @@ class Watch:
     def __init__(self, shell: InteractiveShell, remember: Remember, options: Options) -> None:
         self._shell, self._remember = shell, remember
         self._options = options
-        self._session: Session | None = None
+        self._session: AnySession | None = None
         self._cells = 0
         self._first = len(history.so_far())
         self._origins: dict[str, Origin] = {}
@@ -109,7 +107,7 @@ class Watch:
         return of_cells(history.so_far(self._first), self._shell.user_ns, self._options.ignore)
 
 
-def _news_since(before: TraceData, session: "Session", trace_id: str, cell: Cell) -> Callable[[], TraceData]:
+def _news_since(before: TraceData, session: AnySession, trace_id: str, cell: Cell) -> Callable[[], TraceData]:
     """Snapshots with only the findings that appear or recur after `before`.
 
     They get an id of their own, or the outputs of earlier cells would follow this cell's stream.
@@ -131,10 +129,8 @@ def _identity(finding: Finding) -> Hashable:
     return finding.kind, finding.culprit, finding.step, finding.names
 
 
-def _new_session(cell: Cell, options: Options) -> "Session":
-    from gradviz.session import Session
-
-    return Session(
+def _new_session(cell: Cell, options: Options) -> AnySession:
+    return open_session(
         stop=options.stop,
         light=options.light,
         deep=options.deep,

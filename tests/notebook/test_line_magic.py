@@ -91,6 +91,17 @@ def test_watching_shows_what_went_unchecked(kernel, gap, said):
     assert ("not tracing" in second.printed("stderr")) == ("fault" in gap)
 
 
+def test_a_torch_that_cannot_be_traced_is_named_and_cells_run(new_kernel):
+    new_kernel.run_ok("import sys, types\nsys.modules['torch'] = types.SimpleNamespace(__version__='1.0.1')")
+    new_kernel.run_ok("%load_ext gradviz")
+    new_kernel.run_ok("%gradtrace on")
+    for cell in ("6 * 7", "%%gradtrace\n6 * 7"):
+        run = new_kernel.run(cell)
+        assert run.value == 42
+        assert "tracing cannot start with torch 1.0.1" in run.printed("stderr")
+        assert "no verdict" in run.output["text/plain"]
+
+
 def test_watching_finds_the_line_in_a_timed_cell(kernel):
     kernel.run_ok("%gradtrace on")
     assert not kernel.run_ok("%%time\ntrain_step()").contents("display_data")

@@ -1,5 +1,9 @@
-"""Torch's private functions and attributes. One that is missing turns its capability off."""
+"""Torch's private functions and attributes. One that is missing turns its capability off.
 
+If recording itself needs it, importing this module raises ImportError.
+"""
+
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, methodcaller
@@ -22,11 +26,27 @@ missing: list[str] = []
 """What this torch lacks, as sentences for a trace's blind spots."""
 
 
-def _optional(path: str, capability: str, fallback: Any) -> Any:
+_OLDEST_TESTED = (2, 9)
+# Only the release counts, so that builds such as 2.9.0a0+git1a2b3c pass.
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TESTED:
+    missing.append("This torch is older than 2.9, the oldest on which gradviz is tested.")
+
+
+def _find(path: str) -> Any:
     found: Any = torch
     for part in path.split("."):
         found = getattr(found, part, None)
-    if found is None:
+    return found
+
+
+def _essential(path: str) -> Any:
+    if (found := _find(path)) is None:
+        raise ImportError(f"it has no `torch.{path}`")
+    return found
+
+
+def _optional(path: str, capability: str, fallback: Any) -> Any:
+    if (found := _find(path)) is None:
         missing.append(f"This torch has no `torch.{path}`, so {capability}.")
     return fallback if found is None else found
 
@@ -78,20 +98,13 @@ modes_are_on: Callable[[], bool] = _optional(
     "_C._is_torch_function_mode_enabled", "an interrupt may end the recording", lambda: False
 )
 
-_UNTRACEABLE = "nothing is traced"
-_essential = len(missing)
-next_node_number: Callable[[], int] = _optional("_C._autograd._get_sequence_nr", _UNTRACEABLE, lambda: 0)
-without_functions: Callable[[], AbstractContextManager[None]] = _optional(
-    "_C.DisableTorchFunction", _UNTRACEABLE, nullcontext
-)
-function_depth: Callable[[], int] = _optional("_C._len_torch_function_stack", _UNTRACEABLE, lambda: 0)
-push_mode: Callable[[TorchFunctionMode], None] = _optional(
-    "_C._push_on_torch_function_stack", _UNTRACEABLE, None
-)
-pop_mode = _optional("_C._pop_torch_function_stack", _UNTRACEABLE, None)
-mode_at: Callable[[int], TorchFunctionMode] = _optional("_C._get_function_stack_at", _UNTRACEABLE, None)
-AccumulateGrad: Any = _optional("_C._functions.AccumulateGrad", _UNTRACEABLE, None)
-CAN_TRACE = len(missing) == _essential
+next_node_number: Callable[[], int] = _essential("_C._autograd._get_sequence_nr")
+without_functions: Callable[[], AbstractContextManager[None]] = _essential("_C.DisableTorchFunction")
+function_depth: Callable[[], int] = _essential("_C._len_torch_function_stack")
+push_mode: Callable[[TorchFunctionMode], None] = _essential("_C._push_on_torch_function_stack")
+pop_mode = _essential("_C._pop_torch_function_stack")
+mode_at: Callable[[int], TorchFunctionMode] = _essential("_C._get_function_stack_at")
+AccumulateGrad: Any = _essential("_C._functions.AccumulateGrad")
 
 CustomNode: Any = _optional("_C._FunctionBase", "custom Functions are not looked into", ())
 MODULE_CALL: CodeType | None = _optional(

@@ -12,8 +12,9 @@ from gradviz.cli import terminal
 from gradviz.cli.invocation import Invocation
 from gradviz.cli.run import python
 from gradviz.cli.run.autosave import Autosave
-from gradviz.cli.run.recording import Recording, is_clean_exit
+from gradviz.cli.run.recording import Recording
 from gradviz.cli.status import FINDINGS, CommandError, is_failing
+from gradviz.opening import is_clean_exit
 from gradviz.ranks import folders
 from gradviz.ranks.process import Process
 from gradviz.render.summary import location, unchecked

@@ -2,7 +2,6 @@
 
 import os
 import time
-import traceback
 import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -11,15 +10,11 @@ from msgspec.structs import replace
 
 from gradviz.cli.run.imports import AfterImport
 from gradviz.model.trace import TraceData
+from gradviz.opening import AnySession, ended, open_session
 from gradviz.ranks.process import Process
 
 if TYPE_CHECKING:
     from gradviz.capture.replay import Step
-    from gradviz.session import Session
-
-
-def is_clean_exit(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
 
 
 class Recording:
@@ -39,7 +34,7 @@ class Recording:
         self._program, self._process = program, process
         self._stop, self._light, self._deep, self._ignore = stop, light, deep, ignore
         self._pid = os.getpid()
-        self._session: Session | None = None
+        self._session: AnySession | None = None
         self._torch = AfterImport("torch", self._begin)
         self._untraced = TraceData(id=uuid.uuid4().hex, status="running", started=time.time())
 
@@ -57,13 +52,9 @@ class Recording:
         if self._session is not None:
             self._session.finish(error)
             return
-        unseen = () if self._untraced.fault else ("The program did not import torch.",)
-        ended = replace(self._untraced, status="finished", blind_spots=unseen)
-        if isinstance(error, KeyboardInterrupt):
-            ended = replace(ended, status="interrupted")
-        elif not is_clean_exit(error):
-            ended = replace(ended, status="failed", error=traceback.format_exception_only(error)[-1].strip())
-        self._untraced = ended
+        self._untraced = replace(
+            ended(self._untraced, error), blind_spots=("The program did not import torch.",)
+        )
 
     def snapshot(self) -> TraceData:
         trace = self._untraced if self._session is None else self._session.snapshot()
@@ -80,13 +71,7 @@ class Recording:
     def _begin(self) -> None:
         if self.is_in_forked_child:
             return
-        try:
-            from gradviz.session import Session
-
-            session = Session(stop=self._stop, light=self._light, deep=self._deep, ignore=self._ignore)
-        except Exception as fault:
-            self._untraced = replace(self._untraced, fault=f"{type(fault).__name__}: {fault}")
-            return
+        session = open_session(stop=self._stop, light=self._light, deep=self._deep, ignore=self._ignore)
         session.on_findings = self.on_findings
         self._session = session
         session.start()
