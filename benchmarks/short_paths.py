@@ -15,13 +15,13 @@ from gradviz.capture.schedule import ShortPaths
 from gradviz.session import Session
 
 MIN_SAVING = 0.02
-SETTLING_STEPS = 3
+SETTLING_STEPS = 6
 TIMED_STEPS = 16
 
 
-def session_without(paths: list[str]) -> Session:
+def session_without(paths: list[str], light: bool) -> Session:
     schedule.SHORT_PATHS = replace(ShortPaths.all(are_on=True), **dict.fromkeys(paths, False))
-    return Session()
+    return Session(light=light)
 
 
 def seconds(session: Session, train: Callable[[int], None]) -> float:
@@ -37,7 +37,8 @@ def seconds(session: Session, train: Callable[[int], None]) -> float:
 
 def saving(paths: list[str], train: Callable[[int], None], rounds: int) -> float:
     """The share of a traced step's time that these paths take off."""
-    sessions, shares = (session_without([]), session_without(paths)), []
+    light = paths == ["repeated_light_step"]
+    sessions, shares = (session_without([], light), session_without(paths, light)), []
     for turn in range(rounds):
         spent = {session: seconds(session, train) for session in sessions[:: -1 if turn % 2 else 1]}
         shares.append(1 - spent[sessions[0]] / spent[sessions[1]])

@@ -119,6 +119,7 @@ class Session:
 
     def snapshot(self) -> TraceData:
         """The trace as it stands. Any thread may ask at any time."""
+        self._tracer.catch_up()
         diagnosis, counts = self._diagnosis, self._tracer.counts
         findings, ignored = diagnosis.findings()
         if len(findings) != len(self._findings) or any(

@@ -45,6 +45,7 @@ class Rests:
         self._alarms: set[Alarm] = set()
         self._paces = {alarm: _Pace() for alarm in _PACED}
         self._next_look = LOOK_EVERY
+        self._checks = [*FLAT_CHECKS]
         self._losses: list[float] = []
 
     def sound(self, alarm: Alarm) -> None:
@@ -74,7 +75,9 @@ class Rests:
 
     def due(self, step: int) -> list[Alarm]:
         """The alarms to answer before this step."""
-        if step >= self._next_look or (step in FLAT_CHECKS and self._is_flat()):
+        is_check = bool(self._checks) and step >= self._checks[0]
+        self._checks = [each for each in self._checks if each > step] if is_check else self._checks
+        if step >= self._next_look or (is_check and self._is_flat()):
             self._next_look = (step // LOOK_EVERY + 1) * LOOK_EVERY
             self._alarms.add(Alarm.ROUTINE)
         return [alarm for alarm in self._alarms if self._take_turn(alarm, step)] if self._alarms else []

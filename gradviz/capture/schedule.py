@@ -34,6 +34,8 @@ class ShortPaths:
     same_wiring: bool
     repeated_step: bool
     unseen_clearing: bool
+    repeated_light_step: bool
+    postponed_summaries: bool
 
     @classmethod
     def all(cls, are_on: bool) -> "ShortPaths":
@@ -103,9 +105,8 @@ class Schedule:
         self._needed = max(self._needed, Detail.GRADIENTS)
 
     def is_due(self) -> bool:
-        """Whether this round's passes are reported in any case: in the first 32 steps, then in two of 16."""
-        step = self._clock.step
-        return self.is_close or step < 32 or step % 16 < 2 or self._needed is not _SUMMARY or self._is_light
+        """Whether this round's passes are reported in any case."""
+        return self.is_close or is_sampled(self._clock.step) or self._needed is not _SUMMARY or self._is_light
 
     def is_first_pass(self, site: Site) -> bool:
         return _is_new(site, self._pass_sites)
@@ -176,6 +177,11 @@ class Schedule:
         if unspent not in (5, 17, 65, 257, 1025):
             return False
         return self.is_close or unspent > 65 or any(source.evaluated for source in loss.inputs)
+
+
+def is_sampled(step: int) -> bool:
+    """Whether the norm of each gradient is reported in this step."""
+    return step < 32 or step % (16 if step < 1024 else 64) < 2
 
 
 def _is_new(site: Site, seen: set[Site]) -> bool:

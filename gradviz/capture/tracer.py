@@ -32,7 +32,15 @@ from gradviz.capture.intercept import (
     Writes,
     keep_no_registries,
 )
-from gradviz.capture.light import Births, GradientMarks, Habits, LightPasses, LightSteps, Spoilage
+from gradviz.capture.light import (
+    Births,
+    GradientMarks,
+    Habits,
+    LightPasses,
+    LightRepeats,
+    LightSteps,
+    Spoilage,
+)
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import (
@@ -160,41 +168,20 @@ class Tracer:
         opening = Opening(
             clock, schedule, outlet, values, log, writes, readings, forward, backward, mutations, passes
         )
+        outliers = Outliers(schedule)
         closing = Closing(
-            clock,
-            schedule,
-            outlet,
-            values,
-            readings,
-            namer,
-            backward,
-            damage,
-            losses,
-            failures,
-            passes,
-            outliers := Outliers(schedule),
-        )
+            clock, schedule, outlet, values, readings, namer, backward, damage, losses, failures, passes,
+            outliers,
+        )  # fmt: skip
         repeats = Repeats(clock, schedule, outlet, values, log, writes, readings, taints, losses, passes)
 
         guard = Guard(clock, on_fault, must_stop)
         steering = Steering(clock, schedule, outlet, sites, values.leaves, modules, optimizers)
         units = Units(clock, schedule, outlet, readings)
         calls = Calls(
-            clock,
-            schedule,
-            sites,
-            values,
-            log,
-            namer,
-            forward,
-            losses,
-            mutations,
-            failures,
-            rounds,
-            steering,
-            units,
-            memory,
-        )
+            clock, schedule, sites, values, log, namer, forward, losses, mutations, failures, rounds,
+            steering, units, memory,
+        )  # fmt: skip
         self._deep: _Deep | None = None
         if first_alarm is None:
             mode = Mode(guard, clock, schedule, outlet, calls, transforms)
@@ -211,28 +198,19 @@ class Tracer:
             marks = GradientMarks(values.leaves)
             births = Births(clock, values, namer, habits)
             spoilage = Spoilage(clock, outlet, values, taints, damage, births)
+            alike = LightRepeats(clock, schedule, rests, parameters, summaries, rounds, passes, marks)
             light_passes = LightPasses(
                 clock, outlet, sites, values, readings, taints, summaries, passes, habits, marks, spoilage,
-                births, outliers, guard.may_stop,
+                births, outliers, alike, guard.may_stop,
             )  # fmt: skip
             light_steps = LightSteps(
                 clock, rests, values.leaves, optimizers, readings, parameters, damage, gradients, summaries,
-                rounds, marks, spoilage,
+                rounds, marks, spoilage, alike,
             )  # fmt: skip
             light = Light(
-                guard,
-                mode,
-                clock,
-                schedule,
-                rests,
-                gradients,
-                rounds,
-                steps,
-                passes,
-                marks,
-                light_passes,
-                light_steps,
-            )
+                guard, mode, clock, schedule, rests, gradients, rounds, steps, passes, marks, alike,
+                light_passes, light_steps,
+            )  # fmt: skip
             self._light = _Light(light, rests, spoilage)
         inside = Inside(
             guard, mode, clock, sites, values, backward, by_hand, Taps(clock, modules), derivatives
@@ -308,6 +286,11 @@ class Tracer:
         self._mode.push()
         _guards.add(self._guard)
         self._guard.switch(True)
+
+    def catch_up(self) -> None:
+        """Reports what was postponed, if this is the thread that may."""
+        if self._clock.is_home:
+            self._outlet.catch_up()
 
     def halt(self) -> None:
         """Stops watching. What is installed stays until `finish`, and passes everything on."""

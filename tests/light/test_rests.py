@@ -1,11 +1,14 @@
 """When a light trace takes the mode out and puts it back, and what it still knows."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import gradviz
-from tests.capture.programs import installed, train
+from tests.capture.programs import installed, train, without_short_paths
 from tests.kinds.programs import assert_diagnosed, cases, run
 from tests.light.programs import LATE, full_steps, program, traced
 
@@ -14,7 +17,7 @@ FIRST = [0, 1, 2, 3]
 
 def test_healthy_training_is_left_alone_after_its_first_steps(tmp_path):
     result = traced(program(steps=1100), tmp_path)
-    assert full_steps(result) == [*FIRST, 1024, 1025, 1026]
+    assert full_steps(result) == [*FIRST, 1025, 1026, 1027]
     data = result.trace.to_dict()
     assert (data["steps"], data["backward_calls"], data["unseen_backward_calls"]) == (1100, 1100, 0)
     assert not data["findings"] and "7 of 1,100 steps in full" in data["blind_spots"][0]
@@ -43,7 +46,7 @@ def test_a_flat_loss_earns_an_occasional_look(tmp_path):
         steps=600,
         optimizer="torch.optim.SGD(model.parameters(), 1e-7)",
     )
-    assert [step for step in full_steps(traced(case, tmp_path)) if step > 40] == [64, 65, 66, 256, 257, 258]
+    assert [step for step in full_steps(traced(case, tmp_path)) if step > 40] == [65, 66, 67, 257, 258, 259]
 
 
 @pytest.mark.parametrize(
@@ -179,6 +182,41 @@ def test_a_new_optimizer_begins_in_full():
         train(30)
         train(30)
     assert "8 of 60 steps in full" in trace.to_dict()["blind_spots"][0]
+
+
+def test_the_short_paths_change_nothing(tmp_path):
+    case = program(
+        setup="schedule = torch.optim.lr_scheduler.StepLR(optimizer, 25)",
+        after="if bad: F.l1_loss(model(x, bad), y).backward()\n"
+        "    nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
+        update="optimizer.step()\n    schedule.step()",
+    )
+    short = traced(case, tmp_path).trace.to_dict()
+    with without_short_paths():
+        long = traced(case, tmp_path).trace.to_dict()
+    for key in ("steps", "backward_calls", "findings", "blind_spots"):
+        assert short[key] == long[key]
+    assert short["health"]["losses"] == long["health"]["losses"]
+    assert short["history"]["routines"] == long["history"]["routines"]
+
+
+def test_it_keeps_no_tensor_alive():
+    layer = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1e-3)
+    gc.disable()
+    try:
+        with gradviz.trace(light=True):
+            for step in range(60):
+                hidden = layer(torch.ones(2)).exp() * (torch.nan if step == 50 else 1)
+                (loss := hidden.sqrt().sum()).backward()
+                if step != 50:
+                    optimizer.step()
+                watched = [weakref.ref(each) for each in (hidden, loss, layer.weight.grad)]
+                del hidden, loss
+                optimizer.zero_grad()
+                assert [each() for each in watched] == [None] * 3, step
+    finally:
+        gc.enable()
 
 
 def test_light_and_deep_exclude_each_other():

@@ -113,7 +113,7 @@ MODULE_CALL: CodeType | None = _optional(
 forward_grad_is_on: Callable[[], bool] = getattr(_C, "_is_fwd_grad_enabled", lambda: False)
 # `data_ptr` asks for writable memory, which would copy a copy-on-write tensor.
 data_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
-_read_version = attrgetter("_version")
+read_version = attrgetter("_version")
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
@@ -157,7 +157,7 @@ def version(tensor: Tensor) -> int | None:
 
 def versions(tensors: Sequence[Any]) -> list[int | None]:
     try:
-        return [*map(_read_version, tensors)]
+        return [*map(read_version, tensors)]
     except RuntimeError:
         return [*map(version, tensors)]
 

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from functools import update_wrapper
@@ -72,8 +71,10 @@ RAISED: Patch[Callable[[FrameType], None]] = Patch(
 
 
 def _run_engine(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    listeners = () if threading.current_thread().name == REPLAY_THREAD else ENGINE.listeners
-    sequels = [*filter(None, [each(outputs, bool(kwargs.get("accumulate_grad"))) for each in listeners])]
+    sequels = []
+    for listener in ENGINE.listeners:
+        if sequel := listener(outputs, kwargs.get("accumulate_grad", False)):
+            sequels.append(sequel)
     has_succeeded = False
     try:
         result = ENGINE.original(outputs, *args, **kwargs)

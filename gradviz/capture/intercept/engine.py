@@ -1,6 +1,7 @@
 """Calls of `backward` and `autograd.grad`: those that come through the mode, and those that do not."""
 
 import gc
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from gradviz import operators
 from gradviz.capture.backward import Closing, Opening, Repeat, Repeats, Request, Running
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api
+from gradviz.capture.compat import api, patches
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.inside import Inside
 from gradviz.capture.intercept.light import Light, Sequel
@@ -74,7 +75,7 @@ class Engine:
         elif self._guard.is_active and not _is_part_of_something_else():
             if self._light is not None and self._light.is_resting and self._clock.is_home:
                 return self._light.around_pass(outputs, accumulates)
-            self.unseen_calls += 1
+            self.unseen_calls += threading.current_thread().name != patches.REPLAY_THREAD
         return None
 
     def unwind(self, depth: int = 0) -> None:
@@ -163,5 +164,9 @@ class Engine:
 
 def _is_part_of_something_else() -> bool:
     """Whether this pass belongs to an outer one, to a `torch.func` transform, or to a compiler's work."""
-    is_compiling = api.in_jit_trace() or api.in_graph_capture() or torch.compiler.is_compiling()
-    return api.graph_task() != -1 or api.in_functorch() or is_compiling
+    is_compiling = (
+        api.in_jit_trace()
+        or (api.dispatch_depth() and api.in_graph_capture())
+        or torch.compiler.is_compiling()
+    )
+    return api.graph_task() != -1 or api.in_functorch() or bool(is_compiling)

@@ -11,7 +11,7 @@ from gradviz.capture.compat import api, streams
 from gradviz.capture.compat.modes import Below, is_inside_a_mode
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.mode import Mode
-from gradviz.capture.light import GradientMarks, LightPass, LightPasses, LightSteps
+from gradviz.capture.light import GradientMarks, LightPass, LightPasses, LightRepeats, LightSteps
 from gradviz.capture.rests import Alarm, Rests
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import Gradients, Rounds, StepWatch
@@ -38,6 +38,7 @@ class Light:
     _watch: StepWatch
     _log: PassLog
     _marks: GradientMarks
+    _repeats: LightRepeats
     _passes: LightPasses
     steps: LightSteps
 
@@ -53,12 +54,14 @@ class Light:
     def restart(self) -> None:
         """Each cell of a notebook begins in full. The tracer itself puts the mode in."""
         self._below = None
-        self._rests.wake(Alarm.NEW_TRAINING)
+        if self.is_resting:
+            self._begin_look([Alarm.NEW_TRAINING])
+        self._rests.sound(Alarm.NEW_TRAINING)
 
-    def after_update(self) -> None:
-        if self._clock.is_home and not self._clock.backward_depth:
-            self._most_passes = max(self._most_passes, self._log.calls - self._calls_at_step)
-            self._calls_at_step = self._log.calls
+    def after_update(self, was_repeat: bool) -> None:
+        passes, self._calls_at_step = self._log.calls - self._calls_at_step, self._log.calls
+        if not was_repeat and self._clock.is_home and not self._clock.backward_depth:
+            self._most_passes = max(self._most_passes, passes)
             self._guard.run(self._decide, may_stop=False)
             self._move_mode()
 
@@ -96,7 +99,7 @@ class Light:
             self._wake(Alarm.NONFINITE if is_bad else Alarm.ROUTINE)
         elif not has_succeeded:
             self._rests.sound(Alarm.CHANGE)
-        if has_succeeded:
+        if has_succeeded and self._guard.may_stop:
             self._guard.stop_if_due()
 
     def _decide(self) -> None:
@@ -126,6 +129,7 @@ class Light:
         self._clock.watch_from_now()
         self._gradients.forget()
         self._watch.forget_last()
+        self._repeats.forget()
 
     def _move_mode(self) -> None:
         """It can be repeated, so an interrupt at any point is made good after the next update."""

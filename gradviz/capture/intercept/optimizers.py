@@ -134,9 +134,12 @@ class StepHooks:
     def _open(self, optimizer: Optimizer, has_gradients: bool) -> None:
         site = self._sites.current(4)[0]
         light, self._steps = self._light, self._watch
-        if light is not None and light.is_resting and light.steps.takes(optimizer):
-            self._steps = light.steps
-        elif has_gradients and self._watch.begin_repeat(optimizer, site):
+        if light is not None and light.is_resting:
+            is_repeat = has_gradients and light.steps.begin_repeat(optimizer, site, self._guard.may_stop)
+            self._steps = light.steps if is_repeat or light.steps.takes(optimizer) else self._watch
+        else:
+            is_repeat = has_gradients and self._watch.begin_repeat(optimizer, site)
+        if is_repeat:
             return
         self._steps.begin(optimizer, site)
         if has_gradients:
@@ -150,11 +153,12 @@ class StepHooks:
 
     def _end(self, frame: FrameType, optimizer: Optimizer) -> None:
         if id(frame) == self._frame:
-            self._guard.run(self._steps.end, optimizer)
-            self._resume()
+            was_repeat = self._guard.run(self._steps.end, optimizer)
+            if self._paused_at is not None:
+                self._resume()
             self._frame = None
             if self._light is not None:
-                self._light.after_update()
+                self._light.after_update(bool(was_repeat) and self._steps is not self._watch)
 
     def _raised(self, frame: FrameType) -> None:
         if id(frame) == self._frame:
@@ -182,7 +186,7 @@ class StepHooks:
     def _zero_grad(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """It reads and sets every `.grad`, and a function mode makes each of those several times dearer."""
         zero_grad = patches.ZERO_GRAD.original
-        position = self._mode.position()
+        position = self._mode.position() if api.function_depth() else None
         if position is None or not self._guard.run(self._watch.may_clear_unseen, optimizer, may_stop=False):
             return zero_grad(optimizer, *args, **kwargs)
         try:
@@ -199,7 +203,7 @@ class StepHooks:
         self._watch.after_unseen_clearing(self._sites.current(4)[0])
 
     def _pause(self, optimizer: Optimizer) -> None:
-        if self._paused_at is None and not _is_users_step(type(optimizer).step):
+        if self._paused_at is None and api.function_depth() and not _is_users_step(type(optimizer).step):
             self._paused_at = self._mode.position()
             self._mode.remove(self._paused_at)
 

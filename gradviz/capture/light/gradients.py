@@ -23,13 +23,13 @@ class GradientMarks:
 
     def __init__(self, leaves: Leaves) -> None:
         self._leaves = leaves
-        self._watched: list[Leaf] = []
+        self.watched: list[Leaf] = []
         self._marks: _Marks = {}
         self._spent: set[Leaf] = set()
         self.are_ordinary = True
 
     def begin(self) -> None:
-        self._watched = [leaf for leaf in self._leaves.all() if is_trained(leaf) and _is_leaf(leaf.alive())]
+        self.watched = [leaf for leaf in self._leaves.all() if is_trained(leaf) and _is_leaf(leaf.alive())]
         self._spent.clear()
         self.compare()
 
@@ -42,6 +42,9 @@ class GradientMarks:
         self._spent.update(applied)
         return is_stale
 
+    def note_all_cleared(self) -> None:
+        self._spent.clear()
+
     def cleared(self) -> set[Leaf]:
         """The leaves whose gradients are gone or changed, just before a pass."""
         changed, gone = self.compare()
@@ -50,12 +53,12 @@ class GradientMarks:
         return gone
 
     def watch(self, leaves: Iterable[Leaf]) -> None:
-        self._watched = [*dict.fromkeys([*self._watched, *leaves])]
+        self.watched = [*dict.fromkeys([*self.watched, *leaves])]
 
     def compare(self) -> tuple[dict[Leaf, Tensor], set[Leaf]]:
         """The gradients that are new or changed since the last look, and the leaves that have lost theirs."""
         old, marks, changed, version = self._marks, _Marks(), {}, api.version
-        for leaf in self._watched:
+        for leaf in self.watched:
             tensor: Any = leaf.alive()
             if tensor is not None and (gradient := tensor.grad) is not None:
                 marks[leaf] = _, now = ref(gradient), version(gradient)

@@ -15,8 +15,8 @@ MAX_WATCHED = 32
 MAX_SEARCHED = 1_024
 LOSS_SPIKE, GRADIENT_SPIKE = 5, 20
 DECAY = 0.98
-"""A spike is measured against the highest so far, which fades by this factor with each pass."""
-RECENT_STEPS = 64
+"""A spike is measured against the highest so far, which fades by this factor with each step."""
+RECENT_STEPS = 128
 
 
 @dataclass(slots=True, eq=False)
@@ -30,10 +30,15 @@ class Habit:
     site: Site
     is_scaled: bool = False
     depth: int | None = None
+    step: int = 0
     loss: float = 0.0
     norm: float = 0.0
     precedents: dict[int, BackwardPass] = field(default_factory=dict)
     reached: dict[frozenset[Leaf], int] = field(default_factory=dict)
+
+    def note_sizes(self, step: int, loss: float, norm: float) -> None:
+        fading, self.step = DECAY ** (step - self.step), step
+        self.loss, self.norm = max(loss, fading * self.loss), max(norm, fading * self.norm)
 
     def is_spike(self, loss: float | None) -> bool:
         return loss is not None and abs(loss) > LOSS_SPIKE * self.loss > 0
@@ -78,7 +83,7 @@ class Habits:
         if loss is not None:
             self._rests.note_loss(loss, step)
         is_spike = habit.is_spike(loss) or norm > GRADIENT_SPIKE * habit.norm > 0
-        habit.loss, habit.norm = max(size, DECAY * habit.loss), max(norm, DECAY * habit.norm)
+        habit.note_sizes(step, size, norm)
         reached = frozenset([leaf for leaf, own in norms.items() if own and is_trained(leaf)])
         is_change = step - habit.reached.get(reached, -math.inf) > RECENT_STEPS
         if is_change and len(habit.reached) >= RECENT_STEPS:

@@ -1,7 +1,7 @@
 """Reads the loss before a backward pass, and the gradients' norms after it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from gradviz.capture.compat import chains, saved
 from gradviz.capture.light.births import Births
 from gradviz.capture.light.gradients import GradientMarks
 from gradviz.capture.light.habits import Habit, Habits
+from gradviz.capture.light.repeats import LightRepeats
 from gradviz.capture.light.spoilage import Spoilage
 from gradviz.capture.measure import numbers
 from gradviz.capture.measure.numbers import Numbers
@@ -25,6 +26,7 @@ from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes import Outliers
 from gradviz.capture.record import Node, Sites, Values, Walk
 from gradviz.capture.record.walk import risky_near
+from gradviz.capture.schedule import is_sampled
 from gradviz.capture.steps import Summaries
 from gradviz.model.records import Leaf, Site, Taint
 from gradviz.model.steps import Clearing, Descent, Glance
@@ -36,13 +38,15 @@ _NOWHERE, _NONE = Site(), frozenset[Leaf]()
 class LightPass(Struct):
     """It holds nodes and tensors, and so must not outlive the pass. Its `risky` nodes are to be watched."""
 
+    site: Site
     habit: Habit
     root: Tensor | None
     loss: float | None = None
+    is_repeat: bool = False
     scale: float = 1.0
     spoiled_by: Taint | None = None
     outlier: Outlier | None = None
-    risky: list[Node] = []
+    risky: Sequence[Node] = ()
     walk: Walk | None = None
     watch: GradientWatch | None = None
 
@@ -67,19 +71,40 @@ class LightPasses:
     _spoilage: Spoilage
     _births: Births
     _outliers: Outliers
+    _repeats: LightRepeats
     _may_stop: bool
 
     def __post_init__(self) -> None:
         self._latest_loss = 0.0
 
     def begin(self, outputs: list[Any]) -> LightPass:
-        habit = self._habits.at(self._sites.current()[0])
+        site = self._sites.current(4)[0]
+        if (repeat := self._repeats.admit(outputs, site)) is None:
+            running = self._open(outputs, site)
+        else:
+            running = LightPass(site, repeat[0], outputs[0], repeat[1], True)
+        depth, root = running.habit.depth, running.root
+        if depth is None or root is None or running.spoiled_by is not None:
+            return running
+        if self._may_stop or numbers.reads_at_once(root):
+            self._watch(running, risky_near(self._clock.time_of, chains.root_of(root), depth))
+        return running
+
+    def _watch(self, running: LightPass, risky: list[Node]) -> None:
+        """The walk stays empty unless a gradient goes bad."""
+        running.risky, running.walk = risky, Walk(self._clock.time_of, ())
+        running.watch = GradientWatch(
+            self._clock.step, running.walk, self._values, self._readings, self._taints
+        )
+        running.watch.choose(is_thorough=False, with_norms=False, may_peek=True)
+
+    def _open(self, outputs: list[Any], site: Site) -> LightPass:
+        habit = self._habits.at(site)
         self._sites.come_to(habit.site)
-        self._summaries.note_light()
         if cleared := self._marks.cleared():
             self._summaries.add(Clearing(_NOWHERE, cleared, _NONE))
         roots = [each for each in outputs if isinstance(each, Tensor)]
-        running = LightPass(habit, roots[0] if roots else None)
+        running = LightPass(site, habit, roots[0] if roots else None)
         scale = saved.factor_of(chains.root_of(roots[0])) if habit.is_scaled and roots else None
         *totals, factor = self._read([*roots, scale])
         running.scale = factor or 1.0
@@ -91,19 +116,20 @@ class LightPasses:
                 return running
         if habit.is_spike(running.loss) and self._outliers.may_look:
             running.outlier = self._outliers.find(habit.site, self._births.batches(roots[0]))
-        if habit.depth is not None and roots and (self._may_stop or numbers.reads_at_once(roots[0])):
-            running.risky = risky_near(self._clock.time_of, chains.root_of(roots[0]), habit.depth)
-            running.walk = walk = Walk(self._clock.time_of, ())
-            running.watch = GradientWatch(self._clock.step, walk, self._values, self._readings, self._taints)
-            running.watch.choose(is_thorough=False, with_norms=False, may_peek=True)
         return running
 
     def end(self, running: LightPass) -> bool:
         """Returns whether the loss or a gradient is known not to be finite."""
+        if running.is_repeat and self._repeats.confirm(running.loss):
+            return False
+        self._summaries.note_light()
         habit, step, reached = running.habit, self._clock.step, self._marks.compare()[0]
         gradients, norm = [*reached.values()], None
         follow = partial(self._follow, habit, step, running.loss, running.scale)
         norms: Numbers | None = [*(numbers.plain_norms(gradients) or ())] or None
+        leaves = dict.fromkeys(reached).keys()  # those of `reached` would keep the gradients alive
+        is_plain = bool(norms) and not (habit.is_scaled or running.spoiled_by or running.loss is None)
+        self._repeats.note_pass(running.site, habit, leaves, is_plain)
         if norms is None and (
             self._may_stop or running.spoiled_by or all(map(numbers.reads_at_once, gradients))
         ):
@@ -129,7 +155,7 @@ class LightPasses:
             self._outlet.report(running.outlier)
         self._marks.note_norm(norm or 0.0)
         if reached:
-            self._summaries.add(Descent(habit.site, running.loss, norm, reached.keys()))
+            self._summaries.add(Descent(habit.site, running.loss, norm, leaves))
         self._log.end_light_pass()
         return running.spoiled_by is not None or numbers.is_bad(norm)
 
@@ -164,7 +190,7 @@ class LightPasses:
         size, latest = abs(loss or 0.0), self._latest_loss
         is_news = self._habits.follow(habit, step, loss, norms, scale) or size > 2 * latest
         self._latest_loss = size
-        if is_news or step < 32 or step % 16 < 2:
+        if is_news or is_sampled(step):
             self._outlet.report(Glance(habit.site, step, loss, scale, norms))
         return math.hypot(*norms.values()) / scale
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from gradviz.capture.clock import Clock
 from gradviz.capture.light.gradients import GradientMarks
+from gradviz.capture.light.repeats import LightRepeats
 from gradviz.capture.light.spoilage import Spoilage
 from gradviz.capture.measure import numbers
 from gradviz.capture.measure.numbers import Numbers
@@ -44,6 +45,7 @@ class LightSteps:
     _rounds: Rounds
     _marks: GradientMarks
     _spoilage: Spoilage
+    _repeats: LightRepeats
 
     def __post_init__(self) -> None:
         self._step: _Step | None = None
@@ -54,6 +56,9 @@ class LightSteps:
             self._rests.sound(Alarm.NEW_TRAINING)
             return False
         return True
+
+    def begin_repeat(self, optimizer: Optimizer, site: Site, may_stop: bool) -> bool:
+        return self._repeats.admit_step(optimizer, site, may_stop)
 
     def begin(self, optimizer: Optimizer, site: Site) -> None:
         record = self._optimizers.record_of(optimizer)
@@ -98,35 +103,45 @@ class LightSteps:
         if (step := self._step) is not None and step.applied is not None:
             self._check.between_updates(optimizer, [*step.members.values()], step.site)
 
-    def end(self, optimizer: Optimizer) -> None:
-        step = self._step
-        self.forget()
+    def end(self, optimizer: Optimizer) -> bool:
+        """Returns whether the step was a repeat."""
+        if (repeated := self._repeats.stepping) is not None:
+            self._repeats.end_step(repeated)
+            return True
+        step, self._step = self._step, None
+        self._clock.set_updating(False)
         if not self._rests.is_resting:  # it was woken inside this step's closure
             self._gradients.forget()
         if step is not None:
             step.record.steps += 1
             step.record.unread_step = None
-            if step.applied is not None:
-                self._after_update(optimizer, step, step.applied.keys())
-                self._summaries.add(
-                    Stepping(step.site, step.record, step.applied.keys(), rates_of(groups_of(optimizer)))
-                )
+        if step is not None and step.applied is not None:
+            stepping = Stepping(step.site, step.record, step.applied.keys(), rates_of(groups_of(optimizer)))
+            is_plain = self._after_update(optimizer, step, stepping.leaves)
+            self._summaries.add(stepping)
+            self._repeats.note_step(optimizer, stepping, is_plain and not self._optimizers.besides(optimizer))
+        else:
+            self._repeats.forget()
         self._rounds.after_update(step.site if step else None, optimizer)
+        return False
 
     def forget(self) -> None:
         self._step = None
+        self._repeats.forget()
         self._clock.set_updating(False)
 
-    def _after_update(self, optimizer: Optimizer, step: _Step, applied: Set[Leaf]) -> None:
+    def _after_update(self, optimizer: Optimizer, step: _Step, applied: Set[Leaf]) -> bool:
+        """Returns whether nothing was amiss, and the parameters did not have to be read."""
         is_safe = self._rests.is_resting and self._marks.are_ordinary and step.record.is_sound
-        if self._marks.note_update(applied) or not applied:
+        if is_odd := self._marks.note_update(applied) or not applied:
             self._rests.sound(Alarm.CHANGE)
         if is_safe and self._check.harmless_rates(optimizer):
             self._damage.note_update()
-            return
+            return not is_odd
         tensors = [*step.members.values()]
         totals = self._check.read(optimizer, step.record, tensors, step.site, False, False)
         self._check.after_update(optimizer, tensors, totals, step.site)
+        return False
 
     def _answer(self, leaves: list[Leaf], site: Site, step: int, norms: Numbers) -> None:
         if not sum(filter(None, norms)) <= numbers.LARGE:

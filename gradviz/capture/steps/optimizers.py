@@ -168,7 +168,8 @@ class StepWatch:
         if (step := self._step) is not None and step.uses is not None:
             self._check.between_updates(optimizer, list(step.members.values()), step.site)
 
-    def end(self, optimizer: Optimizer) -> None:
+    def end(self, optimizer: Optimizer) -> bool:
+        """Returns whether the step was a repeat."""
         step, repeating, last = self._step, self._repeating, self._last
         self.forget()
         if repeating is not None and last is not None:
@@ -188,7 +189,9 @@ class StepWatch:
                 step.record, step.uses is None or bool(self._last and self._last.applied)
             )
         self._are_ordinary, self._is_repeat = None, False
-        self._rounds.after_update(repeating[0].site if repeating else step.site if step else None, optimizer)
+        site = repeating[0].site if repeating else step.site if step else None
+        self._rounds.after_update(site, optimizer, is_repeat=repeating is not None)
+        return repeating is not None
 
     def note_failure(self, error: BaseException | None) -> None:
         if error is not None and is_out_of_memory(error):

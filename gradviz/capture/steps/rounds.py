@@ -90,7 +90,7 @@ class Rounds:
             return bool(ours & theirs) and (optimizer, site) not in self._turns
         return optimizer in self._partners and bool(ours & theirs or not (ours or theirs))
 
-    def after_update(self, site: Site | None, optimizer: Optimizer) -> None:
+    def after_update(self, site: Site | None, optimizer: Optimizer, is_repeat: bool = False) -> None:
         if self._passes and self._schedule.rounds == self._rounds_at_step:  # the gradients were set by hand
             self._passes = 0
             self._schedule.next_round()
@@ -103,13 +103,21 @@ class Rounds:
             self._turns.append((self._optimizers.record_of(optimizer), site))
             self._sites.on_return(site, self._end_step)
         else:
-            self._end_step()
+            self._end_step(is_repeat)
 
-    def _end_step(self) -> None:
+    def after_repeated_update(self) -> None:
+        """By the only optimizer, while a light trace rests."""
+        self._summaries.report(self._clock.step, may_wait=self._schedule.takes.postponed_summaries)
+        self._clock.end_turn()
+        self._clock.end_step()
+
+    def _end_step(self, is_repeat: bool = False) -> None:
         self._last_turn = self._turns[-1][1] if self._turns else None
         self._turns.clear()
         self._sites.forget_return()
-        self._summaries.report(self._clock.step)
+        self._summaries.report(
+            self._clock.step, may_wait=is_repeat and self._schedule.takes.postponed_summaries
+        )
         self._clock.end_step()
         if self._clock.step >= self._schedule.next_count:
             self._graphs.after_step()

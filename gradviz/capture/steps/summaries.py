@@ -35,11 +35,13 @@ class Summaries:
     def add_updated_by_hand(self, site: Site, leaf: Leaf) -> None:
         self._grow(Stepping, site)[0].add(leaf)
 
-    def report(self, step: int) -> None:
+    def report(self, step: int, may_wait: bool = False) -> None:
         events, omitted = tuple(self._events), self._count - len(self._events)
         self._events.clear()
         is_light, self._is_light, self._count, self._growing = self._is_light, False, 0, None
-        self._outlet.report(StepSummary(step, events, omitted, is_light))
+        (self._outlet.postpone if may_wait else self._outlet.report)(
+            StepSummary(step, events, omitted, is_light)
+        )
 
     @property
     def has_gradients(self) -> bool:
