@@ -68,7 +68,10 @@ def _forward(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
     return result
 
 
-_GENERATOR: Patch[Watcher] = Patch(checkpoints, "_checkpoint_without_reentrant_generator", _generate)
+_NAME = "_checkpoint_without_reentrant_generator"  # in newer releases, only a way into the real one
+_GENERATOR: Patch[Watcher] = Patch(
+    checkpoints, f"{_NAME}_impl" if hasattr(checkpoints, f"{_NAME}_impl") else _NAME, _generate
+)
 _REENTRANT: Patch[Watcher] = Patch(
     checkpoints.CheckpointFunction,
     "forward",
