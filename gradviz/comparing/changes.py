@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple, get_args, get_type_hints
 
+from gradviz import operators
 from gradviz.analysis import words
 from gradviz.comparing.names import MAX_NAMES, Names
 from gradviz.model.comparison import Change
@@ -101,9 +102,13 @@ def _of_models(ours: dict[str | None, Member], theirs: dict[str | None, Member])
 
 
 def _calls(graph: Graph | None, names: Names) -> dict[str | None, Counter[str]]:
-    """What each module computed in an ordinary step, unless that was folded or cut down."""
+    """What each module computed in an ordinary step, unless that was folded, compiled or cut down."""
     found: dict[str | None, Counter[str]] = defaultdict(Counter)
-    if graph and not graph.omitted and not any(node.folded for node in graph.nodes):
+    if (
+        graph
+        and not graph.omitted
+        and not any(node.folded or operators.is_compiled(node.op) for node in graph.nodes)
+    ):
         for node in graph.nodes:
             if node.kind == "operation":
                 found[names(node.module)][node.op.strip("_")] += node.repeats

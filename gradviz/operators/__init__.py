@@ -58,6 +58,11 @@ def custom_function(name: str) -> Operator:
     return Operator(name, "custom function", frozenset({Trait.CUSTOM}), creates_nonfinite=True)
 
 
+def is_compiled(name: str) -> bool:
+    """Whether an operation of this name is a whole graph that `torch.compile` made."""
+    return name.startswith("CompiledFunction")
+
+
 def is_called(op: Operator, word: str) -> bool:
     """Whether code can call the operator by this last word, as `linalg.eigh` calls `linalg_eigh`."""
     spellings = op.name.replace("_", ""), op.name.partition("_")[2]
