@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from gradviz.capture.compat.api import function_depth, mode_at, modes_are_on, pop_mode, push_mode
 from gradviz.capture.compat.patches import Patch
 
-_DISPATCHERS = "torch._tensor torch.nn.functional torch.functional torch.nn.init torch.autograd"
+_DISPATCHERS = "torch._tensor torch.nn.functional torch.functional torch.autograd"
 """The modules whose functions are written in Python, and hand their calls to modes themselves."""
 
 Below = list[TorchFunctionMode]

@@ -24,6 +24,8 @@ class Patch(Generic[Listener]):
     def __init__(self, owner: object, name: str, stand_in: Callable[..., Any]) -> None:
         self._owner, self._name, self._stand_in = owner, name, stand_in
         self.original: Any = getattr(owner, name, None)
+        if self.original is None:
+            api.missing.append(f"This torch has no `{name}`, so the calls that went through it are not seen.")
         self._is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         self.listeners: list[Listener] = []
         api.never_compile(stand_in.__code__)
