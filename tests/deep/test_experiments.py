@@ -105,7 +105,7 @@ def test_a_forward_that_is_called_again_changes_nothing_of_the_users(tmp_path):
         "(calls.append(x), setattr(Op, 'last', x), total.add_(1), np.random.rand(), next(ticks), {})[-1]"
     )
     code = (
-        "import itertools; np.random.seed(0); calls, total, ticks = [], torch.zeros(()), itertools.count()",
+        "np.random.seed(0); calls, total, ticks = [], torch.zeros(()), iter(range(10**6))",
         FUNCTION.format(forward=forward.format(NUMPY.format("square(x.numpy())")), backward="g * x"),
         "state = torch.tensor([len(calls), Op.last is calls[-1], np.random.rand(), next(ticks)])",
     )

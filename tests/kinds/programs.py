@@ -1,6 +1,7 @@
 """Runs a program as a script, traced or not, and reads the answers written into the cases."""
 
 import contextlib
+import functools
 import importlib
 import io
 import json
@@ -52,7 +53,16 @@ def _read(path):
 def cases(deep=False):
     """Those of the kinds that take an experiment to see, and their look-alikes; or else all the others."""
     folders = {"deliberate", *(kind for kind, rule in KINDS.items() if rule.needs_experiment)}
-    return [_read(path) for path in sorted(CASES.rglob("*.py")) if (path.parent.name in folders) == deep]
+    paths = (path for path in sorted(CASES.rglob("*.py")) if path.stem not in _cured_by_torch())
+    return [_read(path) for path in paths if (path.parent.name in folders) == deep]
+
+
+@functools.cache
+def _cured_by_torch():
+    """From torch 2.14 on, `clamp` passes no gradient at its bounds, and so `acos` of a clamped 1 is safe."""
+    cosine = torch.ones((), requires_grad=True)
+    cosine.clamp(-1, 1).acos().backward()
+    return {"gaze_angular_error"} if cosine.grad.isfinite() else set()
 
 
 def declared(kind):
