@@ -15,6 +15,7 @@ const BAD_FILES = {
 test('a double click opens a saved trace with no kernel, or says what is wrong', async ({
   lab,
   page,
+  browserName,
 }) => {
   await lab.write('run.gradtrace', SAVED);
   for (const [name, [text]] of Object.entries(BAD_FILES))
@@ -22,7 +23,10 @@ test('a double click opens a saved trace with no kernel, or says what is wrong',
   await page.sidebar.openTab('filebrowser');
   await page.filebrowser.refresh();
   const open = async (name: string) => {
-    await page.locator('.jp-DirListing-item', { hasText: name }).dblclick();
+    const item = page.locator('.jp-DirListing-item', { hasText: name });
+    await item.dblclick();
+    // Firefox takes Playwright's two clicks for single ones.
+    if (browserName === 'firefox') await item.dispatchEvent('dblclick');
     return page.getByRole('tabpanel', { name }).getByRole('region', { name: 'Gradient trace' });
   };
 

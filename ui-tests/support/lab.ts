@@ -141,6 +141,17 @@ async function waitForApp(page: Page): Promise<void> {
   await page.locator('#jupyterlab-splash').waitFor({ state: 'detached' });
 }
 
+/** Sends the settings that a test saves past Galata, to the server. Returns what clears them. */
+async function saveSettingsOnServer(page: Page): Promise<() => Promise<unknown>> {
+  const saved = new Set<string>();
+  await page.route(/\/api\/settings\/./, (route, request) => {
+    const url = request.url().replace(/\?.*/, '');
+    if (request.method() === 'PUT') saved.add(url);
+    return saved.has(url) ? route.continue() : route.fallback();
+  });
+  return () => Promise.all([...saved].map((url) => page.request.put(url, { data: { raw: '{}' } })));
+}
+
 export const test = base.extend<{ lab: Lab }>({
   // Galata's own wait expects the launcher, which a restored workspace does not show.
   // eslint-disable-next-line no-empty-pattern -- Playwright reads a fixture's needs from the pattern
@@ -149,10 +160,12 @@ export const test = base.extend<{ lab: Lab }>({
   },
   // Galata gives JupyterLab 15 s to start, which a busy machine can miss.
   autoGoto: false,
-  page: async ({ page, tmpPath }, use) => {
+  page: async ({ page, tmpPath, browserName }, use) => {
+    const clearSettings = browserName === 'firefox' ? await saveSettingsOnServer(page) : undefined;
     Object.assign(page, { waitForAppStarted: () => waitForApp(page) });
     await page.goto(`tree/${tmpPath}?reset`);
     await use(page);
+    await clearSettings?.();
   },
   // Galata's stand-in for the kernels API chokes on the empty reply to an interrupt.
   kernels: null,
