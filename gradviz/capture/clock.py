@@ -141,10 +141,10 @@ class Clock:
 
     def stamp(self, node: Any, is_own: bool) -> None:
         """Says whether this thread made the node, or else the traced one."""
-        self.now()
-        node.metadata[self._stamp] = (
-            self._threads[get_ident()].time_of(node_number(node)) if is_own else _HOME
-        )
+        if is_own:
+            self.now()
+        stamp = self._threads[get_ident()].time_of(node_number(node)) if is_own else _HOME
+        node.metadata[self._stamp] = stamp
 
     def has_stamped(self, node: Any) -> bool:
         return node.metadata.get(self._stamp) is not None
@@ -181,7 +181,7 @@ class Clock:
     def _time_if_watched(self, node: Any, since: int) -> int | None:
         """The time of a node, if its number is one that a watched other thread has used since then."""
         number = node_number(node)
-        for thread in self._threads.values():
+        for thread in filter(None, (self._threads.get(get_ident()), *self._threads.values())):
             is_covered = thread is not self._home and thread.stretches[0].first <= number < thread.read
             if is_covered and (time := thread.time_of(number)) >= since:
                 return time

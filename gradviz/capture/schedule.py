@@ -70,6 +70,7 @@ class Schedule:
         self._pass_sites: set[Site] = set()
         self._loss_sites: set[Site] = set()
         self._measured_nodes = 0
+        self._asserted_in = -2
         self.next_count = 4
         self._is_recount = False
         self._measured_until = self._close_until = -1
@@ -89,6 +90,14 @@ class Schedule:
     def has_question(self) -> bool:
         """Whether a rule asks for more, gradients are zero or large, or a count or measure goes on."""
         return self._needs() is not _SUMMARY or self.model is None or self._is_recount or self._has_unmoved
+
+    def note_asserting_call(self) -> None:
+        self._asserted_in = self._clock.step
+
+    @property
+    def guards_an_assert(self) -> bool:
+        """Whether this step or the last made a call on a device that a NaN must not reach unread."""
+        return self._clock.step <= self._asserted_in + 1
 
     def relax(self) -> None:
         """Gives up the close look at a round that has gone on for too long."""

@@ -41,6 +41,7 @@ from gradviz.capture.light import (
     LightSteps,
     Spoilage,
 )
+from gradviz.capture.measure import failures as failed_looks
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite import (
@@ -141,7 +142,7 @@ class Tracer:
 
         taints, derivatives = Taints(), Derivatives(clock, log)
         forward = ForwardCheck(clock, schedule, values, readings, taints)
-        transforms = TransformWatch(clock, outlet, sites, values, taints, forward)
+        transforms = TransformWatch(clock, outlet, sites, values, readings, taints, forward)
         backward = BackwardCheck(values, readings, taints, transforms, derivatives)
         damage = DamageWatch(clock, outlet, values, modules, readings, taints, namer)
         parameters = ParameterCheck(clock, values, optimizers, readings, taints, damage)
@@ -213,10 +214,10 @@ class Tracer:
             )  # fmt: skip
             self._light = _Light(light, rests, spoilage)
         inside = Inside(
-            guard, mode, clock, sites, values, backward, by_hand, Taps(clock, modules), derivatives
+            guard, mode, clock, outlet, sites, values, backward, by_hand, Taps(clock, modules), derivatives
         )
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside, memory, light)
-        in_place = Writes(guard, clock, sites, values, writes, taints, forward, damage, by_hand, calls)
+        in_place = Writes(guard, clock, sites, values, writes, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
         handlers: dict[Route, Handler] = {
             Route.BACKWARD: engine.backward,
@@ -229,7 +230,7 @@ class Tracer:
         }
         mode.connect(handlers)
         self._workers = Workers(guard, mode, clock, sites, modules, values, calls, handlers)
-        self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, steps, light)
+        self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, engine, steps, light)
         self._fast_layers = FastLayers(guard, mode, clock, outlet, calls)
         self._methods = Methods(
             guard, clock, steering, Checkpoints(clock, schedule, outlet, sites, values, log), light
@@ -278,6 +279,7 @@ class Tracer:
         self._step_hooks.install()
         self._methods.install()
         self._workers.install()
+        failed_looks.tell(self._outlet.cannot_see)
         layers.install(self._fast_layers.run)
         patches.ENGINE.install(self._engine.note_started)
         patches.WARNING.install(self._relay.relay)
@@ -308,6 +310,7 @@ class Tracer:
                 self._deep.printer.unhook()
             self._step_hooks.remove()
             self._methods.remove()
+            failed_looks.stop_telling(self._outlet.cannot_see)
             self._workers.remove()
             layers.uninstall(self._fast_layers.run)
             patches.ENGINE.uninstall(self._engine.note_started)

@@ -274,6 +274,7 @@ class Taint:
     `is_second` means that the node is part of the call's first derivative, and so gave its second.
     Where `bad` is of a batch that was taken from `value`, `first_in_data` is an index in `value` itself.
     With a `sighting`, the call was not recorded, and `value` is at best its like in an earlier step.
+    `is_negative` means that all of them are -Inf, which can be known though `bad` is not.
     """
 
     value: Value
@@ -295,6 +296,7 @@ class Taint:
     is_second: bool = False
     first_in_data: tuple[int, ...] | None = None
     sighting: Sighting | None = None
+    is_negative: bool = False
 
     def trail(self) -> list[Taint]:
         """The stops from the birth to this one."""

@@ -63,6 +63,10 @@ def is_compiled(name: str) -> bool:
     return name.startswith("CompiledFunction")
 
 
+def exchanges(op: Operator) -> bool:
+    return op.name.removesuffix("Backward") in table.DTENSOR_FUNCTIONS.split()
+
+
 def is_called(op: Operator, word: str) -> bool:
     """Whether code can call the operator by this last word, as `linalg.eigh` calls `linalg_eigh`."""
     spellings = op.name.replace("_", ""), op.name.partition("_")[2]

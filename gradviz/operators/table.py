@@ -68,7 +68,7 @@ FAMILIES: dict[Trait, str] = {
         _has_compatible_shallow_copy_type""",
     Trait.TENSOR_ATTRIBUTE: "data T mT H mH real imag",
     Trait.REGISTERS_HOOK: "register_hook register_post_accumulate_grad_hook retain_grad",
-    Trait.ASSERTS_ON_NAN: "binary_cross_entropy multinomial",
+    Trait.ASSERTS_ON_NAN: "binary_cross_entropy multinomial bernoulli poisson",
     Trait.ADDITION: "add",
     Trait.SUBTRACTION: "sub subtract rsub",
     Trait.NEGATION: "neg negative",
@@ -185,6 +185,8 @@ SIGNS = {
 """The methods that an exported program writes as Python's signs."""
 NODE_NAMES = {"square": "pow", "Mult": "mul", "Assign": "CopySlices"}
 """The backward nodes that functions, and Python's signs and statements, leave under another name."""
+DTENSOR_FUNCTIONS = "_FromTorchTensor _ToTorchTensor Redistribute"
+"""The custom Functions in which ranks exchange a DTensor's values, or its gradient's."""
 FROM_NUMPY = "from_numpy"
 """It cannot be intercepted, so it is looked for in the source."""
 

@@ -246,10 +246,12 @@ def test_a_custom_backward_is_seen_on_the_devices_thread(device):
     [
         (lambda signs, gap: signs / gap, "made Inf"),
         (lambda signs, gap: (signs + 2 * gap).log(), "made NaN"),
+        (lambda signs, gap: (signs + 1 + gap).log(), "made -Inf"),
+        (lambda signs, gap: -gap.sqrt(), "made -Inf"),
         (lambda signs, gap: signs * gap.sqrt(), "made Inf"),
         (lambda signs, gap: (signs + 1) * gap.sqrt(), "made NaN"),
     ],
-    ids=["both infinities", "log", "infinite slope", "zero times that slope"],
+    ids=["both infinities", "log", "log of 0", "falling slope", "infinite slope", "zero times that slope"],
 )
 def test_the_headline_tells_nan_from_inf(device, spoil, made, step):
     signs = torch.tensor([1.0, -1.0], device=device)

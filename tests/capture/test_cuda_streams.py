@@ -41,7 +41,7 @@ def capturing(monkeypatch):
     def block():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(streams, "is_making_graph", lambda: True)
-            for look in ("lazy_total", "lazy_peak", "lazy_norms", "read_all"):
+            for look in ("lazy_total", "lazy_peak", "lazy_ends", "lazy_norms", "read_all"):
                 patch.setattr(numbers, look, lambda _: pytest.fail("looked during a capture"))
             yield
 
@@ -73,19 +73,6 @@ def test_gradients_from_a_replay_are_not_stale(capturing):
             training.optimizer.step()
 
     assert healthy(program)["unseen_backward_calls"] == 1
-
-
-def test_a_read_comes_after_each_stream_that_made_a_scalar(monkeypatch):
-    events, readings = [], Readings()
-    monkeypatch.setattr(streams, "HAS_CUDA", True)
-    monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
-    monkeypatch.setattr(streams, "wait_for", events.append)
-    for stream in ("side", "main", "side"):
-        monkeypatch.setattr(streams, "identify", lambda _, stream=stream: stream)
-        monkeypatch.setattr(streams, "current", lambda _, stream=stream: stream)
-        readings.ask([torch.ones(())], events.extend)
-    readings.settle()
-    assert (sorted(events[:2]), events[2:]) == (["main", "side"], [1, 1, 1])
 
 
 @contextmanager

@@ -78,5 +78,5 @@ def test_a_nan_keeps_its_line_when_its_elements_cannot_be_found(monkeypatch):
         logs = (nn.Linear(2, 2)(torch.ones(2)) - 9).log()  # culprit
         logs.sum().backward()
 
-    monkeypatch.setattr(elements, "dense", out_of_memory)
+    monkeypatch.setattr(elements, "local", out_of_memory)
     assert "NaN" in blamed(program, "nonfinite")["title"]

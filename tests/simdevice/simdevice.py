@@ -17,6 +17,11 @@ live, peak, limit, waits, races, broken, no_double = (
 """`races` counts the reads of what another stream wrote, and this one has not waited for."""
 
 
+def reset():
+    for each in (limit, races, broken, no_double):
+        each.value = 0
+
+
 @contextmanager
 def observed(observer):
     """Calls `observer(is_wait, frame)` at each allocation and wait. A true result refuses the allocation."""

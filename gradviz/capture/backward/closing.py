@@ -59,9 +59,11 @@ class Closing:
             self._readings.settle()
         total = sum(fact.gradients.values())
         if outer is not None and not math.isfinite(total):  # as under reentrant checkpointing
-            self._check.note_inflow(flow, outer.flow)
+            self._check.note_inflow(flow, outer.flow, running.request.given)
         arriving = self._check.arrivals(flow)
         spoiled = {} if math.isfinite(total) else self._check.mark_gradients(flow, arriving)
+        if error is None and outer is None and len(fact.gradients) < len(running.leaves):
+            self._check.mark_shards(flow, arriving)
         is_wary = bool(arriving or spoiled) or total > numbers.LARGE
         is_reported = not is_repeat or fact.detail > Detail.SUMMARY
         if is_reported:
@@ -99,7 +101,7 @@ class Closing:
             fact.gradients = dict(zip(reached, plain, strict=True))
             is_eventful = running.graph.described or flow.watch.saw_nonfinite or flow.spoiled_root
             return not is_eventful and self._schedule.is_repeat(fact)
-        norms = numbers.confirmed_norms(self._readings.settle(*numbers.lazy_norms(gradients)), gradients)
+        norms = self._readings.norms(gradients)
         if None in norms:
             self._outlet.cannot_see("The gradients of some tensors could not be read, and count as healthy.")
         fact.gradients = {

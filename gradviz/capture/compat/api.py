@@ -193,6 +193,14 @@ def storage_id(tensor: Tensor) -> int:
     return found
 
 
+def is_hollow(tensor: Tensor) -> bool:
+    """Whether its memory was taken away, as FSDP does between uses. Reading it would crash the process."""
+    try:
+        return not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+    except (RuntimeError, NotImplementedError):
+        return False
+
+
 def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_make")
 

@@ -1,6 +1,9 @@
-"""CUDA's streams: which one work goes to, and whether that work is being made into a CUDA graph."""
+"""An accelerator's streams: which one work goes to, and whether that work is being made into a CUDA graph."""
 
 import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +11,7 @@ import torch
 _C: Any = torch._C
 HAS_CUDA = torch.backends.cuda.is_built()
 
-Stream = torch.cuda.Stream
+Stream = torch.Stream
 
 
 def _public_handle(device: int) -> int:
@@ -17,21 +20,31 @@ def _public_handle(device: int) -> int:
 
 _handle = getattr(_C, "_cuda_getCurrentRawStream", _public_handle)
 _current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+_stream_of: Callable[[int], Stream] = getattr(_C, "_accelerator_getStream", torch.accelerator.current_stream)
 
 
-def identify(tensor: torch.Tensor) -> tuple[int, int] | None:
-    """Tells apart the streams to which work on a tensor goes, at less cost than `current`."""
-    return (device := tensor.get_device(), _handle(device)) if tensor.is_cuda else None
+def current(tensor: torch.Tensor) -> Stream | None:
+    """The stream to which work on a tensor goes, if its device is torch's accelerator."""
+    device = tensor.device
+    return _stream_of(device.index) if _is_accelerator(device.type) else None
 
 
-def current(tensor: torch.Tensor) -> Stream:
-    return torch.cuda.current_stream(tensor.device)
+@cache
+def _is_accelerator(kind: str) -> bool:
+    return getattr(torch.accelerator.current_accelerator(), "type", None) == kind
 
 
 def wait_for(stream: Stream) -> None:
     """Has later work on its device come after what is on this stream now."""
-    if (reader := torch.cuda.current_stream(stream.device)) != stream:
+    if (reader := _stream_of(stream.device_index)) != stream:
         reader.wait_stream(stream)
+
+
+def wait_for_all(tensors: Iterable[torch.Tensor]) -> None:
+    """For tensors that may have been written on any stream."""
+    for device in {each.device for each in tensors if _is_accelerator(each.device.type)}:
+        with suppress(RuntimeError):  # the device has failed
+            torch.accelerator.synchronize(device)
 
 
 def is_making_graph() -> bool:

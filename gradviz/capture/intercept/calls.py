@@ -108,8 +108,8 @@ class Calls:
             self._rounds.overflow()
 
     def before_assert(self, op: Operator, call: Call) -> None:
-        asserted = [each for each in tensors_in(call.args[:2]) if not numbers.reads_at_once(each)]
-        if asserted and (spoiled := self._forward.first_spoiled(asserted)) is not None:
+        given = call.tensors()[op.in_place : 2]  # what an in-place call writes to does not matter
+        if (spoiled := self._forward.first_spoiled(given)) is not None:
             where = self._sites.current()
             operand = self._values.value_of(spoiled, *where)
             self._forward.before_failed_assert(self._values.add_event(op, where, (operand,), spoiled))

@@ -68,6 +68,10 @@ class Engine:
         if self._open and self._open[-1].has_hooks:
             self._inside.note_gradient_read(self._open[-1].running, tensor, gradient)
 
+    def before_unseen_step(self, parameters: list[Tensor]) -> None:
+        if self._open:
+            self._inside.before_unseen_step(self._open[-1].running, parameters)
+
     def note_started(self, outputs: Any, accumulates: bool) -> Sequel | None:
         """Torch's engine is about to run a pass, on any thread."""
         if self._is_expected and self._clock.is_home:
@@ -143,6 +147,8 @@ class Engine:
             self._owes_collector = False
 
     def _begin(self, call: Call, accumulates: bool) -> _Open:
+        if self._open:
+            self._inside.before_inner_pass(self._open[0].running)
         opened = _Open(self._opening.open(Request.of(call, accumulates), self._sites.current()[0]))
         watched = self._opening.inspect(opened.running)
         if opened.running.is_first and not self._open:

@@ -6,6 +6,7 @@ That is the `backward` of custom Functions, reentrant checkpoints, and the user'
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,11 +23,14 @@ from gradviz.capture.compat.hooks import StandIn, is_users_own
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.nonfinite import BackwardCheck, Derivatives
+from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes import Taps
-from gradviz.capture.record import Node, Sites, Values, Walk
+from gradviz.capture.record import Node, Sites, Values, Walk, tensor_of
 from gradviz.capture.steps import ByHand
 from gradviz.model.records import Value
 from gradviz.model.steps import Detail
+
+SIDE_BY_SIDE = "Two devices ran hooks or custom Functions at the same time, and only one was looked into."
 
 
 class _Place(NamedTuple):
@@ -46,6 +50,7 @@ class Inside:
     _guard: Guard
     _mode: Mode
     _clock: Clock
+    _outlet: Outlet
     _sites: Sites
     _values: Values
     _check: BackwardCheck
@@ -55,6 +60,8 @@ class Inside:
 
     def __post_init__(self) -> None:
         self._on_nodes: WeakValueDictionary[tuple[int, int], Hooks] = WeakValueDictionary()
+        self._turn = threading.RLock()
+        self._has_nested = False
 
     def note_registered(self, tensor: Tensor) -> bool:
         """Returns whether the tensor has a hook that the user wrote."""
@@ -68,6 +75,8 @@ class Inside:
 
     def attach(self, running: Running, watched: Iterable[Node], handles: list[Any]) -> bool:
         """Adds to `handles` what has to be removed afterwards. Returns whether the user has hooks here."""
+        if not running.fact.nested:  # a node that raises does not give its turn back
+            self._turn, self._has_nested = threading.RLock(), False
         walk, after_node = running.graph.walk, running.flow.watch.after_node
         for node in watched:
             handles.append(node.register_hook(partial(self._guard.run, after_node, node)))
@@ -79,7 +88,7 @@ class Inside:
         ]
         for node in custom:
             handles.append(node.register_prehook(lambda _: self._record()))
-            handles.append(node.register_hook(lambda *_: self._mode.remove()))
+            handles.append(node.register_hook(lambda *_: self._stop_recording()))
         has_hooks = False
         for node, table, is_accumulated in self._tables(walk):
             run = partial(self._run, _Place(running, node, id(table), is_accumulated, threading.get_ident()))
@@ -109,10 +118,32 @@ class Inside:
         if (node := running.graph.node_of(tensor)) is not None:
             self._check.before_hook(running.flow, node, gradient)
 
+    def before_inner_pass(self, outer: Running) -> None:
+        if self._values.saw_device and not self._has_nested:
+            self._has_nested = True
+            older = (tensor_of(each) for each in self._values.with_graphs() if each.first_node < outer.began)
+            self._values.threads.before_inner_pass(each for each in older if each is not None)
+
+    def before_unseen_step(self, running: Running, parameters: list[Tensor]) -> None:
+        """A library's hook is about to apply these gradients, and may clear them before the pass ends."""
+        for tensor in parameters:
+            if tensor.grad is not None:
+                self.note_gradient_read(running, tensor, tensor.grad)
+
     def _record(self) -> None:
-        if self._guard.is_active:
+        """Each device has a thread. They do not wait for a turn, as its holder may be waiting for them."""
+        if not self._guard.is_active:
+            return
+        if self._turn.acquire(blocking=False):
             self._clock.now()  # a thread's nodes have times from its first reading on
             self._mode.push()
+        else:
+            self._outlet.cannot_see(SIDE_BY_SIDE)
+
+    def _stop_recording(self) -> None:
+        self._mode.remove()
+        with suppress(RuntimeError):  # this thread did not get the turn
+            self._turn.release()
 
     def _tables(self, walk: Walk) -> Iterator[tuple[Node, Hooks, bool]]:
         for node, tensor in walk.leaves.items():
@@ -136,7 +167,7 @@ class Inside:
             self._record()
             result = self._mode.run_hook(place.table, hook, given)
         finally:
-            self._mode.remove()
+            self._stop_recording()
         if not place.is_accumulated:
             self._guard.run(self._after_hook, place, given if result is None else result)
         return result

@@ -106,6 +106,8 @@ class Light:
         if not self._rounds.is_between_steps:
             return
         if not self.is_resting:
+            if self._schedule.guards_an_assert:
+                self._rests.sound(Alarm.ROUTINE)
             if self._rests.may_rest(self._schedule.has_question):
                 self._schedule.rest()
                 self._marks.begin()

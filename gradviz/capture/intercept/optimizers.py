@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -20,12 +21,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, patches, streams
 from gradviz.capture.compat.hooks import StandIn, is_users_own
+from gradviz.capture.intercept.engine import Engine
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.light import Light
 from gradviz.capture.intercept.mode import Mode
 from gradviz.capture.light import LightSteps
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.record import Sites
+from gradviz.capture.record import Sites, groups_of, parameters_in
 from gradviz.capture.steps import StepWatch
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ class StepHooks:
     _clock: Clock
     _outlet: Outlet
     _sites: Sites
+    _engine: Engine
     _watch: StepWatch
     _light: Light | None
 
@@ -49,6 +52,7 @@ class StepHooks:
         self._handles: list[Any] = []
         self._stand_ins: list[StandIn] = []
         self._frame: int | None = None
+        self._thread = get_ident()
         self._paused_at: int | None = None
         self._last_passes: dict[int, int] = {}
 
@@ -75,7 +79,7 @@ class StepHooks:
             return None
         frame = sys._getframe(1)
         if self._frame is not None:
-            if _is_called_from(frame, self._frame):
+            if _is_called_from(frame, self._frame) or self._is_beside_another():
                 return None
             self._leave()  # that step has raised, unnoticed
         if any(api.step_hooks(optimizer)) and self._guard.run(self._stand_in, optimizer, may_stop=False):
@@ -122,7 +126,7 @@ class StepHooks:
     def _begin(
         self, frame: FrameType, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        self._frame, replaced = id(frame), None
+        self._frame, self._thread, replaced = id(frame), get_ident(), None
         if callable(kwargs.get("closure")):
             replaced = args, {**kwargs, "closure": self._traced(kwargs["closure"], optimizer)}
         elif len(args) > 1 and callable(args[1]) and not isinstance(args[1], Module):
@@ -133,6 +137,8 @@ class StepHooks:
 
     def _open(self, optimizer: Optimizer, has_gradients: bool) -> None:
         site = self._sites.current(4)[0]
+        if self._clock.backward_depth and self._mode.position() is None:
+            self._engine.before_unseen_step(parameters_in(groups_of(optimizer)))
         light, self._steps = self._light, self._watch
         if light is not None and light.is_resting:
             is_repeat = has_gradients and light.steps.begin_repeat(optimizer, site, self._guard.may_stop)
@@ -218,6 +224,10 @@ class StepHooks:
             )
             return False
         return self._guard.is_active and not (streams.HAS_CUDA and self._mode.is_making_graph())
+
+    def _is_beside_another(self) -> bool:
+        """Whether another device's thread is in the middle of a step, in the same backward pass."""
+        return self._clock.backward_depth > 0 and self._thread != get_ident()
 
     def _is_traced_thread(self) -> bool:
         """A device's backward thread counts while it runs a pass for the traced one."""

@@ -13,7 +13,7 @@ from gradviz.capture.compat import api
 from gradviz.capture.intercept.calls import Calls
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.measure import layout, numbers
-from gradviz.capture.nonfinite import DamageWatch, ForwardCheck, Taints
+from gradviz.capture.nonfinite import DamageWatch, ForwardCheck
 from gradviz.capture.record import Call, Sites, Values, Where, WriteLog
 from gradviz.capture.steps import ByHand
 from gradviz.model.operators import Operator, Trait
@@ -49,7 +49,6 @@ class Writes:
     _sites: Sites
     _values: Values
     _log: WriteLog
-    _taints: Taints
     _forward: ForwardCheck
     _damage: DamageWatch
     _by_hand: ByHand
@@ -91,6 +90,8 @@ class Writes:
                 if op.creates_nonfinite and is_unchecked and not op.has(Trait.OVERWRITES):
                     self._forward.taint_of(value, value)
                 checksum = numbers.total(tensor) if value.unversioned else None
+            elif not is_partial and op.creates_nonfinite and not op.has(Trait.OVERWRITES):
+                self._forward.before_write_on_device(value, tensor)
             targets.append(_Target(tensor, value, base, api.version(tensor), checksum))
         if self._guard.may_stop and any(self._by_hand.owner_of(target.tensor) for target in targets):
             self._damage.foresee(op, inputs, where[0])
@@ -107,7 +108,7 @@ class Writes:
             value = values.add_result(op, plan.where, own, tensor, began, before)
             self._calls.look_at(value, tensor, call, plan.is_partial)
             if value.requires_grad and value.first_node == NO_NODE:  # it has kept its old record
-                self._taints.mark(before, value.taint)
+                self._forward.pass_on(before, value)
             self._note_write(target, value, began)
             if op.has(Trait.ZEROES):
                 self._by_hand.zeroed(tensor, value.site)
@@ -115,8 +116,7 @@ class Writes:
                 self._leaf_written(leaf, value)
             if value.first_node == NO_NODE and op.has(Trait.PRODUCT, Trait.SUBTRACTION, Trait.ADDITION):
                 self._by_hand.note_arithmetic(value)
-            if value.taint is not None:
-                self._taints.note_written(api.storage_id(tensor), value.taint)
+            self._forward.after_write(value, tensor)
             if target.base is not None and (base := api.base(tensor)) is not None:
                 self._rewrite_base(target.base, base, value)
         if isinstance(result, Tensor) and not any(result is target.tensor for target in targets):
@@ -133,11 +133,11 @@ class Writes:
 
     def _rewrite_base(self, old: Value, base: Tensor, write: Value) -> None:
         """A write through a view gives the whole tensor a new state."""
-        taint = write.taint or old.taint
         if old.leaf is not None or (old.requires_grad and write.first_node == NO_NODE):
-            self._taints.mark(old, taint)
+            self._forward.pass_on(old, write, old)
             return
-        value = self._values.add(write.op, (write.site, write.module), (old, write), base, taint)
+        value = self._values.add(write.op, (write.site, write.module), (old, write), base)
+        self._forward.pass_on(value, write, old)
         value.first_node, value.last_node = write.first_node, write.last_node
         value.names, value.unversioned = old.names, old.unversioned
 
@@ -172,7 +172,7 @@ class Writes:
         source = self._values.value_of(data, *where)
         value = self._values.add_event(op, where, (source,), tensor)
         for each in (value, old):
-            self._taints.mark(each, source.taint)
+            self._forward.pass_on(each, source)
         old.shape, old.dtype = layout.shape_of(tensor), tensor.dtype
         self._calls.keep_in_bounds()
         storage = api.storage_id(tensor)

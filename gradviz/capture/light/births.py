@@ -7,7 +7,7 @@ from itertools import islice
 from torch import Tensor
 
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api
+from gradviz.capture.compat import api, streams
 from gradviz.capture.compat.chains import root_of
 from gradviz.capture.light.evidence import Evidence, Sign
 from gradviz.capture.light.habits import Habits
@@ -39,7 +39,9 @@ class Births:
         found = (each for each in variables.search(self._namer.scopes()) if variables.is_tensor(each.item))
         plain = (each for each in found if type(each.item) is Tensor and each.item.dtype in layout.INEXACT)
         small = ((each.path, each.item) for each in plain if each.item.numel() <= MAX_ELEMENTS)
-        return [*islice(small, MAX_VARIABLES)]
+        held = [*islice(small, MAX_VARIABLES)]
+        streams.wait_for_all(tensor for _, tensor in held)
+        return held
 
     def in_forward(self, result: Tensor, site: Site, is_loss: bool) -> tuple[Taint, Match]:
         """For a result that is not finite, while its graph still has the tensors that it saved."""

@@ -133,7 +133,7 @@ class LightPasses:
         if norms is None and (
             self._may_stop or running.spoiled_by or all(map(numbers.reads_at_once, gradients))
         ):
-            norms = numbers.confirmed_norms(self._readings.settle(*numbers.lazy_norms(gradients)), gradients)
+            norms = self._readings.norms(gradients)
         if norms is None:
             self._readings.ask(
                 numbers.lazy_norms(gradients), partial(self._answer, follow, habit.site, step, [*reached])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradviz.capture.measure.layout import INEXACT, dense, dtype_name, shape_of
+from gradviz.capture.measure.layout import INEXACT, dtype_name, local, shape_of
 from gradviz.capture.measure.numbers import if_readable
 from gradviz.model.records import BadElements, Sample, Value
 
@@ -13,7 +13,7 @@ MAX_ROWS = 32
 @if_readable
 def bad_elements(tensor: Tensor) -> BadElements | None:
     """Where a tensor is not finite, or None if it is finite throughout or cannot be read."""
-    plain = dense(tensor) if tensor.dtype in INEXACT else None
+    plain = local(tensor) if tensor.dtype in INEXACT else None
     if plain is None:
         return None
     bad = ~plain.isfinite()
@@ -44,7 +44,7 @@ def sample(label: str, source: Value | None, tensor: Tensor, index: tuple[int, .
 
 @if_readable
 def _figures(tensor: Tensor, index: tuple[int, ...] | None) -> tuple[float | None, ...] | None:
-    plain = dense(tensor)
+    plain = local(tensor)
     if plain is None or plain.numel() == 0:
         return None
     at = None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradviz.capture.compat import api
+from gradviz.capture.compat import api, shards
 from gradviz.model.records import Window
 
 WIDE = frozenset({torch.float32, torch.float64})
@@ -31,6 +31,8 @@ def dense(tensor: Tensor) -> Tensor | None:
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or has_own_dispatch(tensor):
         return None
     if tensor.layout is torch.strided:
+        if api.is_hollow(tensor):
+            return None
         plain = tensor.detach()
     elif tensor.is_sparse:
         plain = tensor.detach().coalesce().values()
@@ -42,9 +44,16 @@ def dense(tensor: Tensor) -> Tensor | None:
     return torch.view_as_real(plain.resolve_conj()) if plain.is_complex() else plain
 
 
+def local(tensor: Tensor) -> Tensor | None:
+    """Like `dense`, but it also gives a shard. That shows NaN and Inf, and proves nothing to be zero."""
+    return dense(tensor if type(tensor) in _ORDINARY else shards.local_part(tensor))
+
+
 def is_simple(tensor: Tensor) -> bool:
     plain = type(tensor) in _ORDINARY and tensor.layout is torch.strided
-    return plain and tensor.dtype in WIDE and not tensor.is_meta and not tensor.is_nested
+    return (
+        plain and tensor.dtype in WIDE and not (tensor.is_meta or tensor.is_nested or api.is_hollow(tensor))
+    )
 
 
 def address_of(tensor: Tensor) -> int:

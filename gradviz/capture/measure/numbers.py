@@ -10,8 +10,9 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from gradviz.capture.compat import api
-from gradviz.capture.measure.layout import WIDE, dense, is_simple
+from gradviz.capture.compat import api, shards
+from gradviz.capture.measure import failures
+from gradviz.capture.measure.layout import WIDE, dense, is_simple, local
 
 LARGE = 1e6
 PART_SIZE = 2**20
@@ -32,7 +33,8 @@ def if_readable(look: Callable[P, T]) -> Callable[P, T | None]:
     def attempt(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return look(*args, **kwargs)
-        except UNREADABLE:
+        except UNREADABLE as error:
+            failures.note(error)
             return None
 
     return attempt
@@ -44,8 +46,15 @@ def lazy_total(tensor: Tensor) -> Tensor | None:
         if is_simple(tensor):
             return (tensor.detach() if tensor.requires_grad else tensor).sum()
         return _reduced(tensor, torch.sum)
-    except UNREADABLE:
-        return None
+    except UNREADABLE as error:
+        failures.note(error)
+        return _on_host(tensor) if failures.is_out_of_memory(error) and tensor.numel() == 1 else None
+
+
+@if_readable
+def _on_host(single: Tensor) -> Tensor | None:
+    """A loss is worth a wait, which needs no memory on the device."""
+    return _reduced(single.detach().cpu(), torch.sum)
 
 
 @if_readable
@@ -53,10 +62,30 @@ def lazy_norm(tensor: Tensor) -> Tensor | None:
     return _reduced(tensor, torch.linalg.vector_norm)
 
 
+def lazy_ends(tensor: Tensor) -> Sequence[Tensor | None]:
+    """The least and the greatest element, which tell NaN, Inf and -Inf apart. See `extreme`."""
+    return _ends(tensor) or (None, None)
+
+
+@if_readable
+def _ends(tensor: Tensor) -> Sequence[Tensor] | None:
+    plain = local(tensor)
+    if plain is None or not plain.numel():
+        return None if plain is None else [plain.sum()] * 2
+    return plain.aminmax() if plain.is_contiguous() else (plain.amin(), plain.amax())  # it would copy
+
+
+def extreme(low: float | None, high: float | None) -> float | None:
+    """The end that is further from zero. It is -Inf only if there is no other element that is not finite."""
+    if low is None or high is None:
+        return None
+    return low if low != low or -low > high else high
+
+
 @if_readable
 def lazy_peak(tensor: Tensor) -> Tensor | None:
     """The greatest magnitude. Unlike a sum it cannot overflow, and is NaN only if an element is."""
-    plain = dense(tensor)
+    plain = local(tensor)
     if plain is None or not plain.numel():
         return lazy_total(tensor)
     if reads_at_once(plain):  # the CPU takes ten times as long over this norm
@@ -66,7 +95,7 @@ def lazy_peak(tensor: Tensor) -> Tensor | None:
 
 def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
     """Reduces in at least float32. The CPU does that on a widened copy, so it is given a part at a time."""
-    plain = dense(tensor)
+    plain = local(tensor)
     if plain is None or plain.dtype in WIDE:
         return None if plain is None else reduce(plain)
     found = [reduce(part, dtype=torch.float32) for part in (parts(plain) if plain.is_cpu else [plain])]
@@ -87,7 +116,8 @@ def parts(plain: Tensor) -> Iterator[Tensor]:
 def read(scalar: Tensor | None) -> float | None:
     try:
         return None if scalar is None else scalar.item()
-    except UNREADABLE:
+    except UNREADABLE as error:
+        failures.note(error)
         return None
 
 
@@ -157,12 +187,21 @@ def lazy_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     return [lazy_norm(tensor) for tensor in tensors]
 
 
-def confirmed_norms(found: Numbers, tensors: Sequence[Tensor]) -> Numbers:
-    """Squares underflow and overflow long before the elements do, so take the largest instead."""
+def confirmed_norms(
+    found: Numbers, tensors: Sequence[Tensor], peaks: dict[int, float | None] | None = None
+) -> Numbers:
+    """Squares underflow and overflow long before the elements do, so take the largest instead.
+
+    `peaks` are those that have been read already, by index.
+    """
     if 0 in found or math.inf in found:
-        doubtful = [index for index, norm in enumerate(found) if norm in (0, math.inf)]
-        for index, largest in zip(doubtful, read_all([lazy_peak(tensors[i]) for i in doubtful]), strict=True):
-            found[index] = found[index] if largest is None else largest
+        doubtful, peaks = [index for index, norm in enumerate(found) if norm in (0, math.inf)], peaks or {}
+        unread = [index for index in doubtful if index not in peaks]
+        peaks = peaks | dict(zip(unread, read_all([lazy_peak(tensors[i]) for i in unread]), strict=True))
+        for index in doubtful:
+            found[index] = found[index] if peaks[index] is None else peaks[index]
+            if found[index] == 0 and shards.is_distributed(tensors[index]):
+                found[index] = None
     return found
 
 

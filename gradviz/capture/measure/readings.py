@@ -18,18 +18,25 @@ class Readings:
 
     def __init__(self) -> None:
         self.waiting: list[tuple[Sequence[Tensor | None], Callable[[Numbers], None]]] = []
-        self._streams: dict[tuple[int, int], streams.Stream] = {}
+        self._streams: set[streams.Stream] = set()
+        self._zeros: list[int] = []
 
     def ask(self, scalars: Sequence[Tensor | None], answer: Callable[[Numbers], None]) -> None:
         """Has the scalars' numbers passed to `answer`: at once if that needs no wait, else at `settle`."""
         if self.waiting or not all(scalar is None or numbers.reads_at_once(scalar) for scalar in scalars):
             self.waiting.append((scalars, answer))
-            if streams.HAS_CUDA:
-                self._note_streams(scalars)
+            self._note_streams(scalars)
             if len(self.waiting) >= MAX_WAITING:
                 self.settle()
         else:
             answer(numbers.read_all(scalars))
+
+    def after(self, action: Callable[..., None], *args: object) -> None:
+        """Calls `action` once all who have asked so far are answered."""
+        if self.waiting:
+            self.ask((), lambda _: action(*args))
+        else:
+            action(*args)
 
     def settle(self, *also: Tensor | None, singly: bool = False) -> Numbers:
         """Answers all who wait, and returns the numbers of `also`, which are read in the same wait.
@@ -41,15 +48,29 @@ class Readings:
         waiting, self.waiting = self.waiting, []
         while self._streams:
             with suppress(RuntimeError):  # the device has failed, so nothing will be read
-                streams.wait_for(self._streams.popitem()[1])
+                streams.wait_for(self._streams.pop())
         asked = [*(scalar for scalars, _ in waiting for scalar in scalars), *also]
         read = iter([*map(numbers.read, asked)] if singly else numbers.read_all(asked))
         for scalars, answer in waiting:
             answer(list(islice(read, len(scalars))))
         return list(read)
 
+    def norms(self, tensors: Sequence[Tensor]) -> Numbers:
+        """Settles, and returns what `numbers.norms` would. A norm of zero has to be confirmed by a peak.
+
+        One that was zero before tends to stay so, and its peak is read in the same wait.
+        """
+        again = [index for index in self._zeros if index < len(tensors)]
+        read = self.settle(*numbers.lazy_norms(tensors), *(numbers.lazy_peak(tensors[i]) for i in again))
+        peaks = dict(zip(again, read[len(tensors) :], strict=True))
+        found = numbers.confirmed_norms(read[: len(tensors)], tensors, peaks)
+        self._zeros = [
+            i for i, norm in enumerate(found) if norm == 0 and not numbers.reads_at_once(tensors[i])
+        ]
+        return found
+
     def _note_streams(self, scalars: Sequence[Tensor | None]) -> None:
         """A scalar that is read from another stream than it was made on may not have been written yet."""
         for scalar in scalars:
-            if scalar is not None and (key := streams.identify(scalar)) and key not in self._streams:
-                self._streams[key] = streams.current(scalar)
+            if scalar is not None and (stream := streams.current(scalar)) is not None:
+                self._streams.add(stream)

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from gradviz import operators
+from gradviz.capture.compat import shards
 from gradviz.capture.measure import elements, numbers
 from gradviz.capture.measure.numbers import Numbers
 from gradviz.capture.measure.readings import Readings
@@ -14,7 +15,7 @@ from gradviz.capture.nonfinite.derivatives import Derivatives
 from gradviz.capture.nonfinite.gradients import GradientWatch
 from gradviz.capture.nonfinite.taints import Taints, inherited_taint, is_mask
 from gradviz.capture.nonfinite.transforms import TransformWatch
-from gradviz.capture.record import Node, PassGraph, Values
+from gradviz.capture.record import Node, PassGraph, Values, tensors_of
 from gradviz.model.facts import BackwardNode, BackwardPass
 from gradviz.model.records import Leaf, Taint, Value
 
@@ -23,13 +24,14 @@ from gradviz.model.records import Leaf, Taint, Value
 class Flow:
     """The non-finite values in one pass.
 
-    `inflow` is the taint of a gradient that an outer pass handed in, and `carried` are those of the
+    `inflow` is the taint of a gradient that the `outer` pass handed in, and `carried` are those of the
     gradients that this one adds to. `so_far` are the taints at each node, as last worked out for a hook.
     """
 
     fact: BackwardPass
     graph: PassGraph
     watch: GradientWatch
+    outer: GradientWatch | None = None
     inflow: Taint | None = None
     carried: dict[Leaf, Taint] = field(default_factory=dict)
     so_far: dict[Node, Taint] = field(default_factory=dict)
@@ -62,8 +64,12 @@ class BackwardCheck:
             if value is not None and value.taint is not None:
                 flow.carried[leaf] = value.taint
 
-    def note_inflow(self, flow: Flow, outer: Flow) -> None:
-        flow.inflow = outer.spoiled_root or next(reversed(self.arrivals(outer).values()), None)
+    def note_inflow(self, flow: Flow, outer: Flow, given: list[Tensor]) -> None:
+        """What the outer pass has met may lie on another branch than the gradients that it has `given`."""
+        flow.outer, norms = outer.watch, numbers.norms(given)
+        if not norms or None in norms or any(map(numbers.is_bad, norms)):
+            flow.inflow = next(reversed(self.arrivals(outer).values()), None)
+        flow.inflow = outer.spoiled_root or flow.inflow
 
     def arrivals(self, flow: Flow) -> dict[Node, Taint]:
         """The taint of the gradient that arrived at each node. A reported one is not followed again."""
@@ -94,7 +100,35 @@ class BackwardCheck:
                 known = start or arriving.get(node) or earlier or next(iter(spoiled.values()), None)
                 spoiled[leaf] = known or _unchecked(flow, node)
                 self._taints.mark(value, spoiled[leaf])
+        if flow.outer is not None and spoiled and start is None:
+            flow.outer.note_inner(next(iter(spoiled.values())))
         return spoiled
+
+    def mark_shards(self, flow: Flow, arriving: dict[Node, Taint]) -> None:
+        """FSDP takes the gradients off the graph's leaves, and leaves each rank's share on other ones."""
+        if not shards.are_in_use():
+            return
+        fact, leaves = flow.fact, tensors_of(self._values.leaves.all())
+        sharded = (each for leaf, each in leaves.items() if leaf not in fact.gradients and each.is_leaf)
+        gradients = [each.grad for each in sharded if shards.is_distributed(each) and each.grad is not None]
+        sent = flow.spoiled_root or next(filter(None, map(arriving.get, flow.graph.walk.leaves)), None)
+        values = [self._values.value_of(each, fact.site) for each in gradients]
+        self._readings.ask(numbers.lazy_norms(gradients), partial(self._link_shards, fact, values, sent))
+
+    def _link_shards(
+        self, fact: BackwardPass, values: list[Value], sent: Taint | None, norms: Numbers
+    ) -> None:
+        for value, norm in zip(values, norms, strict=True):
+            if numbers.is_bad(norm) and value.taint is None and fact.roots:
+                sent = sent or Taint(
+                    fact.roots[0],
+                    "backward",
+                    fact.step,
+                    has_nan=norm != norm,
+                    exact=False,
+                    node="AccumulateGrad",
+                )
+                self._taints.mark(value, sent)
 
     def mark_returned(self, flow: Flow, value: Value, gradient: Tensor, arrived: Taint | None) -> None:
         taint = flow.spoiled_root or arrived
@@ -113,7 +147,7 @@ class BackwardCheck:
         if len(values) > 1 and (values[-2].taint is not None or self._readings.waiting):
             self._readings.ask([numbers.lazy_total(gradient)], partial(self._pass_on, values[-2], values[-1]))
         if node not in flow.graph.walk.leaves:  # it may have healed or spoiled all that lies below
-            self._readings.ask((), lambda _: flow.so_far.clear())
+            self._readings.after(lambda: flow.so_far.clear())
 
     def _link(self, flow: Flow, node: Node, value: Value, read: Numbers) -> None:
         if not numbers.is_bad(read[0]):

@@ -67,7 +67,7 @@ class DamageWatch:
 
     def written_to_leaf(self, leaf: Leaf, result: Value) -> None:
         self._updates += self._backward is not None  # before any pass, a write only initialises
-        self._readings.ask((), lambda _: self._check_write(leaf, result))
+        self._readings.after(self._check_write, leaf, result)
 
     def _check_write(self, leaf: Leaf, result: Value) -> None:
         tensor, taint = leaf.alive(), inherited_taint(result)
@@ -105,12 +105,13 @@ class DamageWatch:
 
     def read_out(self, export: Value) -> None:
         """A tensor was turned into plain data, as a loss is for logging."""
+        self._readings.after(self._check_export, export)
+
+    def _check_export(self, export: Value) -> None:
         if (taint := export.inputs[0].taint) is not None:
             self._taints.note_use(export)
             if not taint.reported and not is_mask(taint) and any(map(_is_loss, taint.trail())):
-                self._outlet.report(
-                    Damage(taint=taint, to="reading", site=export.site, step=self._clock.step)
-                )
+                self._outlet.report(Damage(taint=taint, to="reading", site=export.site, step=export.step))
 
     def failed(self, error: BaseException | None, site: Site, taint: Taint | None = None) -> None:
         """Blames an exception on the non-finite values that the last calls were looking at."""
@@ -155,6 +156,8 @@ class DamageWatch:
             taint=taint, to=to, site=site, step=step, names=names, backward=backward, losses=losses, **detail
         )
         taint.reported = True
+        if to == "parameter":
+            self._taints.note_in_weights(taint)
         self._outlet.report(damage)
 
     def _report_asserted(self) -> Taint | None:

@@ -1,15 +1,17 @@
 """Follows NaN and Inf through the forward pass, from the call that makes them to the one that heals them."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from gradviz import operators
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api
+from gradviz.capture.compat import api, shards
 from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.measure import elements, numbers
 from gradviz.capture.measure.layout import INEXACT
@@ -33,6 +35,17 @@ from gradviz.model.operators import Trait
 from gradviz.model.records import FINITE, NO_NODE, BadElements, Sample, Site, Taint, Value
 
 MAX_SEARCHED = 2**24
+MAX_UNREAD = 256
+
+
+class _Unread(NamedTuple):
+    """A call whose numbers were left on a device, with those of the `entries` among its operands."""
+
+    value: Value
+    entries: list[Value]
+    spelled: bool
+    phase: Phase
+    turn: int
 
 
 @dataclass(eq=False)
@@ -46,6 +59,8 @@ class ForwardCheck:
     def __post_init__(self) -> None:
         self._inner: dict[Site, str | None] = {}
         self._searched = -1
+        self._unread: deque[int] = deque(maxlen=MAX_UNREAD)
+        self._values.on_renewal(self.pass_on)
 
     def after_call(self, value: Value, tensor: Tensor, call: Call, is_partial: bool = False) -> None:
         """Checks a result that may not be finite. A write that `is_partial` left most of it alone."""
@@ -65,30 +80,89 @@ class ForwardCheck:
     def after_failure(self, call: Value) -> None:
         self._taints.note_use(call)
 
+    def before_write_on_device(self, target: Value, tensor: Tensor) -> None:
+        if self._has_just_entered(target):
+            self._readings.ask(numbers.lazy_ends(tensor), partial(self._link_entry, target))
+
+    def after_write(self, value: Value, tensor: Tensor) -> None:
+        if self._readings.waiting:
+            self._taints.expect_written(storage := api.storage_id(tensor), value)
+            self._readings.after(self._taints.note_written, storage, value)
+        elif value.taint is not None:
+            self._taints.note_written(api.storage_id(tensor), value)
+
+    def pass_on(self, heir: Value, *sources: Value) -> None:
+        """The heir now stands for the elements of its sources, whose taints may not have shown yet."""
+        if self._readings.waiting:
+            self._readings.after(self._inherit, heir, map(inherited_taint, sources))
+        else:
+            self._inherit(heir, (each.taint for each in sources))
+
+    def _inherit(self, heir: Value, taints: Iterator[Taint | None]) -> None:
+        self._taints.mark(heir, next(filter(None, taints), None))
+
     def first_spoiled(self, tensors: list[Tensor]) -> Tensor | None:
-        """It waits for the device, and so also reads all that was left there."""
-        peaks = self._readings.settle(*map(numbers.lazy_peak, tensors))
-        return next((each for each, peak in zip(tensors, peaks, strict=True) if numbers.is_bad(peak)), None)
+        """If any is on a device and may not be finite, it waits, and so reads all that was left there."""
+        doubtful = [each for each in tensors if not numbers.reads_at_once(each) and self._may_be_bad(each)]
+        if not doubtful:
+            return None
+        self._schedule.note_asserting_call()
+        peaks = self._readings.settle(*map(numbers.lazy_peak, doubtful))
+        return next((each for each, peak in zip(doubtful, peaks, strict=True) if numbers.is_bad(peak)), None)
+
+    def _may_be_bad(self, tensor: Tensor) -> bool:
+        value = self._values.known(tensor)
+        return tensor.dtype in INEXACT and (value is None or not _is_constant(unchecked_origin(value)))
 
     def before_failed_assert(self, call: Value) -> None:
         if (taint := self.taint_of(call.inputs[0], call)) is not None:
             self._taints.note_asserted(call, taint)
 
     def _check(self, value: Value, tensor: Tensor, call: Call) -> None:
-        if not numbers.reads_at_once(tensor) and value.site not in self._taints.suspects.open:
+        is_at_once = numbers.reads_at_once(tensor)
+        if (
+            is_at_once
+            and self._values.saw_device
+            and (source := _still_being_copied(value, call)) is not None
+        ):
+            self._check_later(value, source, call)
+        elif not is_at_once and value.site not in self._taints.suspects.open:
             self._check_later(value, tensor, call)
-            return
-        self._readings.settle()
-        value.total = numbers.total(tensor)
-        if numbers.is_bad(value.total):
-            self._taints.suspects.close(value.site)
-            self.explain(value, tensor, call)
+        else:
+            value.total = numbers.total(tensor)
+            if numbers.is_bad(value.total):
+                self._readings.settle()
+                self._taints.suspects.close(value.site)
+                self.explain(value, tensor, call)
+            elif self._readings.waiting:
+                self._readings.after(self._note_use, value)
 
     def _check_later(self, value: Value, tensor: Tensor, call: Call) -> None:
-        link = partial(self._link, value, call.spells_nonfinite(), self._phase(value))
-        is_single = tensor.numel() == 1
+        """Operands that have just come from out of sight are read too, since they may be gone by then."""
+        entries = [
+            (source, entry)
+            for source in value.inputs
+            if (entry := tensor_of(source)) is not None
+            and entry is not tensor
+            and (self._has_just_entered(source) or _is_received(source, entry))
+        ]
+        is_single = tensor.numel() == 1 and not tensor.is_complex()
         total = numbers.lazy_total(tensor) if is_single or self._schedule.is_close else None
-        self._readings.ask([total, None if is_single else numbers.lazy_peak(tensor)], link)
+        scalars = [total, *((None, None) if is_single else numbers.lazy_ends(tensor))]
+        for _, entry in entries:
+            scalars += numbers.lazy_ends(entry)
+        sources, spelled = [source for source, _ in entries], call.spells_nonfinite()
+        unread = _Unread(value, sources, spelled, self._phase(value), self._clock.turn)
+        self._readings.ask(scalars, partial(self._link, unread))
+
+    def _has_just_entered(self, source: Value) -> bool:
+        if source.leaf is not None or source.dtype not in INEXACT:
+            return False
+        origin = unchecked_origin(source)
+        is_unread = origin.total is None and origin.taint is None and origin.leaf is None
+        is_opaque = origin.op is operators.OUTSIDE or (origin.op.has(Trait.CUSTOM) and not origin.inputs)
+        is_new = source.step == self._clock.step
+        return is_unread and is_new and (is_opaque or origin.op.has(Trait.UNINITIALISED))
 
     def _check_part(self, value: Value, tensor: Tensor, call: Call) -> None:
         """Reads what was written into a large table, and the table only if that is not finite."""
@@ -153,20 +227,29 @@ class ForwardCheck:
         if not numbers.is_bad(numbers.total(tensor)):
             self._taints.mark(source, None)
         elif source.taint is None and (bad := elements.bad_elements(tensor)) is not None:
-            origin = unchecked_origin(source)
-            if origin.taint is None and not may_be_bad(origin):  # the copy was spoiled, and not its source
-                origin = source
-            taint = (
-                origin.taint
-                or self._taints.written_to(api.storage_id(tensor))
-                or self._unseen_cause(origin, tensor, bad)
-                or self._arrival(origin, source, user, bad)
-            )
-            self._taints.mark(source, taint)
+            self._trace_back(source, user, bad.first if not bad.nan else math.nan, bad)
         return source.taint
 
-    def _arrival(self, origin: Value, batch: Value, user: Value, bad: BadElements) -> Taint:
-        taint = Taint(origin, "input", self._clock.step, None, bad, bad.nan > 0, first_use=user)
+    def _trace_back(self, source: Value, user: Value, extreme: float, bad: BadElements | None) -> None:
+        """Gives a taint to an operand that was found not to be finite."""
+        origin, tensor = unchecked_origin(source), tensor_of(source)
+        if origin.taint is None and not may_be_bad(origin):  # the copy was spoiled, and not its source
+            origin = source
+        has_nan = extreme != extreme
+        taint = (
+            origin.taint
+            or (tensor is not None and self._taints.written_to(api.storage_id(tensor)))
+            or self._unseen_cause(origin, tensor, has_nan, bad)
+            or self._arrival(origin, source, user, extreme, bad)
+        )
+        self._taints.mark(source, taint)
+
+    def _arrival(
+        self, origin: Value, batch: Value, user: Value, extreme: float, bad: BadElements | None
+    ) -> Taint:
+        step = self._clock.step if bad else user.step
+        taint = Taint(origin, "input", step, None, bad, extreme != extreme, first_use=user)
+        taint.is_negative = extreme < 0
         data = None if origin is batch or origin.serial == self._searched else tensor_of(origin)
         # A search takes memory in proportion to the data set, and only the first arrival is shown.
         if data is not None and numbers.reads_at_once(data) and math.prod(origin.shape) <= MAX_SEARCHED:
@@ -174,13 +257,15 @@ class ForwardCheck:
             taint.first_in_data = (found := elements.bad_elements(data)) and found.index
         return taint
 
-    def _unseen_cause(self, origin: Value, tensor: Tensor, bad: BadElements) -> Taint | None:
+    def _unseen_cause(
+        self, origin: Value, tensor: Tensor | None, has_nan: bool, bad: BadElements | None
+    ) -> Taint | None:
         """What may have spoiled a tensor that no recorded call did: a transform, compiled code or a step."""
-        unseen, has_nan = self._taints.unseen, bad.nan > 0
+        unseen = self._taints.unseen
         is_later = unseen and origin.op is operators.OUTSIDE and origin.serial > unseen.value.serial
         if unseen and is_later and unseen.has_nan >= has_nan:
             return unseen
-        if self._clock.start <= origin.first_node < NO_NODE and not origin.inputs:
+        if tensor is not None and self._clock.start <= origin.first_node < NO_NODE and not origin.inputs:
             # Compiled and scripted code hides its operands, but its graph still leads to the parameters.
             leaves = Walk(self._clock.time_of, [grad_fn(tensor)]).leaves.values()
             return worst(value.taint for value in map(self._values.known, leaves) if value)
@@ -191,28 +276,78 @@ class ForwardCheck:
             return Taint(self._values.describe_step(origin, site, step), "update", step, None, bad, has_nan)
         return None
 
-    def _link(self, value: Value, spelled: bool, phase: Phase, read: Numbers) -> None:
-        """Links up what a sum and a peak show that were left on a device."""
-        value.total = total = _total_from(*read)
-        taints, parent = self._taints, worst(map(inherited_taint, value.inputs))
-        if numbers.is_bad(total):
-            if parent is not None and (parent.reported or parent.depth >= MAX_TRAIL):
+    def _link(self, unread: _Unread, read: Numbers) -> None:
+        """Links up what was left on a device: a sum, and the ends of the result and of each entry."""
+        value, spelled, taints = unread.value, unread.spelled, self._taints
+        own, *extremes = map(numbers.extreme, read[1::2], read[2::2])
+        value.total = total = _total_from(read[0], own)
+        if total is None:
+            self._unread.append(value.serial)
+            if (passed := worst(map(inherited_taint, value.inputs))) is not None and passed.has_nan:
+                taints.mark_result(value, passed)
+        elif numbers.is_bad(total):
+            for source, extreme in zip(unread.entries, extremes, strict=True):
+                if extreme is not None and numbers.is_bad(extreme) and not self._look_back(source, unread):
+                    self._trace_back(source, value, extreme, None)
+            parent, has_nan = worst(map(inherited_taint, value.inputs)), total != total
+            if parent and (parent.reported or parent.depth >= MAX_TRAIL) and parent.has_nan >= has_nan:
                 taints.mark_result(value, parent)
                 return
             if parent is None and not spelled:
                 # A copy or view may be gone by now, while the data that it came from is still there.
                 sources = (s if tensor_of(s) is not None else unchecked_origin(s) for s in value.inputs)
-                parent = worst([self.taint_of(source, value, tensor_of(value)) for source in sources])
-            taints.mark_result(value, _new_taint(value, parent, total != total, spelled, phase))
+                parent = worst([self._look_back(source, unread) for source in sources])
+                if parent is not None and parent.reported:
+                    taints.mark_result(value, parent)
+                    return
+            taints.mark_result(value, taint := _new_taint(value, parent, has_nan, spelled, unread.phase))
             if parent is None and not spelled:
                 taints.suspects.add(value.site)
-        if parent is not None or value.taint is not None:
-            taints.note_use(value)
+                taint.exact = not any(unchecked_origin(each).serial in self._unread for each in value.inputs)
+        self._note_use(value)
+
+    def _link_entry(self, entry: Value, ends: Numbers) -> None:
+        if (extreme := numbers.extreme(*ends)) is not None and numbers.is_bad(extreme):
+            self._trace_back(entry, entry, extreme, None)
+
+    def _look_back(self, source: Value, unread: _Unread) -> Taint | None:
+        """Looks at an operand after the fact, unless the call's own result may have spoiled it since."""
+        tensor, is_weight = tensor_of(source), unchecked_origin(source).leaf is not None
+        if tensor is None or (is_weight and self._clock.turn != unread.turn):
+            return source.taint
+        if api.is_hollow(tensor):  # FSDP gathers such a weight from shards that have other records
+            return source.taint or self._taints.in_weights
+        if self._taints.is_written_since(api.storage_id(tensor), unread.value):
+            return source.taint
+        return self.taint_of(source, unread.value, tensor_of(unread.value))
+
+    def _note_use(self, value: Value) -> None:
+        if value.taint is not None or any(map(inherited_taint, value.inputs)):
+            self._taints.note_use(value)
 
     def _phase(self, value: Value) -> Phase:
         if value.requires_grad:
             return "forward"
         return "backward" if self._clock.backward_depth else "update" if self._clock.updating else "forward"
+
+
+def _is_constant(value: Value) -> bool:
+    is_filled = value.op.has(Trait.CONSTANT, Trait.FILL) and not value.inputs
+    return is_filled and not value.op.creates_nonfinite and value.taint is None
+
+
+def _is_received(value: Value, tensor: Tensor) -> bool:
+    """The result of a collective call can be read only once something has used it."""
+    return type(tensor) is not Tensor and value.leaf is None and shards.is_awaited(tensor)
+
+
+def _still_being_copied(value: Value, call: Call) -> Tensor | None:
+    """The source of a copy from a device that was not waited for. Till then the copy holds anything."""
+    is_by_position = value.op.has(Trait.CAST, Trait.OVERWRITES) and any(each is True for each in call.args)
+    if not (is_by_position or call.kwargs.get("non_blocking")):
+        return None
+    sources = (tensor_of(each) for each in value.inputs if each.device)
+    return next((each for each in sources if each is not None and not numbers.reads_at_once(each)), None)
 
 
 def _total_from(total: float | None, peak: float | None) -> float | None:
@@ -225,7 +360,7 @@ def _total_from(total: float | None, peak: float | None) -> float | None:
 
 
 def _new_taint(value: Value, parent: Taint | None, has_nan: bool, spelled: bool, phase: Phase) -> Taint:
-    taint = Taint(value, phase, value.step, parent, has_nan=has_nan)
+    taint = Taint(value, phase, value.step, parent, has_nan=has_nan, is_negative=value.total == -math.inf)
     if parent is not None:
         taint.depth = parent.depth + 1
         taint.written_out = parent.written_out and parent.has_nan == has_nan

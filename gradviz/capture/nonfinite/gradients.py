@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor, float32
 
 from gradviz import operators
-from gradviz.capture.compat import saved
+from gradviz.capture.compat import api, saved
 from gradviz.capture.measure import elements, layout, numbers, peek
 from gradviz.capture.measure.numbers import Numbers
 from gradviz.capture.measure.readings import Readings
@@ -33,10 +33,6 @@ def _tiny_norm(gradient: Tensor | None) -> float | None:
         if listed and math.isfinite(norm := math.hypot(*listed)):
             return norm
     return None
-
-
-def _fill_in(row: Numbers, position: int, read: Numbers) -> None:
-    row[position] = read[0]
 
 
 @dataclass(slots=True)
@@ -67,6 +63,9 @@ class GradientWatch:
         self._computed: dict[Node, list[Value]] = {}
         self._evidence: dict[Node, _Evidence] = {}
         self._with_norms = False
+        self._inner: Taint | None = None
+        self._unread: set[Node] = set()
+        self._extremes: dict[Node, list[float]] = {}
         self.sent: dict[Node, Numbers] = {}
         self._through_hooks: dict[tuple[Node, int], list[Value]] = {}
 
@@ -77,6 +76,10 @@ class GradientWatch:
         if is_thorough or not exposed:
             return walk.times if is_thorough else walk.risky
         return {*walk.risky, *(node for node, time in walk.times.items() if time in exposed)}
+
+    def note_inner(self, taint: Taint) -> None:
+        """It was born in a pass inside this one. Such a pass can run nodes of this one, and feed them too."""
+        self._inner = self._inner or taint
 
     def note_at_hook(self, node: Node, table: int, value: Value) -> list[Value]:
         values = self._through_hooks.setdefault((node, table), [])
@@ -89,18 +92,33 @@ class GradientWatch:
         row = self.sent[node] = [_tiny_norm(each) if self._may_peek else None for each in sent]
         for position, gradient in enumerate(sent):
             if gradient is not None and row[position] is None:
-                is_at_once = numbers.reads_at_once(gradient)
-                check = numbers.lazy_total if is_at_once else numbers.lazy_peak
-                scalar = numbers.lazy_norm(gradient) if self._with_norms else check(gradient)
-                if not is_at_once and type(node).__name__ not in self._taints.suspects.open:
-                    self._readings.ask([scalar], partial(_fill_in, row, position))
+                if (
+                    not numbers.reads_at_once(gradient)
+                    and type(node).__name__ not in self._taints.suspects.open
+                ):
+                    norm = numbers.lazy_norm(gradient) if self._with_norms else None
+                    scalars = [norm, *numbers.lazy_ends(gradient)]
+                    self._readings.ask(scalars, partial(self._fill_in, node, position))
                     if (known := self._values.known(gradient)) is not None:
                         self._computed.setdefault(node, []).append(known)
-                elif (reading := numbers.read(scalar)) is not None:
+                elif (reading := self._read(gradient)) is not None:
                     if self._with_norms:
                         (reading,) = numbers.confirmed_norms([reading], [gradient])
                     if not numbers.is_bad(reading) or self._examine(node, gradient, arrived):
                         row[position] = reading
+
+    def _read(self, gradient: Tensor) -> float | None:
+        return numbers.read((numbers.lazy_norm if self._with_norms else numbers.lazy_total)(gradient))
+
+    def _fill_in(self, node: Node, position: int, read: Numbers) -> None:
+        """The ends have the last word, since squares underflow and overflow long before the elements do."""
+        norm, extreme = read[0], numbers.extreme(*read[1:])
+        if extreme is None and not norm:
+            self._unread.add(node)
+        is_sound = extreme is None or (math.isfinite(extreme) and norm is not None and 0 < norm < math.inf)
+        self.sent[node][position] = norm if is_sound else abs(extreme or 0.0)
+        if extreme is not None and not math.isfinite(extreme):
+            self._extremes.setdefault(node, []).append(extreme)
 
     def _examine(self, node: Node, gradient: Tensor, arrived: tuple[Tensor | None, ...]) -> bool:
         if node in self._evidence:
@@ -145,7 +163,8 @@ class GradientWatch:
         arriving: dict[Node, Taint] = {}
         hooked = self._after_hooks()
         for node in self._walk.in_running_order():
-            row, parent = self.sent.get(node), hooked.get(node, arriving.get(node))
+            row = None if node in self._unread else self.sent.get(node)
+            parent = hooked.get(node, arriving.get(node))
             if row is None and parent is None:
                 continue
             children = [child for child, _ in node.next_functions]
@@ -178,10 +197,17 @@ class GradientWatch:
             parent = next((each.taint for each in self._computed.get(node, ()) if each.taint), None)
             if node in self._walk.risky:  # under a GradScaler the others overflow as a matter of course
                 self._taints.suspects.add(type(node).__name__)
+        if parent is None and isinstance(node, api.CustomNode):
+            parent = self._inner
         if parent is not None and (parent.reported or parent.depth >= MAX_TRAIL or parent.value is value):
             return parent
         taint = Taint(value, "backward", self._step, parent, node=type(node).__name__)
-        taint.has_nan = node not in self.sent or numbers.has_nan(self.sent[node])
+        taint.has_nan = node not in self.sent or node in self._unread or numbers.has_nan(self.sent[node])
+        taint.is_negative = set(self._extremes.get(node, ())) == {-math.inf}
+        time = self._walk.times.get(node, 0)
+        taint.exact = parent is not None or all(
+            self._walk.times.get(each, 0) <= time for each in self._unread
+        )
         if evidence is not None:
             taint.bad, taint.samples, taint.has_nan = evidence.bad, evidence.samples, evidence.bad.nan > 0
             taint.exact = parent is not None or not evidence.arrived_bad

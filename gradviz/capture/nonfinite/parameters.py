@@ -128,16 +128,17 @@ class ParameterCheck:
         ]
         if bad:
             known = next((taint for _, taint in bad if taint), None)
-            taint = known or Taint(
-                self._values.describe_step(bad[0][0], site, step),
-                "update",
-                step,
-                has_nan=numbers.has_nan(norms),
-            )
+            taint = known or self._born_unwatched(bad[0][0], site, step, numbers.has_nan(norms))
             for value, _ in bad:
                 self._taints.mark(value, taint)
             names = names_of(value.leaf for value, _ in bad if value.leaf)
             self._damage.report(taint, "parameter", site, names, step, optimizer=optimizer)
+
+    def _born_unwatched(self, before: Value, site: Site, step: int, has_nan: bool) -> Taint:
+        """The parameter is as that step left it, but its gradient and the optimizer's state may not be."""
+        bad = None if (tensor := tensor_of(before)) is None else elements.bad_elements(tensor)
+        has_nan = has_nan if bad is None else bad.nan > 0
+        return Taint(self._values.describe_step(before, site, step), "update", step, None, bad, has_nan)
 
     def _report_parameters(self, optimizer: torch.optim.Optimizer, tensors: list[Tensor], site: Site) -> None:
         spoiled: dict[Taint, list[Leaf]] = {}

@@ -37,6 +37,7 @@ class Taints:
     """`exposed` are the times of this round's nodes whose calls met non-finite values.
 
     `unseen` is the latest taint inside a `torch.func` transform, from which tensors come unrecorded.
+    `in_weights` is the latest that was found in a parameter.
     `last_use` is the latest call that was given a taint other than a mask.
     `asserted` is the first call that was given one on which its kernel asserts.
     """
@@ -46,9 +47,11 @@ class Taints:
         self.seen_any = False
         self.exposed: set[int] = set()
         self.unseen: Taint | None = None
+        self.in_weights: Taint | None = None
         self.last_use: tuple[int, Taint] | None = None
         self.asserted: tuple[Value, Taint] | None = None
         self._written: dict[int, Taint] = {}
+        self._last_writes: dict[int, int] = {}
 
     def mark(self, value: Value, taint: Taint | None) -> None:
         value.taint = taint
@@ -65,6 +68,9 @@ class Taints:
     def note_unseen(self, taint: Taint) -> None:
         self.unseen = taint
 
+    def note_in_weights(self, taint: Taint) -> None:
+        self.in_weights = taint
+
     def note_use(self, value: Value) -> None:
         """Notes that a call was given non-finite values: its derivative may bring them back."""
         for source in value.inputs:
@@ -78,8 +84,16 @@ class Taints:
     def note_asserted(self, call: Value, taint: Taint) -> None:
         self.asserted = self.asserted or (call, taint)
 
-    def note_written(self, storage: int, taint: Taint) -> None:
-        self._written[storage] = taint
+    def note_written(self, storage: int, write: Value) -> None:
+        if write.taint is not None:
+            self._written[storage] = write.taint
+
+    def expect_written(self, storage: int, write: Value) -> None:
+        self._last_writes[storage] = write.serial
+
+    def is_written_since(self, storage: int, call: Value) -> bool:
+        """Of the writes whose results were left on a device, by this call or a later one."""
+        return self._last_writes.get(storage, -1) >= call.serial
 
     def written_to(self, storage: int) -> Taint | None:
         """What was last written there through any tensor, such as a `.data`."""
@@ -88,6 +102,8 @@ class Taints:
     def end_round(self) -> None:
         self.exposed.clear()
         self.unseen = None
+        if len(self._last_writes) > MAX_WRITTEN:
+            self._last_writes.clear()
         if len(self._written) > MAX_WRITTEN:
             self._written.clear()
 

@@ -3,8 +3,10 @@
 Their tensors are wrappers that the rest of the trace never meets, so their records are kept apart.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,8 +15,10 @@ from gradviz import operators
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
 from gradviz.capture.measure import elements, layout, numbers
+from gradviz.capture.measure.numbers import Numbers
+from gradviz.capture.measure.readings import Readings
 from gradviz.capture.nonfinite.forward import ForwardCheck
-from gradviz.capture.nonfinite.taints import Taints
+from gradviz.capture.nonfinite.taints import Taints, inherited_taint, worst
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import MAX_CALLS, Call, Sites, Values
 from gradviz.model.operators import Operator
@@ -29,6 +33,7 @@ class TransformWatch:
     _outlet: Outlet
     _sites: Sites
     _values: Values
+    _readings: Readings
     _taints: Taints
     _forward: ForwardCheck
 
@@ -69,7 +74,10 @@ class TransformWatch:
         op, taints = value.op, self._taints
         is_gradient = op is operators.AUTOGRAD_GRAD
         can_spoil = is_gradient or op.creates_nonfinite or (op.fills and call.spells_nonfinite())
-        if not can_spoil or not numbers.reads_at_once(tensor):
+        if not can_spoil:
+            return
+        if not numbers.reads_at_once(tensor):
+            self._readings.ask(numbers.lazy_ends(tensor), partial(self._link, value, call.spells_nonfinite()))
             return
         value.total = numbers.total(tensor)
         if not numbers.is_bad(value.total):
@@ -82,3 +90,19 @@ class TransformWatch:
         elif (bad := elements.bad_elements(tensor)) and not (taints.unseen and taints.unseen.has_nan):
             taint = Taint(value, "backward", value.step, None, bad, bad.nan > 0, exact=False, node=op.name)
             taints.note_unseen(taint)
+
+    def _link(self, value: Value, spelled: bool, ends: Numbers) -> None:
+        """On a device the operands are gone by now, so a taint is taken to come from the last before it."""
+        extreme, taints = numbers.extreme(*ends), self._taints
+        if extreme is None or math.isfinite(extreme):
+            return
+        has_nan, last = extreme != extreme, worst(map(inherited_taint, value.inputs)) or taints.unseen
+        if last is not None and last.has_nan >= has_nan:
+            taints.note_unseen(last)
+            return
+        taint = Taint(value, "forward", value.step, last, has_nan=has_nan, is_negative=extreme < 0)
+        taint.written_out = spelled and last is None
+        if value.op is operators.AUTOGRAD_GRAD:
+            taint.phase, taint.parent, taint.exact, taint.node = "backward", None, False, value.op.name
+        taints.mark_result(value, taint)
+        taints.note_unseen(taint)

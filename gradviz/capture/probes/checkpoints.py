@@ -74,9 +74,7 @@ class Checkpoints:
         """Another mode would make `torch.compile` compile again, and workers' calls have no fixed order."""
         is_first, repetition.has_run = not repetition.has_run, True
         if self._values.threads.are_recorded:
-            self._outlet.cannot_see(
-                "With work on several threads, a checkpoint's two runs were not compared."
-            )
+            self._outlet.cannot_see("With several threads at work, no checkpoint's runs were compared.")
             return False
         return is_first and COMPILED not in self._outlet.blind_spots
 

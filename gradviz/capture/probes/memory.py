@@ -9,12 +9,12 @@ from itertools import takewhile
 from traceback import walk_stack, walk_tb
 from types import FrameType
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradviz.capture.clock import Clock
 from gradviz.capture.measure import layout
+from gradviz.capture.measure.failures import is_out_of_memory
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes.census import Tallier
@@ -26,17 +26,8 @@ from gradviz.model.records import ModuleRecord, OptimizerRecord, Site
 MAX_COUNTS = 8
 """Of passes, and of updates. Programs with more lines that train repeat themselves."""
 
-_FULL = re.compile(
-    r"DefaultCPUAllocator: (can't allocate|not enough)|(backend|error:) out of memory|_ALLOC_FAILED"
-)
 _REQUEST = re.compile(r"ried to allocate ([\d.]+) (bytes|[KMGT]i?B)")
 _GPU = re.compile(r"^(?:CUDA|HIP) out of memory.*?GPU (\d+)")
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and _FULL.search(str(error)) is not None
-    )
 
 
 def exhaustion_behind(error: BaseException | None) -> BaseException | None:

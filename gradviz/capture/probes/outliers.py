@@ -56,6 +56,7 @@ class Outliers:
     def may_look(self) -> bool:
         return self._looks < MAX_LOOKS
 
+    @numbers.if_readable
     def find(
         self, site: Site, batches: Iterator[Use], is_first: bool = False, latest: Outlier | None = None
     ) -> Outlier | None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from enum import Enum, auto
 from pathlib import Path
@@ -45,6 +46,7 @@ class Codes:
         self._frames: dict[tuple[int, object], Frame] = {}
         self._documents: dict[str, Document] = {}
         self._globals: dict[str, dict[str, Any]] = {}
+        self._thread = threading.get_ident()
 
     def __len__(self) -> int:
         return len(self._known)
@@ -61,6 +63,7 @@ class Codes:
 
     def begin(self) -> None:
         """Marks the user's function that starts the trace as the outermost."""
+        self._thread = threading.get_ident()
         self._documents.clear()  # a cell or file may have changed since an earlier run
         for frame in self.user_frames():
             self.roles[id(frame.f_code)] = Role.OUTERMOST
@@ -88,14 +91,17 @@ class Codes:
         return self.role_of(frame) in (Role.USER, Role.OUTERMOST)
 
     def user_frames(self) -> Iterator[FrameType]:
-        """The live frames of the user's code, innermost first."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            if self.is_users(frame):
-                yield frame
-            if self.role_of(frame) is Role.OUTERMOST:
-                return
-            frame = frame.f_back
+        """The live frames of the user's code, innermost first. Another thread's go on in the traced one."""
+        tops: list[FrameType | None] = [sys._getframe(1)]
+        if threading.get_ident() != self._thread:
+            tops.append(sys._current_frames().get(self._thread))
+        for frame in tops:
+            while frame is not None:
+                if self.is_users(frame):
+                    yield frame
+                if self.role_of(frame) is Role.OUTERMOST:
+                    return
+                frame = frame.f_back
 
     def code(self, code_id: int) -> CodeType:
         return self._known[code_id][0]

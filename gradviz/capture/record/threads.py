@@ -61,6 +61,11 @@ class OtherThreads:
         if foreign := [node for node in new if api.node_number(node) not in own]:
             self._clock.adopt(foreign, since)
 
+    def before_inner_pass(self, older: Iterable[Tensor]) -> None:
+        """A pass on a device's thread can run into these tensors' nodes, and would take them for its own."""
+        for node in self._unstamped(map(grad_fn, older)):
+            self._clock.stamp(node, is_own=False)
+
     def _unstamped(self, roots: Iterable[Node], ends: Container[Node] = ()) -> set[Node]:
         found: set[Node] = set()
         pending = list(roots)

@@ -1,5 +1,6 @@
 """Makes the record of each state of each tensor, and finds a tensor's latest."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import ref
@@ -51,6 +52,11 @@ class Values:
         self.made = 0
         self.saw_float16 = False
         self.saw_device = False
+        self._on_renewal: Callable[[Value, Value], None] = lambda new, old: None
+
+    def on_renewal(self, action: Callable[[Value, Value], None]) -> None:
+        """Has `action` given each record that replaces another though no call has changed the elements."""
+        self._on_renewal = action
 
     def known(self, tensor: Tensor) -> Value | None:
         value = self._by_id.get(id(tensor))
@@ -90,6 +96,8 @@ class Values:
         elif node is not None and time >= clock.watched_since:
             self._outlet.cannot_see(OUT_OF_SIGHT)
         value = self.add(op, (site, module), inputs, tensor, old and old.taint, is_call=bool(inputs))
+        if old is not None:
+            self._on_renewal(value, old)
         value.index = position if op is operators.OUTSIDE else 0
         if node is not None:
             value.first_node, value.last_node = time, time + 1

@@ -2,6 +2,7 @@
 
 import math
 
+from gradviz import operators
 from gradviz.analysis import naming
 from gradviz.kinds.nonfinite import causes
 from gradviz.kinds.nonfinite.births import Birth
@@ -53,5 +54,6 @@ def may_be_received(birth: Birth, reason: Reason) -> bool:
         arrived = causes.gradient_of(first)
         return bool(arrived and not math.isfinite((arrived.low or 0) if arrived.at is None else arrived.at))
     if first.phase == "backward":  # DDP reduces during backward, where no node is seen to make them
-        return first.bad is None
+        is_unwatched = not first.exact or (first.sighting is not None and first.bad is None)
+        return is_unwatched or operators.exchanges(first.value.op)
     return birth.phase == "input" and reason.origin in _UNSEEN

@@ -83,7 +83,8 @@ def of_arrival(arrival: Taint) -> Origin:
 
 def is_exchanged(value: Value) -> bool:
     collectives = ("distributed_c10d.py", "_functional_collectives.py")
-    return any(frame.code.co_filename.endswith(collectives) for frame in value.site.library)
+    is_collective = any(frame.code.co_filename.endswith(collectives) for frame in value.site.library)
+    return is_collective or operators.exchanges(value.op)
 
 
 def dtype_of(stop: Taint) -> str:

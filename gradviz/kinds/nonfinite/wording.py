@@ -33,7 +33,8 @@ _HARM = {
 def headline(birth: Birth, reason: Reason, damage: Damage) -> tuple[str, str]:
     """The title and the label."""
     stop, value, why = birth.stop, birth.stop.value, _why(birth.stop, reason, damage)
-    what = "NaN" if stop.has_nan else words.number(stop.bad.first) if stop.bad else "Inf"
+    is_negative = stop.bad.first < 0 if stop.bad else stop.is_negative
+    what = "NaN" if stop.has_nan else "-Inf" if is_negative else "Inf"
     name, is_untraced = words.code(naming.text_of(value)), reason.origin is Origin.UNTRACED
     if birth.phase == "input":
         made = "made here, and written later" if reason.origin is Origin.WRITTEN_UNSEEN else "brought in here"
@@ -47,6 +48,8 @@ def headline(birth: Birth, reason: Reason, damage: Damage) -> tuple[str, str]:
     )
     call = naming.operation(value) if is_in_layer else naming.quoted(value)
     because = f": {why}" if why else " from finite operands"
+    if not stop.exact and stop.node is None:
+        return f"{what} was first seen in the result of {call}", "the nearest operation that was checked"
     if birth.phase != "backward" or stop.node is None:
         return f"{call} made {what}{because}", f"{what} is born here"
     if not stop.exact:
@@ -118,7 +121,8 @@ def _evidence(birth: Birth) -> Iterator[str]:
     if stop.inner and not stop.node and stop.inner.replace("_", "") not in op.name.replace("_", ""):
         yield f"inside {words.code(op.name)}, the first to give them is {words.code(stop.inner)}"
     if not stop.exact:
-        yield "in this step, nodes that can only overflow were not checked one by one"
+        unchecked = "nodes that can only overflow were not checked one by one"
+        yield f"in this step, {unchecked if stop.node else 'an operand could not be checked'}"
 
 
 def _tensor(birth: Birth) -> str:
