@@ -5,7 +5,7 @@ STACKS := .venv/.stacks
 LIBRARIES := .venv/libraries
 
 .PHONY: bench bench-deep bench-memory bench-pretrained bench-short-paths test-libraries test-operators test-stacks
-.PHONY: bench-views test-torch-versions
+.PHONY: bench-views test-device test-torch-versions
 
 # For a GPU: make bench BENCH_FLAGS="--device cuda"
 bench: $(INSTALLED)
@@ -25,6 +25,10 @@ bench-views: setup browser
 
 bench-pretrained: $(STACKS)
 	$(RUN) python -m benchmarks.speed distilgpt2 $(BENCH_FLAGS)
+
+# Every case, where `make test` runs a part of them.
+test-device: $(INSTALLED)
+	$(RUN) GRADVIZ_SAMPLES=all pytest tests/capture/test_simulated_device.py
 
 test-operators: $(INSTALLED)
 	$(RUN) GRADVIZ_SAMPLES=all pytest tests/capture/test_operator_database.py

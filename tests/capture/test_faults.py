@@ -20,7 +20,15 @@ from tests.capture.programs import bits, installed, outcome, state_of, train
 
 # These stand between the user's call and torch, or undo what the others did: nothing can guard them.
 UNGUARDED = ("intercept.", "compat.", "tracer", "postmortem", "scratch")
-PLUMBING = {"cannot_see", "forget", "remember_frames", "set_updating", "set_backward_depth"}
+PLUMBING = {
+    "cannot_see",
+    "tell",
+    "stop_telling",
+    "forget",
+    "remember_frames",
+    "set_updating",
+    "set_backward_depth",
+}
 
 
 def writes_by_hand():

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.capture.programs import healthy, needs_cuda, run_both
-from tests.capture.simulated import results_of
+from tests.capture.programs import healthy, run_both
 
 
 def on_a_new_thread(function, *args):
@@ -61,31 +60,3 @@ def reentrant():
 def test_a_backward_out_of_sight_is_counted(program, seen, unseen):
     data = run_both(program)
     assert (data["backward_calls"], data["unseen_backward_calls"]) == (seen, unseen)
-
-
-@pytest.fixture(scope="module", params=["sim", pytest.param("cuda", marks=needs_cuda)])
-def on_the_device(request, tmp_path_factory):
-    """The findings of each program in `device_programs.py`, with backward on the device's own thread."""
-    return results_of("device_programs.py", request.param, tmp_path_factory)
-
-
-@pytest.mark.parametrize("earlier_nodes", [0, 500])
-@pytest.mark.parametrize(
-    "name", ["gradient_penalty", "second_derivative", "inner_loop", "reentrant", "steps_in_backward"]
-)
-def test_healthy_on_a_device(name, earlier_nodes, on_the_device):
-    assert on_the_device[f"{name} after {earlier_nodes}"] == []
-
-
-@pytest.mark.parametrize("earlier_nodes", [0, 500])
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("step_before_penalty", "inplace-modified"),
-        ("data_write_before_penalty", "silent-mutation"),
-        ("nan_in_penalty", "nonfinite"),
-        ("nan_before_an_assert", "nonfinite"),
-    ],
-)
-def test_faults_on_a_device(name, kind, earlier_nodes, on_the_device):
-    assert on_the_device[f"{name} after {earlier_nodes}"] == [[kind, True]]
