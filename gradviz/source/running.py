@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,7 +14,9 @@ from gradviz.source.syntax import Function, parse
 
 _DYNAMO = ("torch_dynamo_resume_in", "__compiled_fn", "__resume_at", "__import_")
 _PLAIN = (str, bytes, int, float, type(None))
-_NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst})
+_NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst, *dis.hascompare})
+# Python 3.13 joins two variables in one instruction, and 3.14 keeps a small number in the instruction itself.
+_TELLING = re.compile("BINARY_OP|IS_OP|CONTAINS_OP|LOAD_SMALL_INT|.*_FAST.*_FAST.*")
 
 
 def is_source_of(code: CodeType, document: Document) -> bool:
@@ -145,5 +148,5 @@ def _marks(code: CodeType) -> set[tuple[dis.Positions, object]]:
         (each.positions, each.argrepr if each.opname == "BINARY_OP" else each.argval)
         for each in dis.get_instructions(code)
         if each.positions and each.positions.end_col_offset and each.argval is not None
-        if each.opname == "BINARY_OP" or (each.opcode in _NAMING and isinstance(each.argval, _PLAIN))
+        if _TELLING.fullmatch(each.opname) or (each.opcode in _NAMING and isinstance(each.argval, _PLAIN))
     }

@@ -232,6 +232,14 @@ def test_a_file_that_changed_after_its_import_is_not_edited(module, change, show
     assert "this file changed since it was imported" in finding.notes[0]
 
 
+@pytest.mark.parametrize("new", ["a < a", "b < a", "a > b", "a < 1"])
+def test_a_changed_variable_or_comparison_is_a_change(module, new):
+    text = FORWARD.replace("other():\n    return 1", "other(a, b):\n    return {}")
+    module(text.format("a < b"))
+    finding = failing(module(text.format(new)))
+    assert finding.culprit.is_outdated and not finding.fixes
+
+
 @pytest.mark.parametrize(
     ("old", "new", "is_changed"),
     [
