@@ -16,7 +16,7 @@ COLAB_TESTS ?= $(addprefix tests/notebook/test_,cell_magic.py line_magic.py outp
 FRONT_END := $(shell find src style schema scripts -type f) package.json tsconfig.json docs/trace.schema.json
 
 .PHONY: setup demo test lint test-python test-kinds test-interfaces test-tracer test-browser test-packages
-.PHONY: test-colab test-firefox browser format docs schema screenshots
+.PHONY: test-colab test-colab-browser test-firefox browser format docs schema screenshots
 .DELETE_ON_ERROR:
 
 setup: $(BUILT)
@@ -52,7 +52,11 @@ test-colab: setup $(COLAB)/comm.py
 test-browser: setup browser
 	$(RUN) npm test
 
-# The same tests in the Firefox that is on PATH or in GRADVIZ_FIREFOX.
+test-colab-browser: setup browser $(COLAB)/comm.py
+	$(RUN) PYTHONPATH="$(CURDIR)/$(COLAB)" JUPYTER_PATH="$(CURDIR)/$(COLAB)/share/jupyter" \
+	npm test -- compare.spec fixes.spec widget.spec
+
+# The browser tests in the Firefox that is on PATH or in GRADVIZ_FIREFOX.
 test-firefox: setup
 	$(RUN) npm run test:firefox
 

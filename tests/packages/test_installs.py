@@ -116,6 +116,16 @@ def test_the_oldest_versions_that_are_declared(built, new_environment):
     environment.see_in_browser("lab", "lab/tree/train.ipynb", FINDING)
 
 
+def test_installing_beside_colab_s_packages_changes_none_of_them(built, new_environment):
+    environment = new_environment("colab")
+    environment.install(TORCH, "--requirement", CHECKOUT / "tests/notebook/colab/requirements.txt")
+    freeze = ("python", "-m", "pip", "freeze")
+    before = set(environment.run(*freeze).splitlines())
+    environment.install(built["wheel"])
+    assert before < set(environment.run(*freeze).splitlines())
+    check_commands(environment)
+
+
 def test_binder_opens_on_the_tour_with_the_sidebar_shown(new_environment):
     """The steps of repo2docker, without its container. torch comes from pip's usual sources."""
     environment = new_environment("binder")
