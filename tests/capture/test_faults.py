@@ -24,6 +24,7 @@ PLUMBING = {
     "cannot_see",
     "tell",
     "stop_telling",
+    "on_renewal",
     "forget",
     "remember_frames",
     "set_updating",
