@@ -63,7 +63,7 @@ class Running:
 
     @property
     def memory(self) -> EarlierPass:
-        fact, times = self.fact, frozenset(self.graph.walk.times.values())
+        fact, times = self.fact, {*self.graph.walk.times.values()}
         return EarlierPass(
             fact.site, fact.step, self.began, fact.retained, fact.accumulates, times, fact.turn
         )

@@ -85,6 +85,10 @@ def divisor_of(node: Node | None) -> Tensor | None:
     return _other(node, "DivBackward0")
 
 
+def is_square(node: Node) -> bool:
+    return type(node).__name__ == "PowBackward0" and getattr(node, "_saved_exponent", None) == 2
+
+
 def _other(node: Node | None, kind: str) -> Tensor | None:
     return dict(saved_tensors(node)).get("other") if node and type(node).__name__ == kind else None
 

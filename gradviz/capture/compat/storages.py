@@ -48,6 +48,8 @@ def kept_by(node: Node) -> Iterator[Tensor]:
     """Its saved tensors, what hooks have packed in their place, and what a Function has put on its `ctx`."""
     if isinstance(node, api.CustomNode):
         yield from tensors_within(vars(node))
+    elif not saved.saves(node):
+        return
     for _, tensor in saved.saved_tensors(node):
         if tensor is not None:
             yield tensor

@@ -85,7 +85,7 @@ class Mode(OwnMode):
             return self._handlers[route or Route.WRITE](op, Call(func, args, kwargs))
         began = clock.now()
         try:
-            result = func(*args, **kwargs)
+            result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception as error:
             guard.run(self._calls.note_failure, op, Call(func, args, kwargs), error, [])
             raise

@@ -59,6 +59,9 @@ def _on_host(single: Tensor) -> Tensor | None:
 
 @if_readable
 def lazy_norm(tensor: Tensor) -> Tensor | None:
+    if tensor.is_cpu and is_simple(tensor) and tensor.is_contiguous():  # several times faster there
+        flat = tensor.detach().view(-1)
+        return flat.dot(flat).sqrt()
     return _reduced(tensor, torch.linalg.vector_norm)
 
 

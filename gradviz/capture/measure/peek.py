@@ -15,8 +15,11 @@ from gradviz.capture.compat.api import data_address
 MAX_BYTES = 65_536
 """Beyond this a sum is faster, even though its code has left the processor's cache."""
 MAX_LISTED_BYTES = 1_024
+MAX_SIZES = 512
 
 _SIGN_AND_EXPONENT = slice(3 if sys.byteorder == "little" else 0, None, 4)
+_bytes: dict[int, Any] = {}
+"""Each makes an array of just that length at an address, so that no index can leave the tensor."""
 
 
 def is_surely_finite(tensor: Tensor) -> bool:
@@ -27,7 +30,7 @@ def is_surely_finite(tensor: Tensor) -> bool:
             and tensor.is_contiguous()
             and (start := data_address(tensor))
         ):
-            tops: bytes = _array(ctypes.c_char, size)(start)[_SIGN_AND_EXPONENT]
+            tops: bytes = (_bytes.get(size) or _new_bytes(size))(start)[_SIGN_AND_EXPONENT]
             return 0x7F not in tops and 0xFF not in tops
     except RuntimeError:  # sparse and opaque layouts have no such bytes
         pass
@@ -38,14 +41,20 @@ def elements(tensor: Tensor) -> list[float] | None:
     try:
         size = tensor.nbytes
         if size <= MAX_LISTED_BYTES and tensor.is_contiguous() and (start := data_address(tensor)):
-            found: list[float] = _array(ctypes.c_float, size // 4)(start)[:]
+            found: list[float] = _floats(size // 4)(start)[:]
             return found
     except RuntimeError:
         pass
     return None
 
 
-@lru_cache(maxsize=512)
-def _array(element: Any, length: int) -> Any:
-    """Makes an array of just this length at an address, so that no index can leave the tensor."""
-    return (element * length).from_address
+def _new_bytes(size: int) -> Any:
+    if len(_bytes) >= MAX_SIZES:
+        _bytes.clear()
+    found = _bytes[size] = (ctypes.c_char * size).from_address
+    return found
+
+
+@lru_cache(maxsize=MAX_SIZES)
+def _floats(length: int) -> Any:
+    return (ctypes.c_float * length).from_address

@@ -24,11 +24,13 @@ MAX_JUDGED = 32
 """The rules hear of the first activations only: those after them are seldom the cause."""
 MAX_REPEATS = 12
 """Of one line in one round. More are the steps of a recurrence, and not layers."""
+MAX_DISTANCE = 128
+"""In calls. A line that goes on repeating this long after the last new layer is a recurrence too."""
 MIN_UNITS = 8
 MIN_SAMPLES = 8
 LOOKS = 2
 MAX_ELEMENTS = 2**22
-SCALE_ELEMENTS = 2**18
+SCALE_ELEMENTS = 2**16
 MAX_HOPS = 4
 """From a layer to its activation, as through a residual sum, pooling or dropout."""
 SATURATED = 0.98
@@ -47,6 +49,8 @@ class Units:
         self._flags: dict[Hashable, list[Tensor]] = {}
         self._judged: set[Hashable] = set()
         self._round, self._calls = -1, Counter[Hashable]()
+        self._repeats: dict[Hashable, int] = {}
+        self._latest_output = 0
         self._outputs: dict[int, LayerOutput] = {}
 
     @numbers.if_readable
@@ -54,6 +58,11 @@ class Units:
         """It is shown each result that has a graph, in the rounds that are looked at closely."""
         if self._round != self._schedule.rounds:
             self._round, self._calls, self._outputs = self._schedule.rounds, Counter(), {}
+            self._repeats.clear()
+        line = value.site, value.module
+        repeats = self._repeats[line] = self._repeats.get(line, 0) + 1
+        if repeats > MAX_REPEATS and value.serial > self._latest_output + MAX_DISTANCE:
+            return
         if value.op.has_flat_parts or value.op.has(Trait.LIKE_RELU):
             self._count_units(value, result)
         elif (leaf := _applied_parameter(value)) and len(self._outputs) < 2 * MAX_LAYERS:
@@ -67,7 +76,9 @@ class Units:
             return
         sample = _first_rows(plain, SCALE_ELEMENTS)
         output = self._outputs[value.serial] = LayerOutput(value.site, value.module, leaf, self._clock.step)
-        scalars = [numbers.lazy_norm(sample), numbers.lazy_peak(sample)]
+        self._latest_output, norm = value.serial, numbers.lazy_norm(sample)
+        is_known = numbers.reads_at_once(sample) and numbers.read(norm) not in (0, math.inf)
+        scalars = [norm, None if is_known else numbers.lazy_peak(sample)]
         self._readings.ask(scalars, partial(self._report_scale, output, sample.numel()))
 
     def _report_scale(self, output: LayerOutput, count: int, found: Numbers) -> None:

@@ -56,7 +56,7 @@ class Walk:
                     self.leaves[node] = node.variable
             elif node is not None and node not in times and len(times) < MAX_NODES:
                 times[node] = time = time_of(node)
-                if kind not in _safe_types and not _is_safe(kind):
+                if kind not in _safe_types and not _is_safe(node):
                     self.risky.append(node)
                 if time >= floor:
                     for child, _ in node.next_functions:
@@ -100,17 +100,18 @@ def risky_near(time_of: Callable[[Node], int], root: Node, depth: int) -> list[N
         ):
             continue
         seen.add(node)
-        if type(node) not in _safe_types and not _is_safe(type(node)):
+        if type(node) not in _safe_types and not _is_safe(node):
             risky.append(node)
         for child, _ in chains.edges_of(node) if time > floor else ():
             pending.append(child)
     return risky
 
 
-def _is_safe(kind: type) -> bool:
+def _is_safe(node: Node) -> bool:
+    kind = type(node)
     if not issubclass(kind, api.CustomNode) and operators.has_safe_derivative(kind.__name__):
         _safe_types.add(kind)
-    return kind in _safe_types
+    return kind in _safe_types or saved.is_square(node)
 
 
 def is_freed(node: Node) -> bool:

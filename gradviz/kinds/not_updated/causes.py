@@ -169,7 +169,8 @@ class UsageLog:
             for child in node.children if held else ():
                 if child and child.leaf and (usage := self._usages.get(child.leaf)):
                     usage.alias = min(held, key=lambda name: name.startswith("self."))
-        self.note_rebinding(backward.recent, {node.value for node in backward.nodes})
+        if any(leaf.gradient_read for leaf in self._usages):
+            self.note_rebinding(backward.recent, {node.value for node in backward.nodes})
 
     def note_rebinding(self, calls: Iterable[Value], taken_up: Container[Value | None]) -> None:
         """The results that are `taken_up` have come to stand for their leaves."""
