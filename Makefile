@@ -1,15 +1,17 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# For another Python or torch: make test-python VENV=.venv/other PYTHON=python3.14 TORCH=torch==2.16.0
+VENV := .venv
 
-BIN := $(CURDIR)/.venv/bin
+BIN := $(abspath $(VENV))/bin
 # macOS's make looks a command up before it applies an exported PATH, so recipes set it themselves.
 RUN := PATH="$(BIN):$$PATH"
-INSTALLED := .venv/.installed
+INSTALLED := $(VENV)/.installed
 NODE_MODULES := node_modules/.package-lock.json
-BUILT := .venv/.built
-EXTENSION := .venv/share/jupyter/labextensions/jupyterlab-gradviz
+BUILT := $(VENV)/.built
+EXTENSION := $(VENV)/share/jupyter/labextensions/jupyterlab-gradviz
 TRACER_TESTS := tests/capture tests/light tests/deep tests/stacks
-COLAB := .venv/colab
+COLAB := $(VENV)/colab
 COLAB_TESTS ?= $(addprefix tests/notebook/test_,cell_magic.py line_magic.py output.py) \
 	$(addprefix tests/verify/test_notebooks.py::test_,the_button_gets_a_plan_only_for_a_fix_that_this_kernel_made \
 	a_body_that_was_handed_to_the_magic_runs_again)
@@ -47,13 +49,13 @@ test-tracer: setup
 
 # The magics, the widget and Verify, on Colab's versions of IPython, ipykernel and ipywidgets.
 test-colab: setup $(COLAB)/comm.py
-	$(RUN) PYTHONPATH="$(CURDIR)/$(COLAB)" pytest $(COLAB_TESTS)
+	$(RUN) PYTHONPATH="$(abspath $(COLAB))" pytest $(COLAB_TESTS)
 
 test-browser: setup browser
 	$(RUN) npm test
 
 test-colab-browser: setup browser $(COLAB)/comm.py
-	$(RUN) PYTHONPATH="$(CURDIR)/$(COLAB)" JUPYTER_PATH="$(CURDIR)/$(COLAB)/share/jupyter" \
+	$(RUN) PYTHONPATH="$(abspath $(COLAB))" JUPYTER_PATH="$(abspath $(COLAB))/share/jupyter" \
 	npm test -- compare.spec fixes.spec widget.spec
 
 # The browser tests in the Firefox that is on PATH or in GRADVIZ_FIREFOX.
@@ -88,12 +90,12 @@ browser: $(NODE_MODULES)
 	     && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-dejavu-core; } \
 	|| $(RUN) npx playwright install chromium
 
-.venv/pyvenv.cfg:
+$(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradviz needs Python 3.11 or newer: make PYTHON=...")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 # The link goes first, or pip would remove the previous install's files through it.
-$(INSTALLED): pyproject.toml | .venv/pyvenv.cfg
+$(INSTALLED): pyproject.toml | $(VENV)/pyvenv.cfg
 	rm -rf $(EXTENSION)
 	$(RUN) python -m pip install --quiet "$(TORCH)"
 	$(RUN) SKIP_JUPYTER_BUILDER=1 python -m pip install --quiet --editable ".[dev]"
@@ -114,7 +116,7 @@ $(BUILT): $(INSTALLED) $(NODE_MODULES) $(FRONT_END)
 	$(RUN) npm run build
 	rm -rf $(EXTENSION)
 	mkdir -p $(dir $(EXTENSION))
-	ln -s ../../../../gradviz/labextension $(EXTENSION)
+	ln -s "$(CURDIR)/gradviz/labextension" $(EXTENSION)
 	touch $@
 
 include benchmarks/targets.mk

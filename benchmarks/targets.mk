@@ -1,8 +1,8 @@
 # Measurements, and the checks that are too slow or too large for `make test`.
 
-OTHER_TORCH ?= 2.9.1 2.14.1
-STACKS := .venv/.stacks
-LIBRARIES := .venv/libraries
+OTHER_TORCH ?= 2.9.1 2.16.0
+STACKS := $(VENV)/.stacks
+LIBRARIES := $(VENV)/libraries
 
 .PHONY: bench bench-deep bench-memory bench-pretrained bench-short-paths test-libraries test-operators test-stacks
 .PHONY: bench-views test-device test-torch-versions
@@ -40,18 +40,18 @@ test-stacks: $(STACKS)
 test-libraries: $(LIBRARIES)/.installed
 	OMP_NUM_THREADS=1 $(LIBRARIES)/bin/python -m pytest tests/libraries/test_drivers.py
 
-$(LIBRARIES)/.installed: tests/libraries/requirements.txt | .venv/pyvenv.cfg
+$(LIBRARIES)/.installed: tests/libraries/requirements.txt | $(VENV)/pyvenv.cfg
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $< graphviz ipython msgspec pytest wcwidth
 	touch $@
 
 test-torch-versions: $(OTHER_TORCH:%=test-torch-%)
 
-test-torch-%: .venv/torch-%/.installed
-	.venv/torch-$*/bin/python -m pytest tests/capture tests/stacks
+test-torch-%: $(VENV)/torch-%/.installed
+	$(VENV)/torch-$*/bin/python -m pytest tests/capture tests/stacks
 
-.PRECIOUS: .venv/torch-%/.installed
-.venv/torch-%/.installed: | .venv/pyvenv.cfg
+.PRECIOUS: $(VENV)/torch-%/.installed
+$(VENV)/torch-%/.installed: | $(VENV)/pyvenv.cfg
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet torch==$* executing expecttest hypothesis ipython msgspec numpy pytest wcwidth
 	touch $@
