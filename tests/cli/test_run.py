@@ -8,6 +8,7 @@ import pytest
 
 from gradviz import load
 from tests.cli.commands import ENVIRONMENT, OVERWRITE, PATIENCE, SILENT_NAN, gradviz, notebook_of
+from tests.light.programs import program
 
 
 def test_a_failure_keeps_its_traceback_and_status_and_gains_a_diagnosis(tmp_path):
@@ -32,6 +33,13 @@ def test_findings_fail_a_strict_run_and_are_coloured_on_a_terminal(tmp_path):
         with os.fdopen(ours, "rb") as screen:
             assert any(b"\x1b[1;31merror[nonfinite]" in line for line in screen)
             assert process.wait(PATIENCE) == 3
+
+
+def test_the_fix_from_a_light_run_can_be_verified(tmp_path):
+    (tmp_path / "train.py").write_text(program(inside="h = h * (not bad)\n        h = h.log()").code)
+    done = gradviz("run", "--light", "--strict", "--save", "run.gradtrace", "train.py", cwd=tmp_path)
+    assert done.returncode == 3 and "step 100 was only summed up" in done.stderr
+    assert "resolved" in gradviz("fix", "--verify", "run.gradtrace", "--", "train.py", cwd=tmp_path).stdout
 
 
 def test_a_killed_job_leaves_its_findings(tmp_path):
@@ -117,6 +125,7 @@ def test_a_notebook_stops_at_its_first_error(tmp_path):
         ([], "nothing to run"),
         (["absent.py"], "absent.py: No such file"),
         (["--ignore", "nan", "train.py"], "unknown kind 'nan'"),
+        (["--light", "--deep", "train.py"], "not both"),
         (["--save", "train.py", "other.py"], "would overwrite code"),
         (["cut.ipynb"], "truncated"),
         (["wide.ipynb"], "UTF-8"),

@@ -173,6 +173,21 @@ def test_stop_raises_in_the_user_s_frame_before_the_weights_are_spoiled(kernel):
     assert kernel.run_ok("bool(net.weight.isfinite().all())").value
 
 
+def test_a_light_trace_stops_at_a_late_nan_in_the_user_s_frame(kernel):
+    run = kernel.run(
+        "%%gradtrace --light --stop\n"
+        "for step in range(50):\n"
+        "    optimizer.zero_grad()\n"
+        "    (net(x).sigmoid() + (-2 if step == 40 else 1)).log().sum().backward()\n"
+        "    optimizer.step()"
+    )
+    assert run.reply["ename"] == "Stopped" and not [frame for frame in frames(run) if "gradviz/" in frame]
+    assert (run.trace["findings"][0]["step"], run.trace["findings"][0]["culprit"]["line"]) == (40, 4)
+    assert "4 of 40 steps in full" in run.trace["blind_spots"][0]
+    assert kernel.run_ok("bool(net.weight.isfinite().all())").value
+    assert "not allowed with" in kernel.run("%%gradtrace --light --deep\npass").printed("stderr")
+
+
 def test_run_cell_magic_traces_too(kernel):
     run = kernel.run(f"get_ipython().run_cell_magic('gradtrace', '', {OVERWRITE!r})")
     assert culprit(run)[3] == "hidden += 1"

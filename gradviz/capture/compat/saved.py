@@ -96,27 +96,17 @@ def _other(node: Node | None, kind: str) -> Tensor | None:
 def computed_again(node: Node) -> Tensor | None:
     """The result of a node that works element by element, if it has saved all that it was given."""
     name = _WORD_START.sub("_", type(node).__name__.rpartition("Backward")[0]).lower()
-    tensors = dict(saved_tensors(node))
-    if (
-        not name
-        or isinstance(node, api.CustomNode)
-        or not tensors
-        or len(_slots(type(node))) != sum(each is not None for each in tensors.values())
-    ):
+    tensors = {slot: tensor for slot, tensor in saved_tensors(node) if tensor is not None}
+    if not name or isinstance(node, api.CustomNode) or not tensors or len(tensors) != len(_slots(type(node))):
         return None
-    given = {key.removeprefix("_saved_"): None for key in dir(node) if key.startswith("_saved_")}
+    keys = {key.removeprefix("_saved_") for key in dir(node) if key.startswith("_saved_")}
+    wanted = {key: key in tensors for key in keys}
     packet = getattr(torch.ops.aten, name, None)
     for overload in (getattr(packet, each) for each in packet.overloads()) if packet else ():
-        arguments = overload._schema.arguments
-        fits = all((each.name in tensors) == (str(each.type) == "Tensor") for each in arguments)
-        if (
-            fits
-            and torch.Tag.pointwise in overload.tags
-            and {each.name for each in arguments} == given.keys()
-        ):
-            operands = {key: tensors[key] if key in tensors else _unpack(node, key) for key in given}
+        takes = {each.name: str(each.type) == "Tensor" for each in overload._schema.arguments}
+        if takes == wanted and torch.Tag.pointwise in overload.tags:
             with torch.no_grad():
-                found: Tensor = overload(*(operands[each.name] for each in arguments))
+                found: Tensor = overload(*(tensors[k] if k in tensors else _unpack(node, k) for k in takes))
             return found
     return None
 

@@ -84,54 +84,39 @@ def judge(birth: Birth, damage: Damage) -> Verdict | None:
 
 def _data_of(call: Value) -> Iterator[str]:
     for source in call.inputs:
-        if not source.requires_grad and source.leaf is None and "int" not in str(source.dtype):
+        if not source.requires_grad and source.leaf is None and "float" in str(source.dtype):
             yield naming.operand_text(call, source)
 
 
 def how_known(verdict: Verdict) -> str:
-    lead = f"step {verdict.stop.step} was only summed up"
-    if (like := verdict.sighting.like_step) is None:
-        return (
-            f"{lead}, and no step that was traced in full had the same graph"
-            if verdict.sighting.node
-            else lead
-        )
-    return f"{lead}; its graph is the same as that of step {like}, which gives the lines and the picture"
+    lead, sighting = f"step {verdict.stop.step} was only summed up", verdict.sighting
+    if (like := sighting.like_step) is not None:
+        return f"{lead}; its graph is the same as that of step {like}, which gives the lines and the picture"
+    return f"{lead}, and no step that was traced in full had the same graph" if sighting.node else lead
 
 
 def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None) -> Finding:
     stop, sighting, phase, call, data, _ = verdict
-    suspects = sighting.suspects[:MAX_SUSPECTS]
+    suspects, is_input = sighting.suspects[:MAX_SUSPECTS], phase == "input"
     culprit = call or Place(module=_layer(verdict))
-    role = "used them first" if phase == "input" else "may have made them"
+    label = "first used here" if is_input else "born on this line"
+    role = "may have used them first" if is_input else "may have made them"
     others = () if call else (naming.mention(each, "suspect", role) for each in suspects)
-    parameters = naming.one_per_layer(naming.leaf_names(sighting.leaves))
+    result = naming.name_of(call) if call and not is_input else None
+    grown = wording.of_growth(growth, damage) if growth else ()
+    is_clear = call is not None and sighting.divides_by_zero
     drawing = Drawing(damage.backward if sighting.like_step is not None else None, suspects)
     return rule.finding(
         "note" if damage.to == "reading" else "error",
         _title(verdict),
         culprit,
-        label=("first used here" if phase == "input" else "born on this line")
-        if call
-        else "no line could be established",
+        label=label if call else "no line could be established",
         phase=phase,
         step=stop.step,
-        names=[
-            data,
-            *sighting.variables,
-            (call and phase != "input" and naming.name_of(call)) or None,
-            *parameters,
-        ],
+        names=[data, *sighting.variables, result, *naming.one_per_layer(naming.leaf_names(sighting.leaves))],
         related=[*others, wording.harm(damage, naming.place_of(culprit))],
-        notes=[
-            *_notes(verdict, damage),
-            *(wording.of_growth(growth, damage) if growth else ()),
-            how_known(verdict),
-        ],
-        help=[
-            origins.RESCALE if growth else _advice(verdict),
-            None if call and sighting.divides_by_zero else _AGAIN,
-        ],
+        notes=[*_notes(verdict, damage), *grown, how_known(verdict)],
+        help=[origins.RESCALE if growth else _advice(verdict), None if is_clear else _AGAIN],
         may_be_received=(phase != "forward" and stop.bad is None) or UNSET,
         **drawing.showing(suspects, suspects),
     )
@@ -155,34 +140,32 @@ def _title(verdict: Verdict) -> str:
     if sighting.in_parameter:
         return f"{parameter} holds {what} {when}"
     if phase == "input":
-        held = data or next(iter(sighting.variables), None)
-        if held is None and call is not None:
+        if data is None and call is not None:
             return f"{_call(call)} was given {what} {when}"
-        return f"{words.code(held) if held else 'data that has no graph'} holds {what} {when}"
+        return f"{words.code(data) if data else 'data that has no graph'} holds {what} {when}"
     if phase == "update":
         return f"the gradient of {parameter} became {what} {when}, outside any backward pass that adds to it"
-    if phase == "backward" and sighting.node:
-        return (
-            f"{f'the derivative of {_call(call)}' if call else words.code(sighting.node)} made {what} {when}"
-        )
-    if phase == "backward":
+    if phase == "forward":
+        return _of_forward(verdict, what, when)
+    if sighting.node is None:
         return f"the gradient became {what} {when}, between the loss and {parameter}"
+    maker = f"the derivative of {_call(call)}" if call else words.code(sighting.node)
+    return f"{maker} made {what} {when}"
+
+
+def _of_forward(verdict: Verdict, what: str, when: str) -> str:
+    sighting, call = verdict.sighting, verdict.call
     if call is not None and len(sighting.suspects) == 1:
         why = "NaN or Inf: division by 0" if sighting.divides_by_zero else f"{what} {when}"
         return f"{_call(call)} gave {why}"
     if sighting.is_among_them:
         calls = [*dict.fromkeys(map(_call, sighting.suspects))]
-        listed = (
-            " or ".join(calls)
-            if len(calls) < 3
-            else f"one of {len(calls)} calls from {calls[0]} to {calls[-1]}"
-        )
-        return f"{what} was born {when}, in {'a call like ' * verdict.may_be_elsewhere}{listed}"
-    module = sighting.leaves[0].module if sighting.leaves else None
-    after = (
-        f", in or after {words.code(module.name) if module and module.name else parameter}" if nearest else ""
-    )
-    return f"{what} was born in the forward pass of step {stop.step}{after}"
+        many = f"one of {len(calls)} calls from {calls[0]} to {calls[-1]}"
+        like = "a call like " if verdict.may_be_elsewhere else ""
+        return f"{what} was born {when}, in {like}{' or '.join(calls) if len(calls) < 3 else many}"
+    layers = (leaf.module.name if leaf.module else leaf.name for leaf in sighting.leaves)
+    after = next((f", in or after {words.code(name)}" for name in layers if name), "")
+    return f"{what} was born in the forward pass of step {verdict.stop.step}{after}"
 
 
 def _call(call: Value) -> str:
@@ -206,11 +189,8 @@ def _notes(verdict: Verdict, damage: Damage) -> Iterator[str]:
 
 def _advice(verdict: Verdict) -> str | None:
     if verdict.sighting.in_parameter:
-        return (
-            Origin.UPDATE.advice
-            if verdict.phase == "update"
-            else "look for code that writes to it, or loads it"
-        )
+        is_update = verdict.phase == "update"
+        return Origin.UPDATE.advice if is_update else "look for code that writes to it, or loads it"
     if verdict.sighting.divides_by_zero:
         return Origin.BY_ZERO.advice
     is_number = verdict.call is not None and verdict.data is None and verdict.call.op.has(Trait.ARITHMETIC)
