@@ -199,6 +199,7 @@ if __name__ == "__main__":
     show("unrelated assert", unrelated_assert())
     for name, setting in (("assert", binary), ("side stream", programs.side_stream)):
         show(f"light {name}", report(setting, "sim", "forward", light=True))
+    show("light replicas", report(programs.data_parallel, "sim", "backward", light=True))
     for tier in TIERS:  # last, since the stand-ins stay
         for at, by in ((0, "hand"), (6, "hand"), (6, "compiler")):
             show(f"captured {tier} {at} {by}", captured(tier, at, by))

@@ -116,6 +116,8 @@ class Workers:
             return job
 
     def _run(self, job: _Job, work: Work, /, *args: Any, **kwargs: Any) -> Any:
+        if job.handle is None:
+            return work(*args, **kwargs)
         try:
             self._in_turn(job, job.nodes.begin)
             layers.install(job.step_aside)

@@ -36,18 +36,21 @@ class Spoilage:
     _births: Births
 
     def in_loss(self, root: Tensor, site: Site, loss: float | None) -> Taint:
-        known = (self._values.known(each) for each in tensors_of(self._values.leaves.all()).values())
-        earlier = next(
-            (value.taint for value in known if value and value.taint and value.taint.reported), None
-        )
+        earlier = self._reported_in(tensors_of(self._values.leaves.all()).values())
         taint, found = self._births.in_forward(root, site, is_loss=True)
         if earlier is not None and taint.sighting is not None and taint.sighting.in_parameter:
             taint = earlier
+        elif earlier is not None:  # the graph may have kept only a copy of the parameter, or nothing
+            taint = self._reported_in(Walk(self._clock.time_of, [grad_fn(root)]).leaves.values()) or taint
         self._damage.after_backward(self._pass(found, site, loss), [], {})
         self._damage.report(taint, "loss", site, value=found.precedent and found.precedent.roots[0])
         if taint.sighting is not None and taint.sighting.in_parameter:
             self._mark_parameters(self._values.leaves.all(), site, taint)
         return taint
+
+    def _reported_in(self, tensors: Iterable[Tensor]) -> Taint | None:
+        taints = (value.taint for value in map(self._values.known, tensors) if value)
+        return next((taint for taint in taints if taint and taint.reported), None)
 
     def in_gradients(
         self,
