@@ -10,7 +10,7 @@ import torch
 
 from gradviz.capture.backward import Closing, Opening, PassLog, Repeats
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api, layers, modes, patches
+from gradviz.capture.compat import api, compiler, layers, modes, patches
 from gradviz.capture.fingerprints import Printer
 from gradviz.capture.intercept import (
     Calls,
@@ -285,6 +285,7 @@ class Tracer:
         patches.WARNING.install(self._relay.relay)
         for patch in modes.HAND_OVERS:
             patch.install(self)
+        compiler.install(self)
         self._mode.push()
         _guards.add(self._guard)
         self._guard.switch(True)
@@ -317,6 +318,7 @@ class Tracer:
             patches.WARNING.uninstall(self._relay.relay)
             for patch in modes.HAND_OVERS:
                 patch.uninstall(self)
+            compiler.uninstall(self)
             self._engine.unwind()
             self._namer.remember_frames(None)
             self._sites.end()

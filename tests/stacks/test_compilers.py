@@ -134,6 +134,22 @@ def test_compiled_optimizer_step():
     check(program, None)
 
 
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is torch.sin else result
+
+
+def test_a_mode_of_the_users_acts_on_compiled_code_as_it_does_untraced():
+    def program():
+        with Doubling():
+            return torch.compile(lambda inputs: torch.sin(inputs), backend="eager")(torch.ones(2)).tolist()
+
+    plain = program()
+    with gradviz.trace():
+        assert program() == plain
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_nan_from_compiled_code_is_blamed_on_the_call(backend):
     weight = torch.ones(3, requires_grad=True)

@@ -26,9 +26,9 @@ missing: list[str] = []
 """What this torch lacks, as sentences for a trace's blind spots."""
 
 
-_OLDEST_TESTED = (2, 9)
-# Only the release counts, so that builds such as 2.9.0a0+git1a2b3c pass.
-if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TESTED:
+RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+"""Major and minor, so that a build such as 2.9.0a0+git1a2b3c counts as 2.9."""
+if RELEASE < (2, 9):
     missing.append("This torch is older than 2.9, the oldest on which gradviz is tested.")
 
 

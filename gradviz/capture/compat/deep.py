@@ -4,8 +4,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
-from itertools import islice
-from traceback import walk_stack
 from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,7 +24,6 @@ _IS_IN_C = vars(function.Function).get("apply") is _APPLY
 _OWNER: Any = function.Function if _IS_IN_C else function.Function.__base__
 """Before torch 2.14 the stand-in goes beneath `Function.apply`, and so sees one bound earlier too."""
 _ITERATOR: Any = getattr(dataloader, "_BaseDataLoaderIter", object)
-_WRAPPERS_OF_A_GRAPH = 16
 _appliers: list[Around] = []
 _drawn: WeakKeyDictionary[Any, dict[int | None, Any]] = WeakKeyDictionary()
 
@@ -140,12 +137,6 @@ def compiled_call() -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
             found = given["fn"], given["args"], given["kwargs"]
         frame = frame.f_back
     return found
-
-
-def modes_are_set_aside() -> bool:
-    """Whether a compiled graph is running with the function modes taken off the stack, as in torch 2.16."""
-    frames = islice(walk_stack(sys._getframe(1)), _WRAPPERS_OF_A_GRAPH)
-    return any(frame.f_code.co_name == "_clear_modes_wrapper" for frame, _ in frames)
 
 
 def uncompiled(item: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any
 
@@ -66,6 +68,17 @@ class OwnMode(TorchFunctionMode):
 
 def is_inside_a_mode() -> bool:
     return any(frame.f_code.co_name == "__torch_function__" for frame, _ in walk_stack(sys._getframe()))
+
+
+@contextmanager
+def only_own() -> Iterator[None]:
+    """Takes everyone else's modes off the stack for a while."""
+    modes = _stack()
+    try:
+        _arrange([mode for mode in modes if isinstance(mode, OwnMode)])
+        yield
+    finally:
+        _arrange(modes)
 
 
 def _stack() -> list[TorchFunctionMode]:

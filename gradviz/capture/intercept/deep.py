@@ -93,11 +93,6 @@ class DeepMode(Mode):
         """The mode is off the stack inside the calls that it makes, and on other threads."""
         return not is_dynamo_compiling() and self.position() is not None and self._can_record()
 
-    def _is_set_aside(self) -> bool:
-        if is_dynamo_compiling() or not self._clock.is_home:
-            return False
-        return deep.modes_are_set_aside() and self._can_record()
-
     def _tell(self, action: Callable[..., Any], *args: Any) -> Any:
         return self._guard.run(self._recorder.safely, action, *args, may_stop=False)
 
@@ -139,7 +134,7 @@ class DeepMode(Mode):
         return result
 
     def _apply(self, make: Callable[..., Any], kind: type, args: tuple[Any, ...]) -> Any:
-        if not (self._is_listening() or self._is_set_aside()):
+        if not self._is_listening():
             return make(*args)
         return self._recorded(
             self._recorder.before_apply, (kind, args), make, args, self._printer.before_apply

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gradviz.cli.run.imports import AfterImport
+from gradviz.imports import AfterImport
 from gradviz.model.trace import TraceData
 from gradviz.opening import AnySession, ended, open_session
 from gradviz.ranks.process import Process
