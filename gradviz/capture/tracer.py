@@ -83,9 +83,9 @@ from gradviz.model.steps import Detail
 
 TORCH_VERSION = str(torch.__version__)
 _RESTED = (
-    "This light trace followed {:,} of {:,} steps in full. Of the others it saw only the losses, the sizes "
-    "of the gradients, and the updates: no single operation, write, cut or clearing, and no code that ran "
-    "without a backward, such as an evaluation."
+    "This light trace followed {:,} of {:,} steps in full. Outside those it saw only losses, the sizes of "
+    "gradients, and updates: no single operation, write, cut or clearing, and no code that ran without a "
+    "backward, such as an evaluation."
 )
 _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
