@@ -99,6 +99,7 @@ def test_no_line_is_guessed(name, tmp_path):
     result = traced(program(**UNPLACED[name]), tmp_path)
     (finding,) = result.alarms
     assert (finding.kind, finding.step, finding.culprit.line) == ("nonfinite", LATE, None), str(result.trace)
+    assert finding.culprit_node is None and "born" not in [stop.state for stop in finding.path]
     assert not any(fix.edits for fix in finding.fixes)
 
 

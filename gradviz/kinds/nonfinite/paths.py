@@ -1,5 +1,6 @@
 """The way of a non-finite value from its birth to the damage, as the views show it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -61,8 +62,20 @@ def of_trail(trail: list[Taint], phase: Phase, damage: Damage, drawing: Drawing)
             state="unchecked", phase=gap.phase, op=more, name=None, place=gap.place, step=gap.step
         )
         stops[MAX_STOPS // 2 : -MAX_STOPS // 2] = [skipped]
+    return (*stops, _end(damage, drawing))
+
+
+def of_suspects(
+    calls: Iterable[Value], step: int, phase: Phase, damage: Damage, drawing: Drawing
+) -> tuple[PathStop, ...]:
+    """For a step whose calls were not recorded."""
+    stops = (replace(_at(call, "unchecked", phase, drawing), step=step) for call in calls)
+    return (*stops, _end(damage, drawing))
+
+
+def _end(damage: Damage, drawing: Drawing) -> PathStop:
     name = damage.names[0] if damage.names else damage.value and naming.name_of(damage.value)
-    end = PathStop(
+    return PathStop(
         state="damaged",
         phase="forward" if damage.to in ("loss", "reading", "error", "buffer") else "update",
         op={"unapplied": "gradient", "reading": "loss"}.get(damage.to, damage.to),
@@ -71,7 +84,6 @@ def of_trail(trail: list[Taint], phase: Phase, damage: Damage, drawing: Drawing)
         step=damage.step,
         node=drawing.id_of(damage.value),
     )
-    return (*stops, end)
 
 
 def healer_of(stop: Taint, damage: Damage) -> Value | None:

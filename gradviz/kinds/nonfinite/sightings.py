@@ -8,7 +8,7 @@ from msgspec import UNSET
 from gradviz.analysis import naming, words
 from gradviz.analysis.drawing import Drawing
 from gradviz.kinds.base import Rule
-from gradviz.kinds.nonfinite import origins, wording
+from gradviz.kinds.nonfinite import origins, paths, wording
 from gradviz.kinds.nonfinite.births import Birth
 from gradviz.kinds.nonfinite.growth import Growth
 from gradviz.kinds.nonfinite.origins import Origin
@@ -118,7 +118,8 @@ def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None
         notes=[*_notes(verdict, damage), *grown, how_known(verdict)],
         help=[origins.RESCALE if growth else _advice(verdict), None if is_clear else _AGAIN],
         may_be_received=(phase != "forward" and stop.bad is None) or UNSET,
-        **drawing.showing(suspects, suspects),
+        path=paths.of_suspects(suspects, stop.step, phase, damage, drawing),
+        **drawing.showing([call] if call else (), suspects),
     )
 
 
