@@ -4,7 +4,7 @@ import ast
 import dis
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -17,6 +17,7 @@ _PLAIN = (str, bytes, int, float, type(None))
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst, *dis.hascompare})
 # Python 3.13 joins two variables in one instruction, and 3.14 keeps a small number in the instruction itself.
 _TELLING = re.compile("BINARY_OP|IS_OP|CONTAINS_OP|LOAD_SMALL_INT|.*_FAST.*_FAST.*")
+_compilers: list[Callable[[CodeType], bool]] = []
 
 
 def is_source_of(code: CodeType, document: Document) -> bool:
@@ -38,7 +39,13 @@ def is_source_of(code: CodeType, document: Document) -> bool:
 
 def is_compilers(code: CodeType) -> bool:
     """`torch.compile` writes code of its own under the user's file name and lines."""
-    return any(name.startswith(_DYNAMO) for name in (code.co_name, *code.co_names))
+    is_named = any(name.startswith(_DYNAMO) for name in (code.co_name, *code.co_names))
+    return is_named or any(has_written(code) for has_written in _compilers)
+
+
+def add_compiler(has_written: Callable[[CodeType], bool]) -> None:
+    """For the code that it writes with none of its own names."""
+    _compilers.append(has_written)
 
 
 def functions_of(filename: str, variables: Mapping[str, object]) -> Iterator[FunctionType]:

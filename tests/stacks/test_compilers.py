@@ -131,7 +131,7 @@ def test_compiled_optimizer_step():
             step()
         return state_of(model)
 
-    check(program, None)
+    assert "changed since" not in " ".join(check(program, None)["blind_spots"])
 
 
 class Doubling(torch.overrides.TorchFunctionMode):

@@ -1,11 +1,12 @@
-"""Keeps gradviz's mode on while a compiled graph runs, where torch takes all modes off.
+"""Knows the code that `torch.compile` wrote, and keeps gradviz's mode on while its graphs run.
 
-The compiler has built the user's modes into the graph, and so they must not act twice. Ours adds nothing
-to a graph, and without it a compiled optimizer would seem never to step.
+Torch 2.16 takes all modes off there: the user's are built into the graph, and must not act twice. Ours
+adds nothing to a graph, and without it a compiled optimizer would seem never to step.
 """
 
 import sys
 from contextlib import AbstractContextManager
+from types import CodeType
 
 from gradviz.capture.compat import api, modes
 from gradviz.capture.compat.patches import Patch
@@ -15,6 +16,10 @@ _MODULE, _FUNCTION = "torch._dynamo.output_graph", "temporarily_clear_torch_func
 _NEVER_CLEARS = api.RELEASE <= (2, 14)
 _listeners: list[object] = []
 _patch: Patch[None] | None = None
+
+
+def has_written(code: CodeType) -> bool:
+    return code in getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
 
 
 def _clear_modes() -> AbstractContextManager[None]:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from gradviz.capture.compat import schemas
+from gradviz.capture.compat import compiler, schemas
 from gradviz.capture.compat.api import MODULE_CALL
 from gradviz.capture.outlet import Outlet
 from gradviz.model.records import Document, Frame
-from gradviz.source import documents, signatures
+from gradviz.source import documents, running, signatures
 from gradviz.source.syntax import position
 
 COMPILED = "Code compiled by `torch.compile` was seen only from outside, and not line by line."
@@ -25,6 +25,7 @@ _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 
 documents.add_library(str(Path(torch.__file__).parent))
 signatures.add_describer(schemas.describe)
+running.add_compiler(compiler.has_written)
 
 
 class Role(Enum):
