@@ -7,7 +7,7 @@ import pytest
 
 # A small stack overflows at a few thousand nodes, which keeps the chains short and the tests quick.
 HARNESS = """
-import threading, torch, gradviz
+import sys, threading, torch, gradviz
 
 def grow(state, calls):
     for _ in range(calls):
@@ -22,7 +22,8 @@ def main():
     del state
     print("freed")
 
-threading.stack_size(2**20)
+# Python 3.13 frees 10,000 containers by recursion before it unrolls, which takes nearly 2 MB here.
+threading.stack_size(9 * 2**18 if sys.version_info[:2] == (3, 13) else 2**20)
 thread = threading.Thread(target=main)
 thread.start()
 thread.join()
