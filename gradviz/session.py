@@ -1,5 +1,6 @@
 """One trace from start to finish: a tracer, the diagnosis that it feeds, and snapshots of both."""
 
+import math
 import sys
 import time
 import traceback
@@ -12,7 +13,7 @@ from gradviz.capture.replay import Step
 from gradviz.capture.tracer import TORCH_VERSION, Tracer
 from gradviz.diagnosis import Diagnosis, describe_fault
 from gradviz.model.errors import Stopped
-from gradviz.model.facts import BackwardPass, Fact, FailedCall
+from gradviz.model.facts import BackwardPass, Damage, Fact, FailedCall
 from gradviz.model.findings import Finding
 from gradviz.model.trace import Status, TraceData
 from gradviz.source import places
@@ -78,7 +79,7 @@ class Session:
         self._error: str | None = None
         self._fault: str | None = None
         self._announced = self._checked = 0
-        self._stopped_for: set[str] = set()
+        self._stopped_for: dict[str, float] = {}
         self._findings: tuple[Finding, ...] = ()
 
     def start(self) -> None:
@@ -92,6 +93,9 @@ class Session:
     def resume(self, *, cell: int | None, cell_id: str | None) -> None:
         """Traces on after `finish`, with all the evidence so far."""
         self._cell, self._cell_id = cell, cell_id
+        if self._stopped_for:  # the cell may be run again, and must not get past the same error
+            counts = {each.id: each.count for each in self._diagnosis.findings()[0]}
+            self._stopped_for = {key: counts.get(key, 0) for key in self._stopped_for}
         self.start()
 
     def finish(self, error: BaseException | None) -> None:
@@ -175,6 +179,8 @@ class Session:
 
     def _observe(self, fact: Fact) -> None:
         self._diagnosis.observe(fact)
+        if self._stopped_for and type(fact) is Damage:  # a count that rises is no revision
+            self._checked = -1
         if self._announced != self._diagnosis.report.made:
             self._announced = self._diagnosis.report.made
             if self.on_findings is not None:
@@ -196,9 +202,9 @@ class Session:
         errors = [
             each
             for each in self._diagnosis.findings()[0]
-            if each.severity == "error" and each.id not in self._stopped_for
+            if each.severity == "error" and each.count > self._stopped_for.get(each.id, 0)
         ]
-        self._stopped_for.update(each.id for each in errors)
+        self._stopped_for.update((each.id, math.inf) for each in errors)
         return f"{errors[0].title} ({places.describe(errors[0].culprit)})" if errors else None
 
     def _fail(self, fault: Exception) -> None:

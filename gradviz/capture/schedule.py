@@ -139,9 +139,9 @@ class Schedule:
         elif backward.gradients:
             self.model = backward
 
-    def note_stepped(self, optimizer: OptimizerRecord, had_gradients: bool) -> None:
+    def note_stepped(self, optimizer: OptimizerRecord) -> None:
         self._has_stepped = True
-        self._has_unmoved = not had_gradients or (optimizer.steps < 16 and not optimizer.all_moved)
+        self._has_unmoved = optimizer.steps < 16 and not optimizer.all_moved
 
     def model_for(self, loss: float | None) -> BackwardPass | None:
         """The pass that one with this loss may merely repeat, unless a closer look is due."""

@@ -145,7 +145,7 @@ class Tracer:
         transforms = TransformWatch(clock, outlet, sites, values, readings, taints, forward)
         backward = BackwardCheck(values, readings, taints, transforms, derivatives)
         damage = DamageWatch(clock, outlet, values, modules, readings, taints, namer)
-        parameters = ParameterCheck(clock, values, optimizers, readings, taints, damage)
+        self._parameters = parameters = ParameterCheck(clock, values, optimizers, readings, taints, damage)
 
         graphs = GraphCount(clock, schedule, outlet, codes, values, namer)
         losses = LossWatch(schedule, values, graphs)
@@ -340,6 +340,8 @@ class Tracer:
             self._outlet.report(loss)
         if self._light and self.is_resting and not exhausted and not isinstance(error, Stopped):
             self._light.spoilage.at_end(error, site)
+        elif not exhausted and not self.is_resting:
+            self._parameters.finish()
         failed_call = self._failures.take_failed_call(error)
         if isinstance(error, Exception) and not isinstance(error, Stopped):
             self._damage.failed(error, site)

@@ -249,6 +249,7 @@ class Sighting:
     them, or first used them. The birth `is_among_them` if all else was ruled out. `node` is where they were
     first seen. `leaves` are the parameters that hold them, if they are `in_parameter`; those whose gradients
     do, nearest the loss first; or else the last one used before the node. `variables` hold such data.
+    If the loss was finite, `users` are the calls through which that data could have spoiled the gradients.
     """
 
     like_step: int | None = None
@@ -260,6 +261,7 @@ class Sighting:
     in_parameter: bool = False
     leaves: tuple[Leaf, ...] = ()
     variables: tuple[str, ...] = ()
+    users: tuple[Value, ...] = ()
 
 
 @final

@@ -38,7 +38,7 @@ def test_findings_fail_a_strict_run_and_are_coloured_on_a_terminal(tmp_path):
 def test_the_fix_from_a_light_run_can_be_verified(tmp_path):
     (tmp_path / "train.py").write_text(program(inside="h = h * (not bad)\n        h = h.log()").code)
     done = gradviz("run", "--light", "--strict", "--save", "run.gradtrace", "train.py", cwd=tmp_path)
-    assert done.returncode == 3 and "step 100 was only summed up" in done.stderr
+    assert done.returncode == 3 and "step 100 was not traced in full" in done.stderr
     assert "resolved" in gradviz("fix", "--verify", "run.gradtrace", "--", "train.py", cwd=tmp_path).stdout
 
 

@@ -53,6 +53,25 @@ PLACED = {
             "loss": "F.binary_cross_entropy(out.sigmoid(), y.sigmoid())",
         },
     ),
+    "data that requires grad": (
+        "input",
+        "`x` holds NaN",
+        {"before": "x[3, 1] = nan if bad else 0\n    x.requires_grad_()"},
+    ),
+    "a label that the loss leaves out": (
+        "input",
+        "`y` holds NaN",
+        {"before": "y[3] = nan if bad else 0", "loss": "((out - y) ** 2).nanmean()  # @culprit"},
+    ),
+    "a row that the loss leaves out": (
+        "forward",
+        "softmax",
+        {
+            "before": "mask = (torch.arange(16)[:, None] == 0) & ((torch.arange(2) == 0) | bad)",
+            "loss": "out\n    a = out.expand(16, 2).masked_fill(mask, -torch.inf).softmax(1)  # @culprit\n"
+            "    loss = (a[:, :1] * out - y)[1:].square().mean()",
+        },
+    ),
     "the update": (
         "update",
         "the update",
@@ -73,6 +92,8 @@ UNPLACED = {
         "inside": "h = torch.where(h > 0.5, (h.detach() - 0.5).log() + h, h)\n"
         "        h = h + (nan if bad else 1)"
     },
+    "a write under no_grad": {"inside": "h = h * 2\n        with torch.no_grad(): h /= 1 - bad"},
+    "a write through .data": {"loss": "F.mse_loss((out.data.div_(1 - bad), out)[1], y)"},
     "a hook": {"backward": "if bad: out.register_hook(lambda g: g * nan)\n    loss.backward()"},
     "a write to a gradient": {"after": "if bad: model.last.weight.grad /= 0"},
 }
@@ -123,8 +144,8 @@ def test_on_a_device_it_has_its_step_and_no_wrong_line(name, tmp_path, monkeypat
     monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
     case, lines = placed(name)
     (finding,) = traced(case, tmp_path).alarms
-    assert (finding.step, finding.phase) == (LATE, PLACED[name][0])
-    assert finding.culprit.line in ({None} if name == "a derivative" else lines)
+    phase, lines = (None, {None}) if name == "a derivative" else (PLACED[name][0], lines)
+    assert (finding.step, finding.phase) == (LATE, phase) and finding.culprit.line in lines
 
 
 def test_a_fix_is_offered_and_works(tmp_path):
@@ -141,7 +162,36 @@ def test_a_birth_that_is_seen_later_takes_the_place_of_its_suspects(tmp_path):
         update="if loss.isfinite(): optimizer.step()",
     )
     (finding,) = traced(case, tmp_path).alarms
-    assert {finding.culprit.line} == case.marks["culprit"]
+    assert ({finding.culprit.line}, finding.step) == (case.marks["culprit"], LATE)
+
+
+def test_a_birth_in_a_later_pass_of_the_same_step_is_the_same_finding(tmp_path):
+    case = program(
+        backward="for _ in range(2):\n        loss = F.mse_loss(model(x, bad), y)\n"
+        "        if bad: loss = loss + (loss - 99).log()  # @culprit\n        loss.backward()"
+    )
+    (finding,) = traced(case, tmp_path).alarms
+    assert ({finding.culprit.line}, finding.step) == (case.marks["culprit"], LATE)
+
+
+def test_the_graph_of_another_caller_lends_no_line(tmp_path):
+    case = program(
+        setup="def update(loss): loss.backward()",
+        backward="if bad: update((out.abs() + -9).log().sum())\n"
+        "    else: update((out.abs() + 9).log().sum())",
+        update="optimizer.step()",
+    )
+    (finding,) = traced(case, tmp_path).alarms
+    assert (finding.step, finding.culprit.line, finding.related[0].role) == (LATE, None, "backward")
+
+
+def test_an_ordinary_trace_reads_the_weights_after_the_last_step(tmp_path):
+    case = program(
+        before="if step == 119: optimizer.state[model.last.weight]['exp_avg_sq'].fill_(-1)",
+        update="optimizer.step()  # @culprit",
+    )
+    (finding,) = run(case.code, tmp_path).alarms
+    assert ({finding.culprit.line}, finding.step, finding.phase) == (case.marks["culprit"], 119, "update")
 
 
 def test_a_loss_at_which_the_loop_is_left_is_a_note(tmp_path):

@@ -122,6 +122,20 @@ def test_ordinary_ways_to_train_do_not_wake_it(parts, tmp_path):
     assert full_steps(result) == FIRST and not result.trace.findings and not result.alarms
 
 
+def test_an_optimizer_that_takes_over_at_rest_finds_no_stale_gradients(tmp_path):
+    case = program(
+        setup="other = torch.optim.SGD(model.parameters(), 0.01)",
+        update="(optimizer if step < 100 else other).step()",
+    )
+    assert not traced(case, tmp_path).alarms
+
+
+def test_it_does_not_rest_while_the_steps_apply_nothing(tmp_path):
+    case = program(after="if step >= 100: optimizer.zero_grad()  # @culprit", steps=200)
+    case.expect["kind"] = "not-updated"
+    assert_diagnosed(case, traced(case, tmp_path))
+
+
 def test_it_rests_only_between_the_steps_of_several_optimizers(tmp_path):
     case = program(
         setup="critic = nn.Linear(1, 1)\nother = torch.optim.SGD(critic.parameters(), 0.01)",

@@ -160,3 +160,15 @@ def test_a_subshell_leaves_a_watched_cell_alone(kernel):
     assert kernel.run_ok("[finding.kind for finding in gradviz.last().findings]").value == ["nonfinite"]
     kernel.run_ok("%gradtrace off")
     assert kernel.run_ok("torch._C._len_torch_function_stack()").value == 0
+
+
+def test_stop_saves_the_weights_again_when_the_cell_is_run_again(kernel):
+    kernel.run_ok("%gradtrace on --stop")
+    kernel.run_ok("def spoil(): (net(x) - 100).sqrt().sum().backward(); optimizer.step()")
+    kernel.run_ok("train_step()")
+    for _ in range(2):
+        assert (
+            kernel.run("net.zero_grad(); train_step(); net.zero_grad(); spoil()").reply["ename"] == "Stopped"
+        )
+    kernel.run_ok("%gradtrace off")
+    assert kernel.run_ok("bool(net.weight.isfinite().all())").value

@@ -10,7 +10,7 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, streams
 from gradviz.capture.compat.chains import root_of
 from gradviz.capture.light.evidence import Evidence, Sign
-from gradviz.capture.light.habits import Habits
+from gradviz.capture.light.habits import Habits, is_trained
 from gradviz.capture.light.matching import Match, match
 from gradviz.capture.measure import elements, layout, numbers
 from gradviz.capture.names import Namer, variables
@@ -24,6 +24,8 @@ from gradviz.model.records import Leaf, Sample, Sighting, Site, Taint, Value
 MAX_VARIABLES = 512
 MAX_ELEMENTS = 2**26
 
+Held = list[tuple[str, Tensor]]
+
 
 @dataclass(eq=False)
 class Births:
@@ -34,7 +36,7 @@ class Births:
     _namer: Namer
     _habits: Habits
 
-    def held(self) -> list[tuple[str, Tensor]]:
+    def held(self) -> Held:
         """The program's variables that hold numbers and are not too large to read."""
         found = (each for each in variables.search(self._namer.scopes()) if variables.is_tensor(each.item))
         plain = (each for each in found if type(each.item) is Tensor and each.item.dtype in layout.INEXACT)
@@ -45,34 +47,40 @@ class Births:
 
     def in_forward(self, result: Tensor, site: Site, is_loss: bool) -> tuple[Taint, Match]:
         """For a result that is not finite, while its graph still has the tensors that it saved."""
-        root, held = root_of(result), self.held()
-        walk = Walk(self._clock.time_of, [root])
-        found = match(root, walk, self._habits.precedents, self._values.leaves, is_loss)
+        walk = Walk(self._clock.time_of, [root := root_of(result)])
+        precedents = self._habits.precedents(site if is_loss else None)
+        found = match(root, walk, precedents, self._values.leaves, is_loss)
+        return self._in_result(result, site, walk, found, self.held()), found
+
+    def _in_result(self, result: Tensor, site: Site, walk: Walk, found: Match, held: Held) -> Taint:
+        root = root_of(result)
         evidence = Evidence(walk, found, [*(each for _, each in held if root_of(each)), result])
         sign = evidence.first_sign((root, result.output_nr)) if root else None
         if sign is None:
-            return self.unplaced(site, "forward", has_nan=numbers.has_nan(numbers.norms([result]))), found
+            return self.unplaced(site, "forward", has_nan=_has_nan(result))
         bad = None if sign.tensor is None else elements.bad_elements(sign.tensor)
         nodes, are_finite = evidence.suspects(sign.node, bad) if sign.is_result else ([sign.node], False)
-        calls = found.calls_of(nodes)
+        calls, own = found.calls_of(nodes), found.call_of(sign.node)
+        is_written = sign.is_result and sign.tensor is not None and bool(api.version(sign.tensor))
+        is_whole = bool(nodes) and not sign.may_be_healed and not (is_written and own and not own.op.in_place)
         sighting = Sighting(
             like_step=found.precedent and found.precedent.step,
             suspects=calls,
-            is_among_them=all(map(found.call_of, nodes)) and not sign.may_be_healed,
+            is_among_them=is_whole and all(map(found.call_of, nodes)),
             node=type(sign.node).__name__,
             divides_by_zero=sign.tensor is None,
             leaves=self._leaves_at(sign, walk),
             variables=tuple(_spoiled_data(held)),
         )
-        is_there = len(calls) == 1 and found.call_of(sign.node) is calls[0]
+        is_there = len(calls) == 1 and own is calls[0]
         sighting.had_finite_operands = are_finite and len(calls) == 1 and not sighting.divides_by_zero
         taint = self._taint(site, "forward" if sign.is_result else "input", sighting)
-        taint.has_nan = bad.nan > 0 if bad else numbers.has_nan(numbers.norms([result]))
+        taint.has_nan = bad.nan > 0 if bad else _has_nan(result)
         taint.bad = bad if is_there or not sighting.had_finite_operands else None
         if is_there and sighting.had_finite_operands and len(nodes) == 1 and bad is not None:
             taint.samples = tuple(_samples(calls[0], evidence.operands(sign.node), bad.index))
-        sighting.in_parameter = not sign.is_result and sign.tensor is not None and sign.tensor.requires_grad
-        return taint, found
+        sighting.in_parameter = self._is_weight(sign)
+        return taint
 
     def in_backward(
         self, loss: Tensor, site: Site, spoiled: dict[Leaf, Tensor], walk: Walk, watch: GradientWatch | None
@@ -80,7 +88,7 @@ class Births:
         """For gradients that are not finite though the loss was. The `watch` has seen some nodes run."""
         root = root_of(loss)
         walk.extend([root])
-        found = match(root, walk, self._habits.precedents, self._values.leaves, is_loss=True)
+        found = match(root, walk, self._habits.precedents(site), self._values.leaves, is_loss=True)
         like_step, unseen = found.precedent and found.precedent.step, self._values.describe_unseen(site)
         ends = {node for node, tensor in walk.leaves.items() if self._values.leaves.known(tensor) in spoiled}
         arriving = (
@@ -94,19 +102,30 @@ class Births:
             operands = (each.at for each in birth.samples if each.label != "gradient")
             birth.sighting.had_finite_operands = not any(map(numbers.is_bad, operands))
             return birth, found
-        above = _above(ends, walk)
+        above, held = _above(ends, walk), self.held()
+        # Values that the loss leaves out spoil the gradients all the same, unless there always were such.
+        calls = found.calls_of(above)
+        is_news = not any(
+            source.taint and source.taint.has_nan for call in calls for source in (call, *call.inputs)
+        )
+        results = [each for _, each in held if root_of(each) in above and _has_nan(each)] if is_news else []
+        if results:
+            first = min(results, key=lambda each: self._clock.time_of(root_of(each)))
+            return self._in_result(first, site, walk, found, held), found
         unwatched = [node for node in walk.risky if node in above and not (watch and node in watch.sent)]
         users = (node for node in walk.in_running_order() for node, _ in node.next_functions if node in ends)
         nearest = self._values.leaves.leaves_of(walk.leaves[node] for node in users)
         sighting = Sighting(like_step, found.calls_of(unwatched), leaves=tuple(nearest | spoiled))
+        if is_news:
+            sighting.users, sighting.variables = calls, tuple(_spoiled_data(held))
         taint = self._taint(site, "backward", sighting)
         taint.has_nan = numbers.has_nan(numbers.norms([*spoiled.values()]))
         return taint, found
 
-    def batches(self, loss: Tensor) -> Iterator[Use]:
+    def batches(self, loss: Tensor, site: Site) -> Iterator[Use]:
         """The data that the graph has kept, with the calls of a precedent that take it."""
         walk = Walk(self._clock.time_of, [root := root_of(loss)])
-        found = match(root, walk, self._habits.precedents, self._values.leaves, is_loss=True)
+        found = match(root, walk, self._habits.precedents(site), self._values.leaves, is_loss=True)
         evidence = Evidence(walk, found, ())
         for call in found.calls_of(node for node in reversed(walk.in_running_order())):
             sources = [each for each in batches_of(call) if each.dtype in layout.INEXACT]
@@ -123,14 +142,22 @@ class Births:
         call = sighting.suspects[0] if sighting.is_among_them else self._values.describe_unseen(site)
         return Taint(call, phase, self._clock.step, sighting=sighting)
 
+    def _is_weight(self, sign: Sign) -> bool:
+        leaf = None if sign.is_result or sign.tensor is None else self._values.leaves.known(sign.tensor)
+        return leaf is not None and is_trained(leaf)
+
     def _leaves_at(self, sign: Sign, walk: Walk) -> tuple[Leaf, ...]:
         """The parameter that is the sign, or else the last that was used before it."""
-        if not sign.is_result and sign.tensor is not None and sign.tensor.requires_grad:
+        if self._is_weight(sign) and sign.tensor is not None:
             return (self._values.leaves.leaf_of(sign.tensor),)
         below = Walk(self._clock.time_of, [sign.node])
         used = (child for node in below.in_running_order() for child, _ in node.next_functions)
         tensors = (walk.leaves[child] for child in used if child in walk.leaves)
         return tuple(self._values.leaves.leaves_of(islice(tensors, 1)))
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return numbers.has_nan(numbers.norms([tensor]))
 
 
 def _above(ends: set[Node], walk: Walk) -> set[Node]:
@@ -141,9 +168,9 @@ def _above(ends: set[Node], walk: Walk) -> set[Node]:
     return found
 
 
-def _spoiled_data(held: list[tuple[str, Tensor]]) -> Iterator[str]:
+def _spoiled_data(held: Held) -> Iterator[str]:
     """A mask of -Inf is no sign of anything."""
-    data = {name: each for name, each in held if not each.requires_grad and api.version(each) is not None}
+    data = {name: each for name, each in held if each.is_leaf and api.version(each) is not None}
     for (name, tensor), norm in zip(data.items(), numbers.norms([*data.values()]), strict=True):
         bad = elements.bad_elements(tensor) if numbers.is_bad(norm) else None
         if bad is not None and (bad.nan or bad.first > 0):

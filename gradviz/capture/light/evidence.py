@@ -76,6 +76,7 @@ class Evidence:
         """The nodes that may have made this one's result non-finite, and whether their operands were finite.
 
         Between two tensors that were kept, a call is cleared if its operands were too small to overflow.
+        If all are, something wrote to the result unseen.
         """
         region, seen = [last], {last}
         for node in region:
@@ -94,7 +95,7 @@ class Evidence:
                 is_later_part = bool(suspects) and self._match.call_of(suspects[0]) is call
                 are_finite &= not is_hidden and (is_later_part or math.inf not in sizes)
                 suspects.append(node)
-        return (suspects, are_finite) if suspects else (region, False)
+        return suspects, are_finite and bool(suspects)
 
     def operands(self, node: Node) -> list[Tensor | None]:
         """The tensors that a node was given, in order, as far as they can be had."""

@@ -8,6 +8,7 @@ from gradviz import operators
 from gradviz.capture.rests import Alarm, Rests
 from gradviz.model.facts import BackwardPass, Damage, Fact, Update
 from gradviz.model.records import Frame, Leaf, Site
+from gradviz.model.steps import Stepping, StepSummary
 
 MAX_LINES = 64
 MAX_PRECEDENTS = 4
@@ -51,9 +52,11 @@ class Habits:
         self._by_site: dict[Site, Habit] = {}
         self._inner: dict[Leaf, float] = {}
 
-    @property
-    def precedents(self) -> list[BackwardPass]:
-        return [each for habit in self._by_line.values() for each in habit.precedents.values()]
+    def precedents(self, site: Site | None) -> list[BackwardPass]:
+        """Those of the line that calls backward, or else of the lines that have done so last."""
+        latest = max((habit.step for habit in self._by_line.values()), default=0)
+        habits = [self.at(site)] if site else [each for each in self._by_line.values() if each.step == latest]
+        return [each for habit in habits for each in habit.precedents.values()]
 
     def at(self, site: Site) -> Habit:
         """Torch's part of the stack differs with the mode, so a line goes by the user's part."""
@@ -69,6 +72,8 @@ class Habits:
             self._learn(fact)
         elif type(fact) is Update and fact.optimizer is None:
             self._rests.sound(Alarm.ROUTINE)  # at rest, an update by hand would go unseen
+        elif type(fact) is StepSummary and not fact.is_light and _has_stalled(fact):
+            self._rests.sound(Alarm.ROUTINE)
         elif type(fact) is Damage and fact.to != "reading":
             self._rests.sound(Alarm.NONFINITE)
 
@@ -114,6 +119,11 @@ class Habits:
 def is_trained(leaf: Leaf) -> bool:
     """Other leaves, such as inputs that require grad, are often made anew in each step."""
     return leaf.is_parameter or leaf.optimizer is not None
+
+
+def _has_stalled(summary: StepSummary) -> bool:
+    updates = [event for event in summary.events if type(event) is Stepping]
+    return bool(updates) and not any(each.leaves for each in updates)
 
 
 def _depth_of_risk(nodes: Iterable[tuple[int, str]]) -> int | None:

@@ -115,7 +115,7 @@ class LightPasses:
                 running.spoiled_by = self._spoilage.in_loss(root, habit.site, running.loss)
                 return running
         if habit.is_spike(running.loss) and self._outliers.may_look:
-            running.outlier = self._outliers.find(habit.site, self._births.batches(roots[0]))
+            running.outlier = self._outliers.find(habit.site, self._births.batches(roots[0], habit.site))
         return running
 
     def end(self, running: LightPass) -> bool:

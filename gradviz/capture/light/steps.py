@@ -54,6 +54,7 @@ class LightSteps:
         """An optimizer's first step is described in full."""
         if not self._optimizers.record_of(optimizer).steps:
             self._rests.sound(Alarm.NEW_TRAINING)
+            self._gradients.forget()
             return False
         return True
 

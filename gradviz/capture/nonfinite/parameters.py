@@ -15,7 +15,7 @@ from gradviz.capture.measure.numbers import Numbers
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.nonfinite.damage import DamageWatch, names_of
 from gradviz.capture.nonfinite.taints import Taints, inherited_taint
-from gradviz.capture.record import Optimizers, Values, tensor_of
+from gradviz.capture.record import Optimizers, Values, tensor_of, tensors_of
 from gradviz.model.records import Leaf, OptimizerRecord, Site, Taint, Value
 
 MIN_EPS = 1e-16
@@ -103,6 +103,17 @@ class ParameterCheck:
         if totals and not math.isfinite(sum(filter(None, totals))):
             self._report_parameters(optimizer, tensors, site)
         self._damage.audit_buffers(site)
+
+    def finish(self) -> None:
+        """No forward pass follows the last step to show what it has done."""
+        unread = (leaf for leaf in self._values.leaves.all() if leaf.optimizer and leaf.optimizer.unread_step)
+        tensors = tensors_of(unread)
+        for (leaf, tensor), norm in zip(tensors.items(), numbers.norms([*tensors.values()]), strict=True):
+            last = leaf.optimizer and leaf.optimizer.unread_step
+            if numbers.is_bad(norm) and leaf.optimizer and last and leaf.written_in <= last[1]:
+                value = self._values.value_of(tensor, last[0])
+                self._report_late([(value, None)], last[0], leaf.optimizer, last[1], [norm])
+                return
 
     def _read_later(self, tensors: list[Tensor], site: Site, optimizer: OptimizerRecord) -> None:
         """Like `after_update`, but the parameters' norms are read along with the next step's numbers."""

@@ -185,9 +185,7 @@ class StepWatch:
                 self._memory.after_first_update(optimizer)
             if step.uses is not None:
                 self._after_update(optimizer, step, step.uses)
-            self._schedule.note_stepped(
-                step.record, step.uses is None or bool(self._last and self._last.applied)
-            )
+            self._schedule.note_stepped(step.record)
         self._are_ordinary, self._is_repeat = None, False
         site = repeating[0].site if repeating else step.site if step else None
         self._rounds.after_update(site, optimizer, is_repeat=repeating is not None)

@@ -53,7 +53,7 @@ class Nonfinite(Rule):
     When training diverges, whether in a few steps or in hundreds, one operation after another overflows.
     That is one finding, at the first of them, with the growth that led up to it.
 
-    In a step that a light trace only summed up, the finding has a line only if the graph shows which.
+    In a step that a light trace spent at rest, the finding has a line only if the graph shows which.
     """
 
     kind = "nonfinite"
@@ -66,7 +66,7 @@ class Nonfinite(Rule):
         self._growths = Growths()
         self._diverging: Hashable | None = None
         self._seen: dict[Hashable, _Seen] = {}
-        self._unplaced: dict[sightings.Unplaced, Hashable] = {}
+        self._unplaced: dict[sightings.Unplaced, tuple[Hashable, int]] = {}
 
     def observe(self, fact: Fact) -> None:
         if type(fact) is StepSummary:
@@ -101,7 +101,7 @@ class Nonfinite(Rule):
         # A birth between backward and the step looks like one in forward once the next pass has run.
         cause: Hashable = location(birth.call.site), "forward" if birth.phase == "update" else birth.phase
         verdict = sightings.judge(birth, damage)
-        cause = self._cause_beside_sightings(cause, verdict)
+        cause = self._cause_beside_sightings(cause, verdict, birth)
         if birth.call.op.is_loss and self.is_explained(Symptom.WRONG_LOSS.of([birth.call.site])):
             return
         own_cause = cause
@@ -115,7 +115,8 @@ class Nonfinite(Rule):
             self.retract(cause)
         is_new = not self.has(cause)
         if is_new or seen.last_step != damage.step:
-            self.add(cause, partial(self._describe, seen, damage, birth))
+            first = min((step for known, step in self._unplaced.values() if known == cause), default=None)
+            self.add(cause, partial(self._describe, seen, damage, birth, first))
         if damage.error is not None:
             self.explain(cause, raised(damage.site, damage.error))
         if not seen.has_operands and has_operands and cause == own_cause:
@@ -128,18 +129,22 @@ class Nonfinite(Rule):
         seen.last_step = damage.step
         seen.harm.add(damage.to)
 
-    def _cause_beside_sightings(self, cause: Hashable, verdict: sightings.Verdict | None) -> Hashable:
-        """What a light trace could not place gives way to a birth at one of its suspects, before or after."""
+    def _cause_beside_sightings(
+        self, cause: Hashable, verdict: sightings.Verdict | None, birth: Birth
+    ) -> Hashable:
+        """What a light trace could not place gives way to a birth at a suspect, or to a like one at once."""
+        step = birth.stop.step
         if verdict is None or verdict.call is not None:
             cause = cause if verdict is None else verdict.cause
-            for unplaced in [each for each in self._unplaced if each.covers(cause)]:
-                if self._unplaced[unplaced] == unplaced:
+            for unplaced, (known, first) in self._unplaced.items():
+                is_repeat = first == step or (step == first + 1 and unplaced.is_like(birth.call))
+                if known == unplaced and (is_repeat or unplaced.covers(cause)):
                     self.retract(unplaced)
-                    self._unplaced[unplaced] = cause
+                    self._unplaced[unplaced] = cause, first
             return cause
         unplaced = verdict.unplaced
-        known = (each for each in self._seen if each not in self._unplaced and unplaced.covers(each))
-        return self._unplaced.setdefault(unplaced, next(known, unplaced))
+        alike = (each for each in self._seen if each not in self._unplaced and unplaced.covers(each))
+        return self._unplaced.setdefault(unplaced, (next(alike, unplaced), step))[0]
 
     def _describe(self, seen: _Seen, damage: Damage, birth: Birth, step: int | None = None) -> Finding:
         stop, call, backward = birth.stop, birth.call, damage.backward

@@ -17,10 +17,14 @@ from gradviz.model.findings import Finding, Phase
 from gradviz.model.operators import Trait
 from gradviz.model.places import Place
 from gradviz.model.records import Sighting, Taint, Value
+from gradviz.operators import stem
 from gradviz.source import branches
 from gradviz.source.syntax import location
 
 MAX_SUSPECTS = 8
+_WRITTEN = (
+    "unless your code writes to it or loads it, the last update did this: look at the optimizer's state"
+)
 _AGAIN = "to see the birth, run up to this step again with an ordinary trace, as from the last checkpoint"
 
 
@@ -33,6 +37,10 @@ class Unplaced(NamedTuple):
 
     def covers(self, cause: Hashable) -> bool:
         return isinstance(cause, tuple) and len(cause) == 2 and cause[0] in self.suspects
+
+    def is_like(self, call: Value) -> bool:
+        """With no suspects, whether they were first seen at a node of this call's operator."""
+        return not self.suspects and bool(self.node) and stem(self.node or "") == stem(call.op.name)
 
 
 class Verdict(NamedTuple):
@@ -69,37 +77,40 @@ def judge(birth: Birth, damage: Damage) -> Verdict | None:
     if (sighting := stop.sighting) is None:
         return None
     suspects, phase, data = sighting.suspects, stop.phase, None
-    named = [(call, text) for call in suspects for text in _data_of(call) if text in sighting.variables]
-    if named and phase != "backward" and not sighting.in_parameter:
-        (call, data), phase = named[0], "input"
-        suspects = (call,)
+    is_among_them, users = sighting.is_among_them, sighting.users if phase == "backward" else suspects
+    named = [(call, text) for call in users for text in _data_of(call) if text in sighting.variables]
+    if named and not sighting.in_parameter:
+        call, data = min(named, key=lambda each: each[0].serial)
+        suspects, phase, is_among_them = (call,), "input", is_among_them or bool(sighting.users)
     elif phase == "input" and len(suspects) == 1 and not sighting.in_parameter:
-        data = texts[0] if len(texts := [*_data_of(suspects[0])]) == 1 else None
+        texts = [*_data_of(suspects[0])]
+        data = texts[0] if len(texts) == 1 and not texts[0].endswith(")") else None
     backward = damage.backward.site if damage.backward else damage.site
     lines = {(place.file, place.cell, place.line) for place in map(naming.place_of, suspects)}
     may_be_elsewhere = any(branches.has_alternative(each.site, backward) for each in suspects[:MAX_SUSPECTS])
-    is_sure = sighting.is_among_them and len(lines) == 1 and not may_be_elsewhere
+    is_sure = is_among_them and len(lines) == 1 and not may_be_elsewhere
     return Verdict(stop, sighting, phase, suspects[0] if is_sure else None, data, may_be_elsewhere)
 
 
 def _data_of(call: Value) -> Iterator[str]:
     for source in call.inputs:
-        if not source.requires_grad and source.leaf is None and "float" in str(source.dtype):
+        is_data = not source.leaf.is_parameter if source.leaf else not source.requires_grad
+        if is_data and "float" in str(source.dtype):
             yield naming.operand_text(call, source)
 
 
 def how_known(verdict: Verdict) -> str:
-    lead, sighting = f"step {verdict.stop.step} was only summed up", verdict.sighting
+    lead, sighting = f"step {verdict.stop.step} was not traced in full", verdict.sighting
     if (like := sighting.like_step) is not None:
         return f"{lead}; its graph is the same as that of step {like}, which gives the lines and the picture"
-    return f"{lead}, and no step that was traced in full had the same graph" if sighting.node else lead
+    return f"{lead}, and none that was had the same graph" if sighting.node else lead
 
 
 def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None) -> Finding:
     stop, sighting, phase, call, data, _ = verdict
     suspects, is_input = sighting.suspects[:MAX_SUSPECTS], phase == "input"
     culprit = call or Place(module=_layer(verdict))
-    label = "first used here" if is_input else "born on this line"
+    label = "first used here" if is_input else "they first appear on this line"
     role = "may have used them first" if is_input else "may have made them"
     others = () if call else (naming.mention(each, "suspect", role) for each in suspects)
     result = naming.name_of(call) if call and not is_input else None
@@ -111,7 +122,7 @@ def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None
         _title(verdict),
         culprit,
         label=label if call else "no line could be established",
-        phase=phase,
+        phase=None if _may_be_left_out(verdict) else phase,
         step=stop.step,
         names=[data, *sighting.variables, result, *naming.one_per_layer(naming.leaf_names(sighting.leaves))],
         related=[*others, wording.harm(damage, naming.place_of(culprit))],
@@ -121,6 +132,11 @@ def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None
         path=paths.of_suspects(suspects, stop.step, phase, damage, drawing),
         **drawing.showing([call] if call else (), suspects),
     )
+
+
+def _may_be_left_out(verdict: Verdict) -> bool:
+    """NaN in the forward pass that the loss leaves out cannot be told from a derivative's."""
+    return verdict.phase == "backward" and verdict.sighting.node is None and verdict.stop.has_nan
 
 
 def _layer(verdict: Verdict) -> str | None:
@@ -159,11 +175,10 @@ def _of_forward(verdict: Verdict, what: str, when: str) -> str:
     if call is not None and len(sighting.suspects) == 1:
         why = "NaN or Inf: division by 0" if sighting.divides_by_zero else f"{what} {when}"
         return f"{_call(call)} gave {why}"
-    if sighting.is_among_them:
+    if sighting.is_among_them and not verdict.may_be_elsewhere:
         calls = [*dict.fromkeys(map(_call, sighting.suspects))]
         many = f"one of {len(calls)} calls from {calls[0]} to {calls[-1]}"
-        like = "a call like " if verdict.may_be_elsewhere else ""
-        return f"{what} was born {when}, in {like}{' or '.join(calls) if len(calls) < 3 else many}"
+        return f"{what} was born {when}, in {' or '.join(calls) if len(calls) < 3 else many}"
     layers = (leaf.module.name if leaf.module else leaf.name for leaf in sighting.leaves)
     after = next((f", in or after {words.code(name)}" for name in layers if name), "")
     return f"{what} was born in the forward pass of step {verdict.stop.step}{after}"
@@ -182,6 +197,8 @@ def _notes(verdict: Verdict, damage: Damage) -> Iterator[str]:
         yield f"they were first seen at the node {words.code(sighting.node)}"
     if shown := [name for name in sighting.variables if name != verdict.data][:4]:
         yield f"{words.listed_code(shown)} {words.agreeing(shown, 'is', 'are')} not finite"
+    if _may_be_left_out(verdict):
+        yield "the loss was finite: a derivative or a hook made them, or the loss left out earlier ones"
     if verdict.may_be_elsewhere:
         yield "another branch of the code may have made the same graph, so the line is not certain"
     if damage.error is not None:
@@ -191,7 +208,7 @@ def _notes(verdict: Verdict, damage: Damage) -> Iterator[str]:
 def _advice(verdict: Verdict) -> str | None:
     if verdict.sighting.in_parameter:
         is_update = verdict.phase == "update"
-        return Origin.UPDATE.advice if is_update else "look for code that writes to it, or loads it"
+        return Origin.UPDATE.advice if is_update else _WRITTEN
     if verdict.sighting.divides_by_zero:
         return Origin.BY_ZERO.advice
     is_number = verdict.call is not None and verdict.data is None and verdict.call.op.has(Trait.ARITHMETIC)
