@@ -42,6 +42,9 @@ def observed(observer):
 
 
 class _Module(_DummyBackendModule):
+    def _lazy_init(self):
+        """Without it, torch 2.11 takes the device for unused, and does not synchronize it."""
+
     def device_count(self):
         return 2
 
