@@ -48,8 +48,10 @@ test-tracer: setup
 	$(RUN) pytest $(TRACER_TESTS)
 
 # The magics, the widget and Verify, on Colab's versions of IPython, ipykernel and ipywidgets.
+# Left out are the tests that start a process and touch nothing that differs there.
 test-colab: setup $(COLAB)/comm.py
-	$(RUN) PYTHONPATH="$(abspath $(COLAB))" pytest $(COLAB_TESTS)
+	$(RUN) PYTHONPATH="$(abspath $(COLAB))" pytest $(COLAB_TESTS) \
+	-k "not (plain_shell or sent_once or loading_imports or cannot_be_traced)"
 
 test-browser: setup browser
 	$(RUN) npm test
