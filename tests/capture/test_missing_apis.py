@@ -107,7 +107,9 @@ def test_any_build_is_traced_and_an_old_one_is_named(version, is_old, monkeypatc
 def test_a_program_runs_to_its_end_and_strict_fails_if_the_tracer_cannot_be_imported(tmp_path):
     (tmp_path / "torch.py").write_text("__version__ = '1.0.1'")
     (tmp_path / "train.py").write_text("import torch\nprint('trained')")
-    done = gradviz("run", "--strict", "train.py", cwd=tmp_path)
+    done = gradviz(
+        "run", "--strict", "train.py", cwd=tmp_path, env={"PYTHONPATH": str(Path(__file__).parents[2])}
+    )
     assert (done.returncode, done.stdout) == (3, "trained\n")
     assert "gradviz: tracing cannot start with torch 1.0.1" in done.stderr
     assert "no verdict" in done.stderr
