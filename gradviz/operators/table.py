@@ -197,6 +197,7 @@ SAFE_DERIVATIVES = """
     LogSoftmax NllLoss MseLoss Convolution Embedding NativeLayerNorm NativeBatchNorm NativeDropout
     SafeSoftmax MaxPool2DWithIndices AvgPool2D MaskedFill Where Clamp MkldnnRnnLayer"""
 """Backward nodes, without their `Backward0`, that give NaN or Inf only by overflow or when given some."""
+PRODUCT_NODE, QUOTIENT_NODE, POWER_NODE = "MulBackward0", "DivBackward0", "PowBackward0"
 
 
 # For fixes: another function or layer that takes the same arguments.

@@ -78,7 +78,7 @@ def test_a_light_trace_waits_for_side_streams_before_it_searches(limits):
 
 
 def test_a_light_trace_finds_one_fault_in_weights_that_it_sees_only_as_copies(limits):
-    assert sound(limits["light replicas"])["when"] == [["backward", BAD_STEP]]
+    assert sound(limits["light replicas"])["when"] == [[None, BAD_STEP]]
 
 
 def test_what_another_assert_has_lost_is_a_blind_spot(limits):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradviz.capture.compat import api
+from gradviz.operators import table
 
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 _OPERAND = re.compile(r"(self|other|input|target|weight|mat|tensor|batch|vec|x|exponent|query|key|value)\d?")
@@ -78,15 +79,15 @@ def is_operand(slot: str) -> bool:
 
 
 def factor_of(node: Node | None) -> Tensor | None:
-    return _other(node, "MulBackward0")
+    return _other(node, table.PRODUCT_NODE)
 
 
 def divisor_of(node: Node | None) -> Tensor | None:
-    return _other(node, "DivBackward0")
+    return _other(node, table.QUOTIENT_NODE)
 
 
 def is_square(node: Node) -> bool:
-    return type(node).__name__ == "PowBackward0" and getattr(node, "_saved_exponent", None) == 2
+    return type(node).__name__ == table.POWER_NODE and getattr(node, "_saved_exponent", None) == 2
 
 
 def _other(node: Node | None, kind: str) -> Tensor | None:
