@@ -3,9 +3,6 @@
 import argparse
 import statistics
 import sys
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,13 +10,12 @@ import torch
 from torch import nn
 
 import gradviz
-from benchmarks.speed import Setting, measure, ratios
+from benchmarks.timing import timer
 from benchmarks.workloads import WORKLOADS
 from gradviz.model.storage import MAX_DEEP_BYTES
 
 STEPS = 100
 LIMITS = {"transformer": 1.5}
-SETTINGS: dict[str, Setting] = {"plain": nullcontext, "deep": partial(gradviz.trace, deep=True)}
 
 
 def longest_file() -> int:
@@ -39,19 +35,17 @@ def longest_file() -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     torch.set_num_threads(1)
     print("| workload | plain step | deep | limit |\n|---|---|---|---|")
     is_broken = False
-    for name in options.workloads:
-        times = measure(replace(WORKLOADS[name], steps=STEPS), SETTINGS, options.rounds)
-        if "replayed:" not in str(gradviz.last()):
-            raise SystemExit(f"no experiment ran:\n{gradviz.last()}")
-        found, step = ratios(times, "deep"), statistics.median(times["plain"]) / STEPS
-        cell = f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
-        print(f"| {name} | {step * 1e3:.1f} ms | {cell} | {LIMITS.get(name, '-')} |", flush=True)
-        is_broken |= statistics.median(found) > LIMITS.get(name, float("inf"))
+    with timer() as measure:
+        for name in options.workloads:
+            timing = measure(WORKLOADS[name], "deep", STEPS, options.rounds)
+            step = statistics.median(timing.plain)
+            print(f"| {name} | {step * 1e3:.1f} ms | {timing} | {LIMITS.get(name, '-')} |", flush=True)
+            is_broken |= timing.ratio > LIMITS.get(name, float("inf"))
     size = longest_file()
     print(f"\nThe longest saved trace: {size / 1e6:.1f} MB, against a limit of {MAX_DEEP_BYTES / 1e6:.0f}")
     return int(is_broken or size > MAX_DEEP_BYTES)

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import gradviz
-from benchmarks import speed
+from benchmarks.timing import timer
 from benchmarks.workloads import WORKLOADS, Task, Workload, loop
 
 T = TypeVar("T")
@@ -93,9 +93,10 @@ def transformer_peak(traced: bool) -> float:
 def extra_per_operation(length: int) -> float:
     """The microseconds that tracing adds to each operation of the loop."""
     workload = Workload(partial(loop, length), steps=10)
-    times = speed.measure(workload, {"plain": nullcontext, "traced": gradviz.trace}, rounds=3)
-    extra = statistics.median(a - b for a, b in zip(times["traced"], times["plain"], strict=True))
-    return extra / workload.steps / (4 * length) * 1e6
+    with timer() as measure:
+        timing = measure(workload, "default", workload.steps, 4)
+    extra = statistics.median(own - plain for plain, own in zip(*timing, strict=True))
+    return extra / (4 * length) * 1e6
 
 
 def million_operations(with_backward: bool, traced: bool) -> tuple[float, float]:
@@ -126,7 +127,7 @@ def main() -> int:
     print("| measure | figure | limit |\n|---|---|---|")
     growth, size = in_new_process(long_run)
     plain, traced = (in_new_process(transformer_peak, each) for each in (False, True))
-    small, large = (in_new_process(extra_per_operation, length) for length in (200, 2_000))
+    small, large = map(extra_per_operation, (200, 2_000))
     within = [
         report("growth from step 2,000 to step 20,000", growth, " MB", 20),
         report("growth over a million light steps", in_new_process(light_run), " MB", 20),

@@ -16,16 +16,12 @@ class Task:
 
 @dataclass(frozen=True)
 class Workload:
-    """`steps` is the length of the trace to which `limit` applies. `light_limit` is for ten times that.
-
-    The briefest traces are the noisiest, so they get more `rounds`.
-    """
+    """`steps` is the length of the trace to which `limit` applies. `light_limit` is for ten times that."""
 
     build: Callable[[], Task]
     steps: int
     limit: float | None = None
     light_limit: float | None = None
-    rounds: int = 15
 
     def trainer(self, device: str = "cpu") -> Callable[[int], None]:
         """A function that trains a new model for so many steps."""
@@ -112,7 +108,7 @@ WORKLOADS = {
     "transformer": Workload(transformer, steps=10, limit=1.05, light_limit=1.03),
     "cnn": Workload(cnn, steps=30, limit=1.05, light_limit=1.03),
     "lstm": Workload(lstm, steps=20, limit=1.05, light_limit=1.03),
-    "mlp": Workload(mlp, steps=200, limit=1.20, light_limit=1.10, rounds=60),
+    "mlp": Workload(mlp, steps=200, limit=1.20, light_limit=1.10),
     "loop": Workload(loop, steps=40, limit=1.9, light_limit=1.05),
 }
 PRETRAINED = {"distilgpt2": Workload(distilgpt2, steps=12)}

@@ -193,6 +193,10 @@ def is_sampled(step: int) -> bool:
     return step < 32 or step % (16 if step < 1024 else 64) < 2
 
 
+def is_sampled_at_rest(step: int) -> bool:
+    return step < 32 or step % (16 if step < 128 else 64) < 2
+
+
 def _is_new(site: Site, seen: set[Site]) -> bool:
     if site in seen:
         return False

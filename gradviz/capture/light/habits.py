@@ -39,7 +39,8 @@ class Habit:
 
     def note_sizes(self, step: int, loss: float, norm: float) -> None:
         fading, self.step = DECAY ** (step - self.step), step
-        self.loss, self.norm = max(loss, fading * self.loss), max(norm, fading * self.norm)
+        self.loss = loss if loss > (faded := fading * self.loss) else faded
+        self.norm = norm if norm > (faded := fading * self.norm) else faded
 
     def is_spike(self, loss: float | None) -> bool:
         return loss is not None and abs(loss) > LOSS_SPIKE * self.loss > 0

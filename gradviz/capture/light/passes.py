@@ -26,7 +26,7 @@ from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes import Outliers
 from gradviz.capture.record import Node, Sites, Values, Walk
 from gradviz.capture.record.walk import risky_near
-from gradviz.capture.schedule import is_sampled
+from gradviz.capture.schedule import is_sampled_at_rest
 from gradviz.capture.steps import Summaries
 from gradviz.model.records import Leaf, Site, Taint
 from gradviz.model.steps import Clearing, Descent, Glance
@@ -86,8 +86,9 @@ class LightPasses:
         depth, root = running.habit.depth, running.root
         if depth is None or root is None or running.spoiled_by is not None:
             return running
-        if self._may_stop or numbers.reads_at_once(root):
-            self._watch(running, risky_near(self._clock.time_of, chains.root_of(root), depth))
+        may_wait = self._may_stop or numbers.reads_at_once(root)
+        if may_wait and (risky := risky_near(self._clock.time_of, chains.root_of(root), depth)):
+            self._watch(running, risky)
         return running
 
     def _watch(self, running: LightPass, risky: list[Node]) -> None:
@@ -190,7 +191,7 @@ class LightPasses:
         size, latest = abs(loss or 0.0), self._latest_loss
         is_news = self._habits.follow(habit, step, loss, norms, scale) or size > 2 * latest
         self._latest_loss = size
-        if is_news or is_sampled(step):
+        if is_news or is_sampled_at_rest(step):
             self._outlet.report(Glance(habit.site, step, loss, scale, norms))
         return math.hypot(*norms.values()) / scale
 

@@ -18,7 +18,7 @@ from gradviz.capture.light.habits import Habit
 from gradviz.capture.measure import numbers
 from gradviz.capture.nonfinite import ParameterCheck
 from gradviz.capture.rests import Rests
-from gradviz.capture.schedule import MAX_LOSS_GROWTH, Schedule, is_sampled
+from gradviz.capture.schedule import MAX_LOSS_GROWTH, Schedule, is_sampled_at_rest
 from gradviz.capture.steps import Rounds, Summaries
 from gradviz.model.records import Leaf, Site
 from gradviz.model.steps import Descent, Stepping
@@ -83,7 +83,7 @@ class LightRepeats:
             self._marks.compare()
         elif (model := self._model) and site is model.site and len(outputs) == 1:
             root = outputs[0]
-            if type(root) is not Tensor or root.dim() or is_sampled(self._clock.step):
+            if type(root) is not Tensor or root.dim() or is_sampled_at_rest(self._clock.step):
                 return None
             for alive in model.reached:
                 if (tensor := alive()) is None or tensor.grad is not None:

@@ -168,7 +168,8 @@ def plain_norms(tensors: Sequence[Tensor | None]) -> list[float] | None:
         if type(tensor) is not Tensor or tensor.dtype not in WIDE or not reads_at_once(tensor):
             return None
         try:
-            flat = (tensor.detach() if tensor.requires_grad else tensor).ravel()
+            flat = tensor.detach() if tensor.requires_grad else tensor
+            flat = flat if flat.dim() == 1 else flat.ravel()
             norm = math.sqrt(flat.dot(flat).item())
         except UNREADABLE:  # sparse or nested
             norm = norms([tensor])[0] or 0.0
