@@ -76,6 +76,7 @@ class LightPasses:
 
     def __post_init__(self) -> None:
         self._latest_loss = 0.0
+        self._has_risky = True
 
     def begin(self, outputs: list[Any]) -> LightPass:
         site = self._sites.current(4)[0]
@@ -86,9 +87,11 @@ class LightPasses:
         depth, root = running.habit.depth, running.root
         if depth is None or root is None or running.spoiled_by is not None:
             return running
-        may_wait = self._may_stop or numbers.reads_at_once(root)
-        if may_wait and (risky := risky_near(self._clock.time_of, chains.root_of(root), depth)):
-            self._watch(running, risky)
+        if (self._has_risky or not running.is_repeat) and (self._may_stop or numbers.reads_at_once(root)):
+            risky = risky_near(self._clock.time_of, chains.root_of(root), depth)
+            self._has_risky = bool(risky)
+            if risky:
+                self._watch(running, risky)
         return running
 
     def _watch(self, running: LightPass, risky: list[Node]) -> None:
