@@ -11,7 +11,7 @@ from benchmarks.workloads import PRETRAINED, WORKLOADS
 
 LIGHT_LENGTH = 10
 """A light trace is for long runs, so it is timed over this many times the steps."""
-ROUNDS = {"default": 16, "live view": 16}
+ROUNDS = {"default": 16}
 FEW_ROUNDS = 4
 
 
