@@ -18,7 +18,7 @@ from gradviz.model.training import Outlier, TrainingFact
 
 
 @final
-class Saved(Struct, eq=False):
+class Saved(Struct, eq=False, gc=False):
     """A tensor that a backward node keeps. `expected` is set when its version no longer matches."""
 
     slot: str
@@ -35,11 +35,13 @@ class Saved(Struct, eq=False):
 
 
 @final
-class BackwardNode(Struct, eq=False):
+class BackwardNode(Struct, eq=False, gc=False):
     """A node of the backward graph. `value` is the forward call that made it, if that was traced.
 
     `incoming` is the norm of the gradient that reached it, and `outgoing` that of what it sent to
     each child. `freed` means that this was so before the pass began.
+
+    Nothing that it holds leads back to it, so Python's collector is spared a graph's many nodes.
     """
 
     number: int

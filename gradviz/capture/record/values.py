@@ -196,9 +196,11 @@ class Values:
                 return None
         site, module = self._sites.current(3)
         self.made = serial = self.made + 1
-        dtype, log = result.dtype, self._log
+        dtype, shape, log = result.dtype, result.shape, self._log
+        if inputs and shape == inputs[0].shape:  # one object fewer for Python's collector
+            shape = inputs[0].shape
         value = by_id[id(result)] = Value(
-            op, site, module, clock.step, serial, tuple(inputs), result.shape, dtype, True, ref(result),
+            op, site, module, clock.step, serial, tuple(inputs), shape, dtype, True, ref(result),
             began, ended,
         )  # fmt: skip
         log.recent.append(value)
