@@ -57,7 +57,7 @@ class Births:
         evidence = Evidence(walk, found, [*(each for _, each in held if root_of(each)), result])
         sign = evidence.first_sign((root, result.output_nr)) if root else None
         if sign is None:
-            return self.unplaced(site, "forward", has_nan=_has_nan(result))
+            return self.unplaced(site, "forward", has_nan=numbers.any_holds_nan([result]))
         bad = None if sign.tensor is None else elements.bad_elements(sign.tensor)
         nodes, are_finite = evidence.suspects(sign.node, bad) if sign.is_result else ([sign.node], False)
         calls, own = found.calls_of(nodes), found.call_of(sign.node)
@@ -75,7 +75,7 @@ class Births:
         is_there = len(calls) == 1 and own is calls[0]
         sighting.had_finite_operands = are_finite and len(calls) == 1 and not sighting.divides_by_zero
         taint = self._taint(site, "forward" if sign.is_result else "input", sighting)
-        taint.has_nan = bad.nan > 0 if bad else _has_nan(result)
+        taint.has_nan = bad.nan > 0 if bad else numbers.any_holds_nan([result])
         taint.bad = bad if is_there or not sighting.had_finite_operands else None
         if is_there and sighting.had_finite_operands and len(nodes) == 1 and bad is not None:
             taint.samples = tuple(_samples(calls[0], evidence.operands(sign.node), bad.index))
@@ -108,7 +108,11 @@ class Births:
         is_news = not any(
             source.taint and source.taint.has_nan for call in calls for source in (call, *call.inputs)
         )
-        results = [each for _, each in held if root_of(each) in above and _has_nan(each)] if is_news else []
+        results = (
+            [each for _, each in held if root_of(each) in above and numbers.any_holds_nan([each])]
+            if is_news
+            else []
+        )
         if results:
             first = min(results, key=lambda each: self._clock.time_of(root_of(each)))
             return self._in_result(first, site, walk, found, held), found
@@ -119,7 +123,7 @@ class Births:
         if is_news:
             sighting.users, sighting.variables = calls, tuple(_spoiled_data(held))
         taint = self._taint(site, "backward", sighting)
-        taint.has_nan = numbers.has_nan(numbers.norms([*spoiled.values()]))
+        taint.has_nan = numbers.any_holds_nan([*spoiled.values()])
         return taint, found
 
     def batches(self, loss: Tensor, site: Site) -> Iterator[Use]:
@@ -154,10 +158,6 @@ class Births:
         used = (child for node in below.in_running_order() for child, _ in node.next_functions)
         tensors = (walk.leaves[child] for child in used if child in walk.leaves)
         return tuple(self._values.leaves.leaves_of(islice(tensors, 1)))
-
-
-def _has_nan(tensor: Tensor) -> bool:
-    return numbers.has_nan(numbers.norms([tensor]))
 
 
 def _above(ends: set[Node], walk: Walk) -> set[Node]:

@@ -74,7 +74,7 @@ class Spoilage:
     def mark_gradients(
         self, spoiled: dict[Leaf, Tensor], site: Site, taint: Taint | None, phase: Phase
     ) -> None:
-        has_nan = numbers.has_nan(numbers.norms([*spoiled.values()]))
+        has_nan = numbers.any_holds_nan([*spoiled.values()])
         taint = taint or self._births.unplaced(site, phase, has_nan, spoiled)
         for gradient in spoiled.values():
             value = self._values.value_of(gradient, site)
@@ -119,7 +119,7 @@ class Spoilage:
         if spoiled := self._mark_parameters(leaves, site, taint):
             if (sighting := taint.sighting) is not None and not sighting.leaves:
                 sighting.leaves, sighting.in_parameter = tuple(spoiled), True
-                taint.has_nan = numbers.has_nan(numbers.norms([*tensors_of(spoiled).values()]))
+                taint.has_nan = numbers.any_holds_nan([*tensors_of(spoiled).values()])
             self._damage.report(taint, "parameter", site, names_of(spoiled), taint.step)
 
     def _mark_parameters(self, leaves: Iterable[Leaf], site: Site, taint: Taint) -> list[Leaf]:

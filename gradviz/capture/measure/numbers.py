@@ -213,6 +213,10 @@ def has_nan(found: Numbers) -> bool:
     return any(number != number for number in found)
 
 
+def any_holds_nan(tensors: Sequence[Tensor]) -> bool:
+    return has_nan(norms(tensors))
+
+
 def is_bad(number: float | None) -> bool:
     return number is not None and not math.isfinite(number)
 

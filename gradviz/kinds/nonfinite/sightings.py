@@ -191,8 +191,7 @@ def _call(call: Value) -> str:
 def _notes(verdict: Verdict, damage: Damage) -> Iterator[str]:
     stop, sighting = verdict.stop, verdict.sighting
     if (bad := stop.bad) is not None and bad.size > 1:
-        kinds = " and ".join(f"{n:,} {kind}" for n, kind in ((bad.nan, "NaN"), (bad.inf, "Inf")) if n)
-        yield f"where first seen: {kinds} among {bad.size:,} elements, the first at index {list(bad.index)}"
+        yield f"where first seen: {wording.counted(bad)}"
     if sighting.node and sighting.like_step is None and stop.phase == "forward":
         yield f"they were first seen at the node {words.code(sighting.node)}"
     if shown := [name for name in sighting.variables if name != verdict.data][:4]:
@@ -201,8 +200,7 @@ def _notes(verdict: Verdict, damage: Damage) -> Iterator[str]:
         yield "the loss was finite: a derivative or a hook made them, or the loss left out earlier ones"
     if verdict.may_be_elsewhere:
         yield "another branch of the code may have made the same graph, so the line is not certain"
-    if damage.error is not None:
-        yield f"this is what made the run stop with {damage.error.splitlines()[0][:160]}"
+    yield from wording.of_error(damage)
 
 
 def _advice(verdict: Verdict) -> str | None:

@@ -15,7 +15,7 @@ from gradviz.model.facts import Alignment, Damage, LossCall
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
 from gradviz.model.places import Place, Related
-from gradviz.model.records import Taint, Value
+from gradviz.model.records import BadElements, Taint, Value
 from gradviz.source import packages, places
 
 _LARGEST = {"float16": "65,504", "bfloat16": "3.4e38", "float32": "3.4e38", "float64": "1.8e308"}
@@ -91,8 +91,17 @@ def notes(birth: Birth, damage: Damage, healer: Value | None, growth: Growth | N
     if healer:
         call = naming.quoted_call(healer.site, healer.op.name)
         yield f"{call} keeps the loss finite, but does not help: backward still goes through the bad elements"
+    yield from of_error(damage)
+
+
+def of_error(damage: Damage) -> Iterator[str]:
     if damage.error is not None:
         yield f"this is what made the run stop with {damage.error.splitlines()[0][:160]}"
+
+
+def counted(bad: BadElements) -> str:
+    kinds = " and ".join(f"{n:,} {kind}" for n, kind in ((bad.nan, "NaN"), (bad.inf, "Inf")) if n)
+    return f"{kinds} among {bad.size:,} elements, the first at index {list(bad.index)}"
 
 
 def of_growth(growth: Growth, damage: Damage) -> Iterator[str]:
@@ -107,9 +116,7 @@ def of_growth(growth: Growth, damage: Damage) -> Iterator[str]:
 def _evidence(birth: Birth) -> Iterator[str]:
     stop, op, bad = birth.stop, birth.stop.value.op, birth.stop.bad
     if bad and bad.size > 1:
-        kinds = " and ".join(f"{n:,} {kind}" for n, kind in ((bad.nan, "NaN"), (bad.inf, "Inf")) if n)
-        where = f"among {bad.size:,} elements, the first at index {list(bad.index)}"
-        yield f"in step {stop.step}, {_tensor(birth)} has {kinds} {where}"
+        yield f"in step {stop.step}, {_tensor(birth)} has {counted(bad)}"
     # CTC's labels, and the gradient that it is given, have no part in what it makes.
     only = stop.value.inputs[:1] if op.has(Trait.ALIGNING_LOSS) else None
     shown = [(s, paths.operand_value(s)) for s in stop.samples if only is None or s.source in only]
