@@ -2,13 +2,13 @@
 
 import sys
 import time
-import traceback
 import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec.structs import replace
 
+from gradviz.model import endings
 from gradviz.model.trace import TraceData
 from gradviz.render.characters import visible
 
@@ -72,14 +72,6 @@ class Untraced:
         return False
 
 
-def is_clean_exit(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
-
-
 def ended(trace: TraceData, error: BaseException | None) -> TraceData:
     """The trace of code that ran untraced, once it has ended in this way."""
-    if isinstance(error, KeyboardInterrupt):
-        return replace(trace, status="interrupted")
-    if is_clean_exit(error):
-        return replace(trace, status="finished")
-    return replace(trace, status="failed", error=traceback.format_exception_only(error)[-1].strip())
+    return replace(trace, status=endings.status_after(error), error=endings.describe(error))

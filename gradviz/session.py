@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-import traceback
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 
@@ -12,6 +11,7 @@ from gradviz.capture.contents import survey
 from gradviz.capture.replay import Step
 from gradviz.capture.tracer import TORCH_VERSION, Tracer
 from gradviz.diagnosis import Diagnosis, describe_fault
+from gradviz.model import endings
 from gradviz.model.errors import Stopped
 from gradviz.model.facts import BackwardPass, Damage, Fact, FailedCall
 from gradviz.model.findings import Finding
@@ -38,7 +38,7 @@ def explain(error: BaseException | None, namespace: dict[str, object]) -> TraceD
         status="finished" if error is None else "failed",
         started=time.time(),
         torch_version=TORCH_VERSION,
-        error=None if error is None else _describe_error(error),
+        error=endings.describe(error),
         fault=fault,
         findings=findings,
         ignored=len(ignored),
@@ -46,10 +46,6 @@ def explain(error: BaseException | None, namespace: dict[str, object]) -> TraceD
         blind_spots=(_UNTRACED, *diagnosis.blind_spots()),
         failed_rules=diagnosis.failed_rules(),
     )
-
-
-def _describe_error(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()[:2000]
 
 
 class Session:
@@ -100,8 +96,7 @@ class Session:
 
     def finish(self, error: BaseException | None) -> None:
         try:
-            if error is not None:
-                self._error = _describe_error(error)
+            self._error = endings.describe(error)
             known = self._diagnosis.report.made
             self._tracer.finish(error)
             is_unexplained = isinstance(error, RuntimeError) and known == self._diagnosis.report.made
@@ -111,15 +106,7 @@ class Session:
             self._fail(fault)
         finally:
             self._seconds, self._resumed = self._elapsed(), None
-            clean_exit = error is None or (isinstance(error, SystemExit) and not error.code)
-            self._status = (
-                "finished"
-                if clean_exit
-                else "interrupted"
-                if isinstance(error, KeyboardInterrupt)
-                else "failed"
-            )
-            self._error = None if clean_exit else self._error
+            self._status = endings.status_after(error)
 
     def snapshot(self) -> TraceData:
         """The trace as it stands. Any thread may ask at any time."""

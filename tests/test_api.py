@@ -91,3 +91,12 @@ def test_a_trace_is_entered_once():
 
 def test_last_says_when_there_is_no_trace():
     assert "LookupError: nothing has been traced yet" in python("import gradviz; gradviz.last()").stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "status"), [(None, "finished"), (0, "finished"), ("", "failed"), (2, "failed")]
+)
+def test_an_exit_is_clean_only_if_the_shell_would_see_0(code, status):
+    with pytest.raises(SystemExit), gradviz.trace() as trace:
+        raise SystemExit(code)
+    assert trace.to_dict()["status"] == status

@@ -180,7 +180,7 @@ class Tracer:
         steering = Steering(clock, schedule, outlet, sites, values.leaves, modules, optimizers)
         units = Units(clock, schedule, outlet, readings)
         calls = Calls(
-            clock, schedule, sites, values, log, namer, forward, losses, mutations, failures, rounds,
+            clock, schedule, sites, values, log, namer, forward, damage, losses, mutations, failures, rounds,
             steering, units, memory,
         )  # fmt: skip
         self._deep: _Deep | None = None
@@ -198,7 +198,7 @@ class Tracer:
         if is_light:
             marks = GradientMarks(values.leaves)
             births = Births(clock, values, namer, habits)
-            spoilage = Spoilage(clock, outlet, values, taints, damage, births)
+            spoilage = Spoilage(clock, outlet, values, taints, damage, births, habits)
             alike = LightRepeats(clock, schedule, rests, parameters, summaries, rounds, passes, marks)
             light_passes = LightPasses(
                 clock, outlet, sites, values, readings, taints, summaries, passes, habits, marks, spoilage,

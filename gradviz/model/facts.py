@@ -228,11 +228,12 @@ class Damage:
     """Non-finite values have reached something that matters.
 
     "unapplied" is a gradient that no update went on to use, "reading" a loss that was only read
-    out, and "error" an exception that they provoked.
+    out, and "error" an exception that they provoked. "withheld" is a training loss that the program
+    kept from backward so many `times` in a row, and did not get over.
     """
 
     taint: Taint
-    to: Literal["loss", "gradient", "parameter", "buffer", "unapplied", "error", "reading"]
+    to: Literal["loss", "gradient", "parameter", "buffer", "unapplied", "error", "reading", "withheld"]
     site: Site
     step: int
     names: tuple[str, ...] = ()
@@ -241,6 +242,7 @@ class Damage:
     optimizer: OptimizerRecord | None = None
     losses: tuple[LossCall, ...] = ()
     error: str | None = None
+    times: int = 1
 
 
 @final
@@ -319,6 +321,15 @@ class NonfiniteState:
 
 @final
 @dataclass(slots=True, eq=False)
+class UnseenForward:
+    """While a light trace rested, a graph was built after the last `backward`, and is gone again."""
+
+    backward: Site
+    step: int
+
+
+@final
+@dataclass(slots=True, eq=False)
 class End:
     """The traced code has ended.
 
@@ -343,6 +354,7 @@ Fact = (
     | Mutation
     | RetainedGraphs
     | NonfiniteState
+    | UnseenForward
     | Census
     | Exhaustion
     | End

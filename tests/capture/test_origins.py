@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gradviz.capture.record import Call
 from tests.capture.programs import blamed
 
 
@@ -74,3 +75,8 @@ def test_a_write_to_a_parameter_after_backward_is_an_update(divisor, cause):
     finding = blamed(program, "nonfinite")
     assert finding["phase"] == "update"
     assert cause in finding["title"]
+
+
+def test_a_tensor_is_found_behind_many_numbers():
+    tensor = torch.ones(1)
+    assert Call(print, (*range(9), tensor), {"other": [tensor]}).tensors() == [tensor, tensor]

@@ -194,13 +194,13 @@ def test_an_ordinary_trace_reads_the_weights_after_the_last_step(tmp_path):
     assert ({finding.culprit.line}, finding.step, finding.phase) == (case.marks["culprit"], 119, "update")
 
 
-def test_a_loss_at_which_the_loop_is_left_is_a_note(tmp_path):
+def test_a_loss_at_which_the_loop_is_left_is_an_error(tmp_path):
     case = program(
         inside="h = (h - float(bad)).log()  # @culprit",
         backward="if loss.isnan(): break\n    loss.backward()",
     )
     (finding,) = traced(case, tmp_path).trace.findings
-    assert (finding.severity, {finding.culprit.line}) == ("note", case.marks["culprit"])
+    assert (finding.severity, {finding.culprit.line}) == ("error", case.marks["culprit"])
 
 
 def test_weights_that_are_spoiled_after_the_last_step_are_found(tmp_path):

@@ -30,7 +30,6 @@ from gradviz.capture.record import (
     groups_of,
     is_given_graph,
     is_write,
-    operands_of,
     parameters_in,
     passes_graph_on,
     spelled,
@@ -81,7 +80,7 @@ class Printer:
         if self.is_muted or op.has(Trait.TO_PYTHON):
             return None
         where = self._sites.current()
-        given = [each for each in operands_of(call) if not is_lazy(each)]
+        given = [each for each in call.tensors() if not is_lazy(each)]
         written = call.written(op) if is_write(op, call) else []
         if op.has(Trait.UNINITIALISED):
             return self._note_unset

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
+import torch
 from torch import Tensor, float32
 
 from gradviz.capture.clock import Clock
 from gradviz.capture.measure import numbers, peek
 from gradviz.capture.measure.peek import is_surely_finite
 from gradviz.capture.names import Namer
-from gradviz.capture.nonfinite import ForwardCheck
+from gradviz.capture.nonfinite import DamageWatch, ForwardCheck
 from gradviz.capture.probes import (
     Failures,
     LossWatch,
@@ -37,6 +38,7 @@ class Calls:
     _log: CallLog
     _namer: Namer
     _forward: ForwardCheck
+    _damage: DamageWatch
     _losses: LossWatch
     _mutations: MutationWatch
     _failures: Failures
@@ -92,6 +94,8 @@ class Calls:
             self.look_at(value, tensor, call)
             if op.is_loss:
                 self._losses.note(value, call)
+            elif value.dtype is torch.bool and inputs and tensor.numel() == 1:
+                self._damage.read_out(value, is_test=True)
             if value.no_grad and (op.is_loss or op.has(Trait.DROPOUT if value.evaluated else Trait.COMPARES)):
                 self._steering.note_inference(value)
 
@@ -118,9 +122,8 @@ class Calls:
         self, op: Operator, call: Call, error: Exception, targets: list[tuple[Tensor, Value]]
     ) -> None:
         if is_out_of_memory(error):
-            operands = tensors_in((*call.args, *call.kwargs.values()))
             stage: Stage = "update" if self._clock.updating else "forward"
-            self._memory.note_failure(error, stage, operands, self._sites.current()[1])
+            self._memory.note_failure(error, stage, call.tensors(), self._sites.current()[1])
         elif isinstance(error, RuntimeError) and call.args and isinstance(call.args[0], Tensor):
             where = self._sites.current()
             value = self._values.add_event(op, where, self._values.operands(op, call, where), call.args[0])

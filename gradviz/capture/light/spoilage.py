@@ -12,6 +12,7 @@ from gradviz import operators
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.light.births import Births
+from gradviz.capture.light.habits import Habits
 from gradviz.capture.light.matching import Match
 from gradviz.capture.measure import layout, numbers
 from gradviz.capture.measure.numbers import Numbers
@@ -19,9 +20,10 @@ from gradviz.capture.names import variables
 from gradviz.capture.nonfinite import DamageWatch, Taints
 from gradviz.capture.nonfinite.damage import names_of
 from gradviz.capture.nonfinite.gradients import GradientWatch
+from gradviz.capture.nonfinite.withheld import Spell
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Values, Walk, tensors_of
-from gradviz.model.facts import BackwardPass, Damage
+from gradviz.model.facts import BackwardPass, Damage, UnseenForward
 from gradviz.model.findings import Phase
 from gradviz.model.records import Leaf, Site, Taint
 
@@ -34,6 +36,7 @@ class Spoilage:
     _taints: Taints
     _damage: DamageWatch
     _births: Births
+    _habits: Habits
 
     def in_loss(self, root: Tensor, site: Site, loss: float | None) -> Taint:
         earlier = self._reported_in(tensors_of(self._values.leaves.all()).values())
@@ -105,11 +108,24 @@ class Spoilage:
         }
         unspent = [made[time] for time in sorted(made, reverse=True) if time >= self._clock.last_pass]
         result = next((each for each in unspent if numbers.is_bad(numbers.norms([each])[0])), None)
-        if result is None or (error is None and result.numel() > 1):
+        has_raised = isinstance(error, Exception)
+        if result is None or (not has_raised and result.numel() > 1):
+            is_unseen = self._clock.now() > self._clock.last_pass and not any(
+                each.numel() == 1 for each in unspent
+            )
+            if (
+                is_unseen
+                and (last_backward := self._habits.latest)
+                and not isinstance(error, KeyboardInterrupt)
+            ):
+                self._outlet.report(UnseenForward(last_backward, self._clock.step))
             return
         taint, found = self._births.in_forward(result, site, is_loss=False)
-        if error is None:
+        if not has_raised:
             self._outlet.report(Damage(taint=taint, to="reading", site=site, step=self._clock.step))
+            if found.precedent is not None:  # it has the graph of a training loss
+                self._damage.after_backward(self._pass(found, site, None), [], {})
+                self._damage.withhold(Spell(taint, site, self._clock.last_pass))
             return
         self._damage.after_backward(self._pass(found, site, None), [], {})
         describe = partial(self._values.describe, operators.OUTSIDE, (site, None))

@@ -13,6 +13,7 @@ from gradviz.capture.measure import numbers
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite.taints import Taints, inherited_taint, is_mask
+from gradviz.capture.nonfinite.withheld import Spell, Withheld
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Modules, Values
 from gradviz.model.facts import BackwardPass, Damage, LossCall
@@ -25,7 +26,10 @@ _ABOUT_VALUES = re.compile(
     re.IGNORECASE,
 )
 HOPELESS_SKIPS = 24
-"""After so many skipped steps in a row a GradScaler's scale is below 1/256, so scaling is not the cause."""
+"""After so many skipped steps in a row a GradScaler's scale is below 1/256, so scaling is not the cause.
+
+A program that skips so many losses in a row has met more than a bad batch.
+"""
 
 
 @dataclass(eq=False)
@@ -44,11 +48,14 @@ class DamageWatch:
         self._unapplied: tuple[Taint, list[Leaf]] | None = None
         self._bad_passes = 0
         self._updates = 0
+        self._withheld = Withheld()
 
     def after_backward(
         self, backward: BackwardPass, losses: list[LossCall], spoiled: dict[Leaf, Taint]
     ) -> None:
         self._backward, self._losses = backward, tuple(losses)
+        if _trains(backward):
+            self._withheld.note_trained(backward.roots)
         for root in backward.roots:
             if root.taint is not None and _trains(backward):
                 scaled_too_far = root.taint.trail()[0].value.site.passes_through("GradScaler.scale")
@@ -103,15 +110,26 @@ class DamageWatch:
         for taint, names in spoiled.items():
             self.report(taint, "buffer", site, tuple(names))
 
-    def read_out(self, export: Value) -> None:
-        """A tensor was turned into plain data, as a loss is for logging."""
-        self._readings.after(self._check_export, export)
+    def read_out(self, call: Value, is_test: bool = False) -> None:
+        """A tensor was turned into plain data, as a loss is for logging, or into a truth value."""
+        self._readings.after(self._check_read, call, is_test, self._clock.last_pass)
 
-    def _check_export(self, export: Value) -> None:
-        if (taint := export.inputs[0].taint) is not None:
-            self._taints.note_use(export)
-            if not taint.reported and not is_mask(taint) and any(map(_is_loss, taint.trail())):
-                self._outlet.report(Damage(taint=taint, to="reading", site=export.site, step=export.step))
+    def _check_read(self, call: Value, is_test: bool, last_pass: int) -> None:
+        if (taint := inherited_taint(call.inputs[0])) is None:
+            return
+        self._taints.note_use(call)
+        if taint.reported or is_mask(taint):
+            return
+        loss = self._withheld.loss_behind(call.inputs[0], is_test)
+        if loss is not None or any(map(_is_loss, taint.trail())):
+            self._outlet.report(Damage(taint=taint, to="reading", site=call.site, step=call.step))
+        if loss is not None and loss.first_node >= last_pass:
+            self.withhold(Spell(taint, call.site, last_pass, loss))
+
+    def withhold(self, new: Spell) -> None:
+        """A training loss is not finite, and no backward has followed it yet."""
+        if (spell := self._withheld.note(new)) and spell.losses == HOPELESS_SKIPS:
+            self._report_withheld(spell)
 
     def failed(self, error: BaseException | None, site: Site, taint: Taint | None = None) -> None:
         """Blames an exception on the non-finite values that the last calls were looking at."""
@@ -133,6 +151,8 @@ class DamageWatch:
     def finish(self, site: Site) -> None:
         self._report_asserted()
         self.audit_buffers(site)
+        if spell := self._withheld.unbroken(self._clock.last_pass):
+            self._report_withheld(spell)
         if self._unapplied and self._backward and not self._updates:
             birth = self._unapplied[0].trail()[0].bad
             overflowed = birth is None or birth.dtype == "float16" or not birth.nan
@@ -167,6 +187,10 @@ class DamageWatch:
         if not taint.reported:
             self.report(taint, "error", call.site, step=call.step)
         return taint
+
+    def _report_withheld(self, spell: Spell) -> None:
+        if not spell.taint.reported:
+            self.report(spell.taint, "withheld", spell.site, times=spell.losses)
 
     def _report_unapplied(self) -> None:
         if self._unapplied and self._backward:

@@ -5,7 +5,6 @@ from gradviz.capture.record.announced import (
     Sequel,
     is_given_graph,
     is_write,
-    operands_of,
     passes_graph_on,
 )
 from gradviz.capture.record.calls import Call, asks_to_write, spelled, tensors_in

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradviz import operators
-from gradviz.capture.record.calls import Call, asks_to_write, tensors_in
+from gradviz.capture.record.calls import Call, asks_to_write
 from gradviz.model.operators import Operator, Trait
 
 Sequel = Callable[[Any], None]
@@ -15,10 +15,6 @@ Sequel = Callable[[Any], None]
 
 MAX_PRELUDE = 2_000
 """Calls that are kept from before a model first runs."""
-
-
-def operands_of(call: Call) -> list[Tensor]:
-    return tensors_in((*call.args, *call.kwargs.values()))
 
 
 def is_write(op: Operator, call: Call) -> bool:

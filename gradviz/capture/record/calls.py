@@ -30,7 +30,7 @@ class Call(Struct):
         return any(isinstance(item, float) and not math.isfinite(item) for item in given)
 
     def tensors(self) -> list[Tensor]:
-        return tensors_in((self.args, [*self.kwargs.values()]))
+        return tensors_in(((), *self.args, *self.kwargs.values()))  # so as not to pass for a run of numbers
 
     def written(self, op: Operator) -> list[Tensor]:
         if self.kwargs.get("out") is not None:

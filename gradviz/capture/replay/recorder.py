@@ -20,7 +20,6 @@ from gradviz.capture.record import (
     Sites,
     is_given_graph,
     is_write,
-    operands_of,
     passes_graph_on,
     tensors_in,
 )
@@ -90,7 +89,7 @@ class Recorder:
     def before_call(self, operator: Operator, call: Call) -> Sequel | None:
         where = self._sites.current()
         self._pending = self._pending if self._levels else None
-        given = operands_of(call)
+        given = call.tensors()
         has_graph, is_computed = is_given_graph(given), passes_graph_on(operator)
         if (ops := self._ops(begins_step=has_graph and is_computed)) is None:
             return None

@@ -14,7 +14,7 @@ from gradviz.cli.run import python
 from gradviz.cli.run.autosave import Autosave
 from gradviz.cli.run.recording import Recording
 from gradviz.cli.status import FINDINGS, CommandError, is_failing
-from gradviz.opening import is_clean_exit
+from gradviz.model.endings import status_after
 from gradviz.ranks import folders
 from gradviz.ranks.process import Process
 from gradviz.render.summary import location, unchecked
@@ -81,7 +81,7 @@ def run(program: Invocation, options: Options) -> int:
     with suppress(OSError, ValueError):
         stderr.write(f"\n{terminal.diagnosis_for(stderr, trace)}\n")
         stderr.flush()
-    if options.strict and is_clean_exit(error) and is_failing(trace):
+    if options.strict and status_after(error) == "finished" and is_failing(trace):
         if unchecked(trace):
             terminal.say(stderr, "--strict fails a run that was not checked in full")
         return FINDINGS

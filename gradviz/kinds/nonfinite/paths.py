@@ -77,8 +77,8 @@ def _end(damage: Damage, drawing: Drawing) -> PathStop:
     name = damage.names[0] if damage.names else damage.value and naming.name_of(damage.value)
     return PathStop(
         state="damaged",
-        phase="forward" if damage.to in ("loss", "reading", "error", "buffer") else "update",
-        op={"unapplied": "gradient", "reading": "loss"}.get(damage.to, damage.to),
+        phase="forward" if damage.to in ("loss", "reading", "withheld", "error", "buffer") else "update",
+        op={"unapplied": "gradient", "reading": "loss", "withheld": "loss"}.get(damage.to, damage.to),
         name=name,
         place=places.of_site(damage.site),
         step=damage.step,

@@ -16,10 +16,11 @@ from gradviz.kinds.nonfinite.growth import Growth, Growths
 from gradviz.kinds.nonfinite.origins import Origin, Reason
 from gradviz.kinds.nonfinite.stable_forms import Scene
 from gradviz.model.experiments import BadSamples, BornEagerly
-from gradviz.model.facts import BackwardNode, BackwardPass, Damage, Fact, NonfiniteState
+from gradviz.model.facts import BackwardNode, BackwardPass, Damage, Fact, NonfiniteState, UnseenForward
 from gradviz.model.findings import Finding
 from gradviz.model.steps import Glance, StepSummary
 from gradviz.report import Report, Symptom, raised
+from gradviz.source import guards
 from gradviz.source.syntax import location
 
 
@@ -50,6 +51,9 @@ class Nonfinite(Rule):
     Selecting the good elements afterwards, with `torch.where` or `nan_to_num`, repairs the loss and
     not the gradient: backward multiplies the bad elements by 0, which gives NaN.
 
+    A loop that tests its loss and skips a bad batch gets a note. It is an error if training ends there, or
+    if 24 batches in a row are skipped.
+
     When training diverges, whether in a few steps or in hundreds, one operation after another overflows.
     That is one finding, at the first of them, with the growth that led up to it.
 
@@ -58,7 +62,16 @@ class Nonfinite(Rule):
 
     kind = "nonfinite"
     order = 60
-    facts = (StepSummary, BackwardPass, Glance, Damage, NonfiniteState, BadSamples, BornEagerly)
+    facts = (
+        StepSummary,
+        BackwardPass,
+        Glance,
+        Damage,
+        NonfiniteState,
+        UnseenForward,
+        BadSamples,
+        BornEagerly,
+    )
     error_texts = ("Function 'MulBackward0' returned nan values in its 0th output",)
 
     def __init__(self, report: Report) -> None:
@@ -75,6 +88,8 @@ class Nonfinite(Rule):
             self._growths.note_pass(fact)
         elif isinstance(fact, Damage):
             self._note_damage(fact)
+        elif isinstance(fact, UnseenForward) and (guard := guards.before(fact.backward)):
+            self.add(UnseenForward, partial(sightings.describe_guard, self, guard, fact.step))
         elif isinstance(fact, BadSamples | BornEagerly):
             self._note_experiment(fact)
         elif isinstance(fact, NonfiniteState) and (fact.parameters or fact.gradients):
@@ -159,7 +174,7 @@ class Nonfinite(Rule):
         # Modest values already overflow float16.
         growth = None if reason.origin is Origin.HALF_OVERFLOW else self._growth(birth, reason)
         values = [each.value for each in birth.trail]
-        drawing = Drawing(backward if damage.to != "reading" else None, [call, *values])
+        drawing = Drawing(None if damage.to in ("reading", "withheld") else backward, [call, *values])
         title, label = wording.headline(birth, reason, damage)
         ends: list[Item] = [*backward.roots, *islice(_spoiled_leaves(backward), 1)] if backward else []
         scene = Scene(stop, birth.trail, damage, healer is not None)

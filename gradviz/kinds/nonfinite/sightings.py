@@ -18,8 +18,8 @@ from gradviz.model.operators import Trait
 from gradviz.model.places import Place
 from gradviz.model.records import Sighting, Taint, Value
 from gradviz.operators import stem
-from gradviz.source import branches
-from gradviz.source.syntax import location
+from gradviz.source import branches, places
+from gradviz.source.syntax import Span, location
 
 MAX_SUSPECTS = 8
 _WRITTEN = (
@@ -104,6 +104,18 @@ def how_known(verdict: Verdict) -> str:
     if (like := sighting.like_step) is not None:
         return f"{lead}; its graph is the same as that of step {like}, which gives the lines and the picture"
     return f"{lead}, and none that was had the same graph" if sighting.node else lead
+
+
+def describe_guard(rule: Rule, guard: Span, step: int) -> Finding:
+    return rule.finding(
+        "note",
+        f"training may have stopped at {words.code(guard.text)}, in step {step}",
+        places.of_span(guard),
+        label="a light trace does not see what this tested",
+        step=step,
+        notes=["a graph was built after the last backward, as it also is by an evaluation without `no_grad`"],
+        help=[_AGAIN],
+    )
 
 
 def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None) -> Finding:
@@ -200,7 +212,7 @@ def _notes(verdict: Verdict, damage: Damage) -> Iterator[str]:
         yield "the loss was finite: a derivative or a hook made them, or the loss left out earlier ones"
     if verdict.may_be_elsewhere:
         yield "another branch of the code may have made the same graph, so the line is not certain"
-    yield from wording.of_error(damage)
+    yield from wording.of_end(damage)
 
 
 def _advice(verdict: Verdict) -> str | None:

@@ -22,6 +22,7 @@ _LARGEST = {"float16": "65,504", "bfloat16": "3.4e38", "float32": "3.4e38", "flo
 _HARM = {
     "loss": "the loss",
     "reading": "a loss that is only read out",
+    "withheld": "the loss",
     "gradient": "the gradients",
     "unapplied": "the gradients",
     "parameter": "the parameters",
@@ -91,10 +92,13 @@ def notes(birth: Birth, damage: Damage, healer: Value | None, growth: Growth | N
     if healer:
         call = naming.quoted_call(healer.site, healer.op.name)
         yield f"{call} keeps the loss finite, but does not help: backward still goes through the bad elements"
-    yield from of_error(damage)
+    yield from of_end(damage)
 
 
-def of_error(damage: Damage) -> Iterator[str]:
+def of_end(damage: Damage) -> Iterator[str]:
+    if damage.to == "withheld":
+        losses = "this loss" if damage.times == 1 else f"{damage.times:,} such losses in a row"
+        yield f"the program called no backward on {losses}, so training stopped in step {damage.step}"
     if damage.error is not None:
         yield f"this is what made the run stop with {damage.error.splitlines()[0][:160]}"
 
