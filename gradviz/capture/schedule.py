@@ -34,6 +34,7 @@ class ShortPaths:
     same_wiring: bool
     repeated_step: bool
     unseen_clearing: bool
+    unseen_clipping: bool
     repeated_light_step: bool
     postponed_summaries: bool
 

@@ -14,6 +14,7 @@ from gradviz.capture.compat import api, compiler, layers, modes, patches
 from gradviz.capture.fingerprints import Printer
 from gradviz.capture.intercept import (
     Calls,
+    Clipping,
     DeepMode,
     Engine,
     Exports,
@@ -231,6 +232,7 @@ class Tracer:
         mode.connect(handlers)
         self._workers = Workers(guard, mode, clock, sites, modules, values, calls, handlers)
         self._step_hooks = StepHooks(guard, mode, clock, outlet, sites, engine, steps, light)
+        self._clipping = Clipping(guard, mode, clock, steps)
         self._fast_layers = FastLayers(guard, mode, clock, outlet, calls)
         self._methods = Methods(
             guard, clock, steering, Checkpoints(clock, schedule, outlet, sites, values, log), light
@@ -276,6 +278,8 @@ class Tracer:
         if self._deep:
             self._deep.keeper.resume()
             self._deep.mode.install()
+        else:
+            self._clipping.install()
         self._step_hooks.install()
         self._methods.install()
         self._workers.install()
@@ -310,6 +314,7 @@ class Tracer:
                 self._deep.mode.uninstall()
                 self._deep.printer.unhook()
             self._step_hooks.remove()
+            self._clipping.remove()
             self._methods.remove()
             failed_looks.stop_telling(self._outlet.cannot_see)
             self._workers.remove()

@@ -132,6 +132,8 @@ def installed():
         len(nn.modules.module._global_forward_pre_hooks),
         [vars(layer).get("__call__") for layer in layers],
         torch.optim.Optimizer.zero_grad,
+        nn.utils.clip_grad._get_total_norm,
+        nn.utils.clip_grad._clip_grads_with_norm_,
         F.handle_torch_function,
         torch._tensor.handle_torch_function,
         torch.autograd._engine_run_backward,

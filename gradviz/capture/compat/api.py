@@ -219,10 +219,10 @@ def view_kind(tensor: Tensor) -> str | None:
         return "DEFAULT"
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
     if _foreach_norm is None:
-        return [torch.linalg.vector_norm(tensor) for tensor in tensors]
-    found: Sequence[Tensor] = _foreach_norm(tensors)
+        return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+    found: Sequence[Tensor] = _foreach_norm(tensors, order, dtype=dtype)
     return found
 
 

@@ -2,10 +2,10 @@
 
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from traceback import walk_stack
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -17,6 +17,7 @@ from gradviz.capture.compat.patches import Patch
 _DISPATCHERS = "torch._tensor torch.nn.functional torch.functional torch.autograd"
 """The modules whose functions are written in Python, and hand their calls to modes themselves."""
 
+T = TypeVar("T")
 Below = list[TorchFunctionMode]
 
 
@@ -52,6 +53,18 @@ class OwnMode(TorchFunctionMode):
         elif self.position() is None:
             modes = _stack()
             _arrange([*modes[:position], self, *modes[position:]])
+
+    def without(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Makes a call while it is off the stack."""
+        position = self.position()
+        try:
+            self.remove(position)
+            result = function(*args, **kwargs)
+            self.restore(position)
+        except BaseException:
+            self.restore(position)
+            raise
+        return result
 
     def below(self) -> Below | None:
         """The modes beneath it, if it is on the stack."""

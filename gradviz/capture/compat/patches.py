@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from gradviz.capture.compat import api
@@ -56,6 +57,23 @@ ZERO_GRAD: Patch[Callable[[Optimizer, Any, Any], Any]] = Patch(
     Optimizer, "zero_grad", update_wrapper(_zero_grad, Optimizer.zero_grad)
 )
 """A lone listener makes the call, if it sets the gradients to None."""
+
+
+def _total_norm(*args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or kwargs or len(TOTAL_NORM.listeners) != 1:
+        return TOTAL_NORM.original(*args, **kwargs)
+    return TOTAL_NORM.listeners[0](*args)
+
+
+def _scale_gradients(*args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or kwargs or len(SCALE_GRADIENTS.listeners) != 1:
+        return SCALE_GRADIENTS.original(*args, **kwargs)
+    return SCALE_GRADIENTS.listeners[0](*args)
+
+
+TOTAL_NORM: Patch[Callable[..., Any]] = Patch(clip_grad, "_get_total_norm", _total_norm)
+SCALE_GRADIENTS: Patch[Callable[..., Any]] = Patch(clip_grad, "_clip_grads_with_norm_", _scale_gradients)
+"""The two halves of `clip_grad_norm_`, which programs import by name. A lone listener makes the call."""
 
 
 def _leave_block(self: Any, exc_type: Any, exc_value: Any, traceback: Any) -> Any:

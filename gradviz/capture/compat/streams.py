@@ -23,9 +23,8 @@ _current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 _stream_of: Callable[[int], Stream] = getattr(_C, "_accelerator_getStream", torch.accelerator.current_stream)
 
 
-def current(tensor: torch.Tensor) -> Stream | None:
-    """The stream to which work on a tensor goes, if its device is torch's accelerator."""
-    device = tensor.device
+def current(device: torch.device) -> Stream | None:
+    """The stream to which work goes, if the device is torch's accelerator."""
     return _stream_of(device.index) if _is_accelerator(device.type) else None
 
 

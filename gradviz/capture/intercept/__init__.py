@@ -2,6 +2,7 @@
 
 from gradviz.capture.intercept.attributes import Exports, GradientAccess
 from gradviz.capture.intercept.calls import Calls
+from gradviz.capture.intercept.clipping import Clipping
 from gradviz.capture.intercept.deep import DeepMode
 from gradviz.capture.intercept.engine import Engine
 from gradviz.capture.intercept.guard import Guard

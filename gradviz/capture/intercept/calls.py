@@ -85,8 +85,9 @@ class Calls:
         elif not (results := tensors_in(result)):
             return
         values, where = self._values, self._sites.current()
-        inputs = values.operands(op, call, where)
-        for index, tensor in enumerate(results):
+        operands = values.operands_of_each(op, call, where, len(results))
+        self._forward.prepare(op, results, operands)
+        for index, (tensor, inputs) in enumerate(zip(results, operands, strict=True)):
             if (index or tensor is not result) and any(source.ref() is tensor for source in inputs):
                 continue
             value = values.add_result(op, where, inputs, tensor, began)

@@ -192,16 +192,10 @@ class StepHooks:
     def _zero_grad(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """It reads and sets every `.grad`, and a function mode makes each of those several times dearer."""
         zero_grad = patches.ZERO_GRAD.original
-        position = self._mode.position() if api.function_depth() else None
-        if position is None or not self._guard.run(self._watch.may_clear_unseen, optimizer, may_stop=False):
+        is_on = api.function_depth() and self._mode.position() is not None
+        if not is_on or not self._guard.run(self._watch.may_clear_unseen, optimizer, may_stop=False):
             return zero_grad(optimizer, *args, **kwargs)
-        try:
-            self._mode.remove(position)
-            result = zero_grad(optimizer, *args, **kwargs)
-            self._mode.restore(position)
-        except BaseException:
-            self._mode.restore(position)
-            raise
+        result = self._mode.without(zero_grad, optimizer, *args, **kwargs)
         self._guard.run(self._note_cleared, may_stop=False)
         return result
 

@@ -24,21 +24,19 @@ MIN_TABLE = 2**14
 
 
 class _Target(NamedTuple):
-    """A tensor that is about to be written, with what the write will erase."""
+    """A tensor that is about to be written, with what the write will erase, and the operands before it."""
 
     tensor: Tensor
     value: Value
     base: Value | None
     version: int | None
     checksum: float | None
+    inputs: tuple[Value, ...]
 
 
 class _Plan(NamedTuple):
-    """`inputs` are the operands as they are before the write."""
-
     where: Where
     targets: list[_Target]
-    inputs: tuple[Value, ...]
     is_partial: bool
 
 
@@ -80,10 +78,11 @@ class Writes:
         values, where = self._values, self._sites.current()
         written = [(tensor, values.value_of(tensor, *where), api.base(tensor)) for tensor in call.written(op)]
         bases = [None if base is None else values.value_of(base, *where) for *_, base in written]
-        inputs = values.operands(op, call, where)
-        is_partial = len(written) == 1 and _is_partial(op, written[0][1], inputs)
+        operands = values.operands_of_each(op, call, where, len(written))
+        is_partial = len(written) == 1 and _is_partial(op, written[0][1], operands[0])
         targets = []
-        for (tensor, value, _), base in zip(written, bases, strict=True):
+        self._forward.prepare(op, (), [[value] for _, value, _ in written])
+        for (tensor, value, _), base, inputs in zip(written, bases, operands, strict=True):
             checksum = None
             if not is_partial and numbers.reads_at_once(tensor):
                 is_unchecked = value.total is None and value.taint is None and value.leaf is None
@@ -92,20 +91,17 @@ class Writes:
                 checksum = numbers.total(tensor) if value.unversioned else None
             elif not is_partial and op.creates_nonfinite and not op.has(Trait.OVERWRITES):
                 self._forward.before_write_on_device(value, tensor)
-            targets.append(_Target(tensor, value, base, api.version(tensor), checksum))
-        if self._guard.may_stop and any(self._by_hand.owner_of(target.tensor) for target in targets):
-            self._damage.foresee(op, inputs, where[0])
-        return _Plan(where, targets, inputs, is_partial)
+            targets.append(_Target(tensor, value, base, api.version(tensor), checksum, inputs))
+        if self._guard.may_stop and (updates := [e for e in targets if self._by_hand.owner_of(e.tensor)]):
+            self._damage.foresee(op, tuple(source for each in updates for source in each.inputs), where[0])
+        return _Plan(where, targets, is_partial)
 
     def _record(self, op: Operator, call: Call, plan: _Plan, result: Any, began: int) -> None:
-        values, targets, inputs = self._values, plan.targets, plan.inputs
-        for index, target in enumerate(targets):
-            tensor, before, own = target.tensor, target.value, inputs
-            if len(targets) > 1 and len(inputs) % len(targets) == 0:  # foreach pairs its lists up
-                own = inputs[index :: len(targets)]
-            elif len(targets) > 1:
-                own = (before, *inputs[len(targets) :])
-            value = values.add_result(op, plan.where, own, tensor, began, before)
+        values, targets = self._values, plan.targets
+        self._forward.prepare(op, [each.tensor for each in targets], [each.inputs for each in targets])
+        for target in targets:
+            tensor, before = target.tensor, target.value
+            value = values.add_result(op, plan.where, target.inputs, tensor, began, before)
             self._calls.look_at(value, tensor, call, plan.is_partial)
             if value.requires_grad and value.first_node == NO_NODE:  # it has kept its old record
                 self._forward.pass_on(before, value)
@@ -120,6 +116,7 @@ class Writes:
             if target.base is not None and (base := api.base(tensor)) is not None:
                 self._rewrite_base(target.base, base, value)
         if isinstance(result, Tensor) and not any(result is target.tensor for target in targets):
+            inputs = targets[0].inputs if targets else values.operands(op, call, plan.where)
             self._calls.look_at(values.add_result(op, plan.where, inputs, result, began), result, call)
 
     def _note_write(self, target: _Target, result: Value, began: int) -> None:

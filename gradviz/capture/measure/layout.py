@@ -8,7 +8,8 @@ from gradviz.capture.compat import api, shards
 from gradviz.model.records import Window
 
 WIDE = frozenset({torch.float32, torch.float64})
-INEXACT = WIDE | {torch.float16, torch.bfloat16, torch.complex64, torch.complex128}
+REAL = WIDE | {torch.float16, torch.bfloat16}
+INEXACT = REAL | {torch.complex64, torch.complex128}
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -49,10 +50,10 @@ def local(tensor: Tensor) -> Tensor | None:
     return dense(tensor if type(tensor) in _ORDINARY else shards.local_part(tensor))
 
 
-def is_simple(tensor: Tensor) -> bool:
+def is_simple(tensor: Tensor, dtypes: frozenset[torch.dtype] = WIDE) -> bool:
     plain = type(tensor) in _ORDINARY and tensor.layout is torch.strided
     return (
-        plain and tensor.dtype in WIDE and not (tensor.is_meta or tensor.is_nested or api.is_hollow(tensor))
+        plain and tensor.dtype in dtypes and not (tensor.is_meta or tensor.is_nested or api.is_hollow(tensor))
     )
 
 

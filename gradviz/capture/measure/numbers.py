@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial, wraps
+from itertools import chain
 from operator import attrgetter
 from typing import ParamSpec, TypeVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from gradviz.capture.compat import api, shards
 from gradviz.capture.measure import failures
-from gradviz.capture.measure.layout import WIDE, dense, is_simple, local
+from gradviz.capture.measure.layout import REAL, WIDE, dense, is_simple, local
 
 LARGE = 1e6
 PART_SIZE = 2**20
@@ -75,6 +76,8 @@ def _ends(tensor: Tensor) -> Sequence[Tensor] | None:
     plain = local(tensor)
     if plain is None or not plain.numel():
         return None if plain is None else [plain.sum()] * 2
+    if not plain.is_contiguous():  # as with channels last, which is contiguous in another order
+        plain = plain.permute(sorted(range(plain.dim()), key=plain.stride().__getitem__, reverse=True))
     return plain.aminmax() if plain.is_contiguous() else (plain.amin(), plain.amax())  # it would copy
 
 
@@ -94,6 +97,14 @@ def lazy_peak(tensor: Tensor) -> Tensor | None:
     if reads_at_once(plain):  # the CPU takes ten times as long over this norm
         return torch.stack(plain.aminmax()).abs().max()
     return _reduced(plain, partial(torch.linalg.vector_norm, ord=math.inf))
+
+
+def lazy_peaks(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The `lazy_peak` of each from one kernel, or nothing if they do not suit it."""
+    if tensors and all(is_simple(each, REAL) and each.numel() for each in tensors):
+        with suppress(*UNREADABLE):
+            return api.norms([each.detach() if each.requires_grad else each for each in tensors], math.inf)
+    return ()
 
 
 def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
@@ -127,25 +138,28 @@ def read(scalar: Tensor | None) -> float | None:
 def read_all(scalars: Sequence[Tensor | None]) -> Numbers:
     """Reads many scalars with one wait per device."""
     found: Numbers = []
-    waiting: dict[torch.device, dict[int, Tensor]] = {}
+    waiting: dict[torch.device, dict[torch.dtype, dict[int, Tensor]]] = {}
     for scalar in scalars:
         if scalar is not None and reads_at_once(scalar):
             found.append(read(scalar))
             continue
         if scalar is not None:
-            waiting.setdefault(scalar.device, {})[len(found)] = scalar
+            waiting.setdefault(scalar.device, {}).setdefault(scalar.dtype, {})[len(found)] = scalar
         found.append(None)
-    for group in waiting.values():
-        for index, number in zip(group, _read_together(list(group.values())), strict=True):
+    for groups in waiting.values():
+        read_here = _read_together([[*group.values()] for group in groups.values()])
+        for index, number in zip(chain(*groups.values()), read_here, strict=True):
             found[index] = number
     return found
 
 
-def _read_together(scalars: list[Tensor]) -> Numbers:
+def _read_together(groups: list[list[Tensor]]) -> Numbers:
+    """Each has one dtype. A GPU would join mixed ones with a kernel for each scalar."""
     try:
-        return torch.stack(scalars).tolist()
+        stacks = [*map(torch.stack, groups)]
+        return (stacks[0] if len(stacks) == 1 else torch.cat(stacks)).tolist()
     except UNREADABLE:  # as with batched gradients
-        return list(map(read, scalars))
+        return list(map(read, chain(*groups)))
 
 
 def total(tensor: Tensor) -> float | None:
@@ -185,9 +199,12 @@ def norms(tensors: Sequence[Tensor]) -> Numbers:
 
 
 def lazy_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    if tensors and all(map(is_simple, tensors)):
+    kinds = WIDE if tensors and tensors[0].is_cpu else REAL  # the CPU would widen each into a copy
+    if tensors and all(is_simple(each, kinds) for each in tensors):
         with suppress(*UNREADABLE):
-            return api.norms([each.detach() if each.requires_grad else each for each in tensors])
+            plain = [each.detach() if each.requires_grad else each for each in tensors]
+            is_wide = all(each.dtype in WIDE for each in plain)
+            return api.norms(plain, 2, None if is_wide else torch.float32)
     return [lazy_norm(tensor) for tensor in tensors]
 
 

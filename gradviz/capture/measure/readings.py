@@ -71,6 +71,6 @@ class Readings:
 
     def _note_streams(self, scalars: Sequence[Tensor | None]) -> None:
         """A scalar that is read from another stream than it was made on may not have been written yet."""
-        for scalar in scalars:
-            if scalar is not None and (stream := streams.current(scalar)) is not None:
+        for device in {scalar.device for scalar in scalars if scalar is not None}:
+            if (stream := streams.current(device)) is not None:
                 self._streams.add(stream)

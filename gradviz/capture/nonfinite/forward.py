@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -31,7 +31,7 @@ from gradviz.capture.nonfinite.taints import (
 from gradviz.capture.record import Call, Values, Walk, tensor_of
 from gradviz.capture.schedule import Schedule
 from gradviz.model.findings import Phase
-from gradviz.model.operators import Trait
+from gradviz.model.operators import Operator, Trait
 from gradviz.model.records import FINITE, NO_NODE, BadElements, Sample, Site, Taint, Value
 
 MAX_SEARCHED = 2**24
@@ -60,7 +60,21 @@ class ForwardCheck:
         self._inner: dict[Site, str | None] = {}
         self._searched = -1
         self._unread: deque[int] = deque(maxlen=MAX_UNREAD)
+        self._peaks: dict[int, Tensor] = {}
         self._values.on_renewal(self.pass_on)
+
+    def prepare(self, op: Operator, results: Sequence[Tensor], operands: Sequence[Sequence[Value]]) -> None:
+        """A call on lists is one kernel on a device, and so are the checks that are about to be asked for."""
+        self._peaks.clear()
+        first = tensor_of(operands[0][0]) if len(operands) > 1 and operands[0] else None
+        if first is not None and op.has(Trait.ON_LISTS) and not numbers.reads_at_once(first):
+            entries = (tensor_of(each) for row in operands for each in row if self._has_just_entered(each))
+            tensors = {id(each): each for each in (*results, *entries) if each is not None}
+            self._peaks = dict(zip(tensors, numbers.lazy_peaks([*tensors.values()]), strict=False))
+
+    def _ends_of(self, tensor: Tensor) -> Sequence[Tensor | None]:
+        peak = self._peaks.pop(id(tensor), None)
+        return numbers.lazy_ends(tensor) if peak is None else (peak, peak)
 
     def after_call(self, value: Value, tensor: Tensor, call: Call, is_partial: bool = False) -> None:
         """Checks a result that may not be finite. A write that `is_partial` left most of it alone."""
@@ -82,7 +96,7 @@ class ForwardCheck:
 
     def before_write_on_device(self, target: Value, tensor: Tensor) -> None:
         if self._has_just_entered(target):
-            self._readings.ask(numbers.lazy_ends(tensor), partial(self._link_entry, target))
+            self._readings.ask(self._ends_of(tensor), partial(self._link_entry, target))
 
     def after_write(self, value: Value, tensor: Tensor) -> None:
         if self._readings.waiting:
@@ -146,11 +160,11 @@ class ForwardCheck:
             and entry is not tensor
             and (self._has_just_entered(source) or _is_received(source, entry))
         ]
-        is_single = tensor.numel() == 1 and not tensor.is_complex()
+        is_single = tensor.numel() == 1 and not tensor.is_complex() and id(tensor) not in self._peaks
         total = numbers.lazy_total(tensor) if is_single or self._schedule.is_close else None
-        scalars = [total, *((None, None) if is_single else numbers.lazy_ends(tensor))]
+        scalars = [total, *((None, None) if is_single else self._ends_of(tensor))]
         for _, entry in entries:
-            scalars += numbers.lazy_ends(entry)
+            scalars += self._ends_of(entry)
         sources, spelled = [source for source, _ in entries], call.spells_nonfinite()
         unread = _Unread(value, sources, spelled, self._phase(value), self._clock.turn)
         self._readings.ask(scalars, partial(self._link, unread))

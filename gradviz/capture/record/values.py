@@ -128,6 +128,16 @@ class Values:
                 found.append(value)
         return tuple(found)
 
+    def operands_of_each(self, op: Operator, call: Call, where: Where, count: int) -> list[tuple[Value, ...]]:
+        """For each of a call's results, the operands from which it is made."""
+        if count == 1 or not op.has(Trait.ON_LISTS):
+            return [self.operands(op, call, where)] * count
+        given = (
+            self.operands(op, Call(None, (item,), {}), where) for item in (*call.args, *call.kwargs.values())
+        )
+        columns = [each if len(each) == count else each[:1] * count for each in given if each]
+        return [*zip(*columns, strict=True)] or [()] * count
+
     def add_result(
         self,
         op: Operator,

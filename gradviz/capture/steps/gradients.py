@@ -46,7 +46,7 @@ class Gradients:
     def __post_init__(self) -> None:
         self._states: dict[Leaf, _Gradient] = {}
         self._sweep_at = 64
-        self._was_assigned = False
+        self.was_assigned = False
         self.are_spent = False
 
     def has_had_one(self, leaf: Leaf) -> bool:
@@ -88,7 +88,7 @@ class Gradients:
         self._states, self.are_spent = {leaf: _Gradient() for leaf in self._states}, False
 
     def note_used(self, are_spent: bool) -> None:
-        self.are_spent, self._was_assigned = are_spent, False
+        self.are_spent, self.was_assigned = are_spent, False
 
     def after_unseen_clearing(self, site: Site, leaves: Set[Leaf]) -> None:
         """These gradients, all of them used, were set to None."""
@@ -113,7 +113,7 @@ class Gradients:
         # Clipping what backward has added to does not take out the part that was used before.
         if not (is_reworked and (state.fresh or self._clock.backward_depth)):
             state.used_in = None
-        state.fresh, state.by_hand, self.are_spent, self._was_assigned = True, True, False, True
+        state.fresh, state.by_hand, self.are_spent, self.was_assigned = True, True, False, True
 
     def use_fresh(self, leaves: Iterable[Leaf], tensors: list[Tensor], site: Site) -> bool:
         """Uses all these gradients if each comes straight from backward, and otherwise none."""
@@ -121,7 +121,7 @@ class Gradients:
         for state, gradient in zip(states, gradients, strict=True):
             if state is None or gradient is None or not state.fresh or state.used_in is not None:
                 return False
-        if self._was_assigned:
+        if self.was_assigned:
             return False
         step = self._clock.step
         for fresh, version in zip(filter(None, states), api.versions(gradients), strict=True):

@@ -201,6 +201,16 @@ class StepWatch:
         is_spent = self._gradients.are_spent and self._last and self._last.optimizer == id(optimizer)
         return bool(is_spent) and self._schedule.takes.unseen_clearing
 
+    def may_clip_unseen(self, gradients: object) -> bool:
+        """Whether they are as backward left them, finite and not large, in a round that is not close."""
+        schedule = self._schedule
+        if schedule.is_close or not schedule.takes.unseen_clipping or self._clock.backward_depth:
+            return False
+        if not self._are_ordinary or self._gradients.was_assigned or type(gradients) is not list:
+            return False
+        used = {id(source.ref()) for call in self._log.recent for source in call.inputs}
+        return {*map(type, gradients)} == {Tensor} and used.isdisjoint(map(id, gradients))
+
     def after_unseen_clearing(self, site: Site) -> None:
         if self._last is not None:
             self._gradients.after_unseen_clearing(site, self._last.applied)
