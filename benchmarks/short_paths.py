@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 
 import torch
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import CLIPPED, WORKLOADS
 from gradviz.capture import schedule
 from gradviz.capture.schedule import ShortPaths
 from gradviz.session import Session
@@ -48,13 +48,14 @@ def saving(paths: list[str], train: Callable[[int], None], rounds: int) -> float
 
 
 def main() -> int:
+    known = WORKLOADS | CLIPPED
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["mlp", "loop"], help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=["mlp", "loop", "tower"], help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--only", action="append", help="the name of one short path")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    trainers = [WORKLOADS[name].trainer() for name in options.workloads]
+    trainers = [known[name].trainer() for name in options.workloads]
     print(f"| short path | {' | '.join(options.workloads)} |\n{'|---' * (len(trainers) + 1)}|")
     needless = []
     for name in options.only or [each.name for each in fields(ShortPaths)]:

@@ -7,7 +7,7 @@ import sys
 import torch
 
 from benchmarks.timing import SETTINGS, timer
-from benchmarks.workloads import PRETRAINED, WORKLOADS
+from benchmarks.workloads import GPU_SIZED, PRETRAINED, WORKLOADS
 
 LIGHT_LENGTH = 10
 """A light trace is for long runs, so it is timed over this many times the steps."""
@@ -16,7 +16,7 @@ FEW_ROUNDS = 4
 
 
 def main() -> int:
-    known, columns = WORKLOADS | PRETRAINED, list(SETTINGS)[1:]
+    known, columns = WORKLOADS | PRETRAINED | GPU_SIZED, list(SETTINGS)[1:]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(known))
     parser.add_argument("--rounds", type=int, help="for every column, instead of its own number")

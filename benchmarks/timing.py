@@ -26,6 +26,8 @@ from gradviz.session import Session
 
 STRETCHES = 10
 """In a workload's usual number of steps."""
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+"""Left to itself, glibc hands memory back after each step in some processes, which slows those by a fifth."""
 
 
 @contextmanager
@@ -77,7 +79,8 @@ class Timing(NamedTuple):
 @contextmanager
 def timer(device: str = "cpu") -> Iterator[Callable[[Workload, str, int, int], Timing]]:
     """Gives a function of the workload, the setting, the steps and the rounds."""
-    new = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), _prepare)
+    os.environ.update(STEADY_HEAP)
+    new = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), partial(_prepare, device))
     with new() as first, new() as second:
         yield partial(_measure, (first, second), device)
 
@@ -102,10 +105,10 @@ def _measure(
 _run: Generator[float, None, None]
 
 
-def _prepare() -> None:
+def _prepare(device: str) -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Anomaly Detection")
-    if hasattr(os, "sched_setaffinity"):
+    if device == "cpu" and hasattr(os, "sched_setaffinity"):  # a GPU's backward has a thread of its own
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 
 

@@ -22,6 +22,7 @@ class Workload:
     steps: int
     limit: float | None = None
     light_limit: float | None = None
+    clips: bool = False
 
     def trainer(self, device: str = "cpu") -> Callable[[int], None]:
         """A function that trains a new model for so many steps."""
@@ -36,6 +37,8 @@ class Workload:
                 optimizer.zero_grad()
                 loss = task.loss()
                 loss.backward()
+                if self.clips:
+                    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
 
         return train
@@ -95,6 +98,11 @@ def loop(length: int = 200) -> Task:
     return Task(linear, loss)
 
 
+def tower() -> Task:
+    blocks = [nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()) for _ in range(8)]
+    return _classifier(nn.Sequential(*blocks, nn.Linear(64, 10)), torch.randn(32, 64))
+
+
 def distilgpt2() -> Task:
     from transformers import AutoModelForCausalLM
 
@@ -104,6 +112,22 @@ def distilgpt2() -> Task:
     return Task(model, lambda: model(input_ids=tokens, labels=tokens).loss)
 
 
+def gpt2() -> Task:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model, tokens = GPT2LMHeadModel(GPT2Config(use_cache=False)), torch.randint(50_000, (16, 1024))
+    mixed = torch.autocast(tokens.device.type, torch.bfloat16)
+    return Task(model, mixed(lambda: model(input_ids=tokens, labels=tokens).loss))
+
+
+def resnet50() -> Task:
+    from torchvision import models
+
+    images = torch.randn(256, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+    task = _classifier(models.resnet50().to(memory_format=torch.channels_last), images, 1000)
+    return Task(task.model, torch.autocast(images.device.type, torch.bfloat16)(task.loss))
+
+
 WORKLOADS = {
     "transformer": Workload(transformer, steps=10, limit=1.05, light_limit=1.03),
     "cnn": Workload(cnn, steps=30, limit=1.05, light_limit=1.03),
@@ -111,4 +135,6 @@ WORKLOADS = {
     "mlp": Workload(mlp, steps=200, limit=1.20, light_limit=1.10),
     "loop": Workload(loop, steps=40, limit=1.9, light_limit=1.05),
 }
+CLIPPED = {"tower": Workload(tower, steps=200, clips=True)}
 PRETRAINED = {"distilgpt2": Workload(distilgpt2, steps=12)}
+GPU_SIZED = {"gpt2": Workload(gpt2, steps=50, clips=True), "resnet50": Workload(resnet50, steps=50)}

@@ -35,6 +35,7 @@ class ShortPaths:
     repeated_step: bool
     unseen_clearing: bool
     unseen_clipping: bool
+    unseen_counting: bool
     repeated_light_step: bool
     postponed_summaries: bool
 

@@ -2,6 +2,9 @@
 
 import pytest
 
+from gradviz.kinds.nonfinite.growth import Growths
+from gradviz.model.records import Site
+from gradviz.model.steps import Glance
 from tests.kinds.loops import START, UPDATE, text, train
 from tests.kinds.programs import run
 
@@ -131,3 +134,10 @@ def test_a_loss_that_has_grown_slowly_is_not_blamed_for_a_log_of_zero(tmp_path):
     body = "loss = model(x).sigmoid().mean() + 1.5**step - torch.tensor(40.0 - step).log()"
     (finding,) = run(train(body + UPDATE, steps=41), tmp_path).alarms
     assert "log of 0" in finding.title and "diverging" not in text(finding)
+
+
+def test_growth_between_sampled_steps_is_spread_over_them():
+    growths = Growths()
+    for step in (32, 33, 48, 49):
+        growths.note_pass(Glance(Site(), step, 3.0**step, 1.0, {}))
+    assert growths.sudden(50).factors == pytest.approx([3, 3, 3])

@@ -110,6 +110,7 @@ CustomNode: Any = _optional("_C._FunctionBase", "custom Functions are not looked
 MODULE_CALL: CodeType | None = _optional(
     "nn.Module._wrapped_call_impl.__code__", "calls are not matched to their modules", None
 )
+BATCH_NORM: CodeType | None = _find("nn.modules.batchnorm._BatchNorm.forward.__code__")
 forward_grad_is_on: Callable[[], bool] = getattr(_C, "_is_fwd_grad_enabled", lambda: False)
 # `data_ptr` asks for writable memory, which would copy a copy-on-write tensor.
 data_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)

@@ -1,5 +1,6 @@
 """The function mode through which every torch call passes."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, streams
-from gradviz.capture.compat.api import dispatch_depth, function_depth, in_functorch, in_jit_trace
+from gradviz.capture.compat.api import BATCH_NORM, dispatch_depth, function_depth, in_functorch, in_jit_trace
 from gradviz.capture.compat.modes import OwnMode
 from gradviz.capture.intercept import routes
 from gradviz.capture.intercept.calls import Calls
@@ -27,7 +28,7 @@ Handler = Callable[[Operator, Call], Any]
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _ROUTES = routes.known
-_READ_GRADIENT, _ASSERTING = Route.READ_GRADIENT, Route.ASSERTING
+_READ_GRADIENT, _WRITE, _ASSERTING = Route.READ_GRADIENT, Route.WRITE, Route.ASSERTING
 
 
 @dataclass(eq=False)
@@ -66,6 +67,9 @@ class Mode(OwnMode):
             return func(*args, **kwargs)
         if route is _READ_GRADIENT and not self._schedule.is_close and not clock.backward_depth:
             return func(*args)
+        # BatchNorm's only write is to its count of batches, which no graph saves.
+        if route is _WRITE and sys._getframe(1).f_code is BATCH_NORM and self._schedule.takes.unseen_counting:
+            return func(*args, **kwargs)
         if streams.HAS_CUDA and self.is_making_graph():
             if route is Route.BACKWARD and op is not AUTOGRAD_GRAD:
                 self.pass_before_capture = clock.last_pass

@@ -73,7 +73,7 @@ def lazy_ends(tensor: Tensor) -> Sequence[Tensor | None]:
 
 @if_readable
 def _ends(tensor: Tensor) -> Sequence[Tensor] | None:
-    plain = local(tensor)
+    plain = tensor.detach() if is_simple(tensor, REAL) else local(tensor)
     if plain is None or not plain.numel():
         return None if plain is None else [plain.sum()] * 2
     if not plain.is_contiguous():  # as with channels last, which is contiguous in another order

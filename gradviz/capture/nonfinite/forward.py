@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradviz import operators
@@ -38,14 +38,21 @@ MAX_SEARCHED = 2**24
 MAX_UNREAD = 256
 
 
-class _Unread(NamedTuple):
-    """A call whose numbers were left on a device, with those of the `entries` among its operands."""
+class _Unread(Struct):
+    """A call whose numbers were left on a device, with those of the `entries` among its operands.
 
+    It is its own callback. Hundreds wait at a time, and each object more sets off Python's collector sooner.
+    """
+
+    check: "ForwardCheck"
     value: Value
-    entries: list[Value]
+    entries: tuple[Value, ...]
     spelled: bool
     phase: Phase
     turn: int
+
+    def __call__(self, read: Numbers) -> None:
+        self.check.link(self, read)
 
 
 @dataclass(eq=False)
@@ -153,30 +160,28 @@ class ForwardCheck:
 
     def _check_later(self, value: Value, tensor: Tensor, call: Call) -> None:
         """Operands that have just come from out of sight are read too, since they may be gone by then."""
-        entries = [
-            (source, entry)
-            for source in value.inputs
-            if (entry := tensor_of(source)) is not None
-            and entry is not tensor
-            and (self._has_just_entered(source) or _is_received(source, entry))
-        ]
         is_single = tensor.numel() == 1 and not tensor.is_complex() and id(tensor) not in self._peaks
         total = numbers.lazy_total(tensor) if is_single or self._schedule.is_close else None
         scalars = [total, *((None, None) if is_single else self._ends_of(tensor))]
-        for _, entry in entries:
-            scalars += self._ends_of(entry)
-        sources, spelled = [source for source, _ in entries], call.spells_nonfinite()
-        unread = _Unread(value, sources, spelled, self._phase(value), self._clock.turn)
-        self._readings.ask(scalars, partial(self._link, unread))
+        entries: tuple[Value, ...] = ()
+        for source in value.inputs:
+            if source.leaf is not None or (entry := tensor_of(source)) is None or entry is tensor:
+                continue
+            if self._has_just_entered(source) or _is_received(entry):
+                entries += (source,)
+                scalars += self._ends_of(entry)
+        spelled = call.spells_nonfinite()
+        self._readings.ask(
+            scalars, _Unread(self, value, entries, spelled, self._phase(value), self._clock.turn)
+        )
 
     def _has_just_entered(self, source: Value) -> bool:
-        if source.leaf is not None or source.dtype not in INEXACT:
+        if source.leaf is not None or source.dtype not in INEXACT or source.step != self._clock.step:
             return False
         origin = unchecked_origin(source)
         is_unread = origin.total is None and origin.taint is None and origin.leaf is None
-        is_opaque = origin.op is operators.OUTSIDE or (origin.op.has(Trait.CUSTOM) and not origin.inputs)
-        is_new = source.step == self._clock.step
-        return is_unread and is_new and (is_opaque or origin.op.has(Trait.UNINITIALISED))
+        is_opaque = origin.op is operators.OUTSIDE or (not origin.inputs and origin.op.has(Trait.CUSTOM))
+        return is_unread and (is_opaque or origin.op.has(Trait.UNINITIALISED))
 
     def _check_part(self, value: Value, tensor: Tensor, call: Call) -> None:
         """Reads what was written into a large table, and the table only if that is not finite."""
@@ -290,7 +295,7 @@ class ForwardCheck:
             return Taint(self._values.describe_step(origin, site, step), "update", step, None, bad, has_nan)
         return None
 
-    def _link(self, unread: _Unread, read: Numbers) -> None:
+    def link(self, unread: _Unread, read: Numbers) -> None:
         """Links up what was left on a device: a sum, and the ends of the result and of each entry."""
         value, spelled, taints = unread.value, unread.spelled, self._taints
         own, *extremes = map(numbers.extreme, read[1::2], read[2::2])
@@ -336,7 +341,7 @@ class ForwardCheck:
         return self.taint_of(source, unread.value, tensor_of(unread.value))
 
     def _note_use(self, value: Value) -> None:
-        if value.taint is not None or any(map(inherited_taint, value.inputs)):
+        if self._taints.seen_any and (value.taint is not None or any(map(inherited_taint, value.inputs))):
             self._taints.note_use(value)
 
     def _phase(self, value: Value) -> Phase:
@@ -350,9 +355,9 @@ def _is_constant(value: Value) -> bool:
     return is_filled and not value.op.creates_nonfinite and value.taint is None
 
 
-def _is_received(value: Value, tensor: Tensor) -> bool:
+def _is_received(tensor: Tensor) -> bool:
     """The result of a collective call can be read only once something has used it."""
-    return type(tensor) is not Tensor and value.leaf is None and shards.is_awaited(tensor)
+    return type(tensor) is not Tensor and shards.is_awaited(tensor)
 
 
 def _still_being_copied(value: Value, call: Call) -> Tensor | None:

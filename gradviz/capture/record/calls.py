@@ -26,8 +26,10 @@ class Call(Struct):
         return [item for item in given if isinstance(item, float | int) and not isinstance(item, bool)]
 
     def spells_nonfinite(self) -> bool:
-        given = (*self.args, *self.kwargs.values())
-        return any(isinstance(item, float) and not math.isfinite(item) for item in given)
+        for item in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
+            if isinstance(item, float) and not math.isfinite(item):
+                return True
+        return False
 
     def tensors(self) -> list[Tensor]:
         return tensors_in(((), *self.args, *self.kwargs.values()))  # so as not to pass for a run of numbers

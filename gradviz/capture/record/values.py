@@ -28,6 +28,7 @@ from gradviz.model.operators import Operator, Trait
 from gradviz.model.records import NO_NODE, ModuleRecord, Site, Taint, Value
 
 MIN_SWEEP_INTERVAL = 256
+MAX_SHAPES = 1_024
 OUT_OF_SIGHT = "Some operations ran out of sight, in TorchScript, an extension or another thread."
 _HARMLESS = frozenset({int, float, bool, str, type(None), slice, type(...), torch.dtype, torch.Size})
 
@@ -46,6 +47,7 @@ class Values:
 
     def __post_init__(self) -> None:
         self._by_id: dict[int, Value] = {}
+        self._shapes: dict[torch.Size, torch.Size] = {}  # shared, to give Python's collector fewer objects
         self._sweep_at = MIN_SWEEP_INTERVAL
         self.leaves = Leaves(lambda: self.made)
         self.threads = OtherThreads(self._clock)
@@ -206,9 +208,8 @@ class Values:
                 return None
         site, module = self._sites.current(3)
         self.made = serial = self.made + 1
-        dtype, shape, log = result.dtype, result.shape, self._log
-        if inputs and shape == inputs[0].shape:  # one object fewer for Python's collector
-            shape = inputs[0].shape
+        dtype, log = result.dtype, self._log
+        shape = self._shapes.setdefault(size := result.shape, size)
         value = by_id[id(result)] = Value(
             op, site, module, clock.step, serial, tuple(inputs), shape, dtype, True, ref(result),
             began, ended,
@@ -281,6 +282,8 @@ class Values:
         return Value(operators.OUTSIDE, site, None, 0, self.made, (), (), None, True, lambda: None)
 
     def end_round(self) -> None:
+        if len(self._shapes) > MAX_SHAPES:
+            self._shapes.clear()
         if self.made >= self._sweep_at:
             self._by_id = {key: value for key, value in self._by_id.items() if value.ref() is not None}
             self.leaves.forget_the_dead()

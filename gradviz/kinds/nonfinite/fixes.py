@@ -3,7 +3,6 @@
 import ast
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 
 from gradviz.analysis import lineage, words
 from gradviz.analysis.constructions import optimizer_construction
@@ -44,7 +43,7 @@ def for_divergence(damage: Damage, growth: Growth) -> tuple[Fix, ...]:
     require(not growth.is_slow)  # slow growth may come from a wrong sign, which a lower rate would hide
     leaves = damage.backward.gradients if damage.backward else {}
     optimizer = first_of(leaf.optimizer for leaf in leaves if leaf.optimizer)
-    factors = [later / earlier for earlier, later in pairwise(growth.series)]
+    factors = growth.factors
     require(optimizer.kind == "SGD" and "lr" in optimizer.settings and max(factors) < 10 * min(factors))
     call, patch = need(optimizer_construction(optimizer, damage.site)), Patch()
     require(keyword(call, "lr"))

@@ -17,13 +17,14 @@ MIN_RUNGS = 4
 class Growth(NamedTuple):
     """The loss, or else the largest gradient norm, before a birth.
 
-    A `series` that skips steps begins in the step `since`.
+    A `series` that skips steps begins in the step `since`. `factors` give the growth per step along it.
     """
 
     of_loss: bool
     series: list[float]
     since: int | None = None
     is_slow: bool = False
+    factors: tuple[float, ...] = ()
 
 
 class Growths:
@@ -56,7 +57,10 @@ class Growths:
                 series.pop(0)
             if len(series) >= 3 and series[-1] > FACTOR * series[0] > 0:
                 steps = [each[0] for each in before[-len(series) :]]
-                return Growth(of_loss, series, steps[0] if steps[-1] - steps[0] >= len(steps) else None)
+                stretches = zip(pairwise(series), pairwise(steps), strict=True)
+                factors = tuple((b / a) ** (1 / max(last - first, 1)) for (a, b), (first, last) in stretches)
+                since = steps[0] if steps[-1] - steps[0] >= len(steps) else None
+                return Growth(of_loss, series, since, factors=factors)
         return None
 
     def slow(self, step: int) -> Growth | None:
