@@ -5,6 +5,7 @@ from textwrap import indent
 import pytest
 
 from tests.kinds.loops import START, UPDATE, train
+from tests.kinds.marked import source
 from tests.kinds.programs import Case, apply, assert_diagnosed, run
 
 LOOP = """for step in range(6):
@@ -79,3 +80,25 @@ def test_a_stall_is_dated_whatever_was_sampled(ending, start, tmp_path):
 def test_lookalikes_of_a_stall(body, tmp_path):
     result = run(train(body, steps=100), tmp_path)
     assert (result.error, result.alarms) == (None, [])
+
+
+@pytest.mark.parametrize("first_seen", [0, 5])
+@pytest.mark.parametrize("clearing", ["optimizer.zero_grad()", "pass"])
+def test_a_step_that_runs_out_of_sight_is_still_a_step(clearing, first_seen, tmp_path):
+    """So does one that Inductor has compiled."""
+    code = f"""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        for step in range(40):
+            {clearing}
+            model(torch.randn(8, 4)).square().mean().backward()
+            if step < {first_seen}:
+                optimizer.step()
+                continue
+            with torch.no_grad(), torch._C.DisableTorchFunction():
+                for each in model.parameters():
+                    each -= 1e-4 * each.grad
+    """
+    result = run(source(code), tmp_path)
+    assert result.error is None and "not-updated" not in [each.kind for each in result.alarms]
+    assert "changed out of sight" in str(result.trace)

@@ -144,7 +144,7 @@ class Spoilage:
         spoiled = []
         for (leaf, tensor), norm in zip(tensors.items(), numbers.norms([*tensors.values()]), strict=True):
             if numbers.is_bad(norm) and (value := self._values.value_of(tensor, site)).taint is None:
-                self._taints.mark(value, taint)
+                self._taints.mark_weight(value, taint)
                 spoiled.append(leaf)
         return spoiled
 

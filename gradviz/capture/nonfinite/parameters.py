@@ -141,7 +141,7 @@ class ParameterCheck:
             known = next((taint for _, taint in bad if taint), None)
             taint = known or self._born_unwatched(bad[0][0], site, step, numbers.has_nan(norms))
             for value, _ in bad:
-                self._taints.mark(value, taint)
+                self._taints.mark_weight(value, taint)
             names = names_of(value.leaf for value, _ in bad if value.leaf)
             self._damage.report(taint, "parameter", site, names, step, optimizer=optimizer)
 
@@ -160,7 +160,7 @@ class ParameterCheck:
                 taint = self._gradient_taint(tensor) or shared
                 if taint is None:
                     taint = shared = self._born_in_update(tensor, value, site, optimizer)
-                self._taints.mark(value, taint)
+                self._taints.mark_weight(value, taint)
                 spoiled.setdefault(taint, []).append(self._values.leaves.leaf_of(tensor))
         for taint, leaves in spoiled.items():
             self._damage.report(

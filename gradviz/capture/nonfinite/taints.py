@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gradviz.capture.compat import api, shards
 from gradviz.capture.measure import numbers
 from gradviz.capture.measure.layout import INEXACT
 from gradviz.capture.record import tensor_of
@@ -61,6 +62,14 @@ class Taints:
     def mark_result(self, value: Value, taint: Taint) -> None:
         self.mark(value, taint)
         self._expose(value)
+
+    def mark_weight(self, value: Value, taint: Taint) -> None:
+        """Other tensors may share its memory, as the flat ones from which FSDP gathers it."""
+        self.mark(value, taint)
+        if (tensor := tensor_of(value)) is not None and (
+            storage := api.storage_id(shards.local_part(tensor))
+        ):
+            self._written[storage] = taint
 
     def note_seen(self) -> None:
         self.seen_any = True

@@ -18,13 +18,19 @@ from gradviz.model.facts import GradientDropped, LeafUpdate
 from gradviz.model.records import Leaf, Site
 from gradviz.model.steps import Clearing
 
+UNSEEN_UPDATE = (
+    "Some parameters changed out of sight, as under a compiled optimizer. Those updates were not checked."
+)
 _gradient_of = attrgetter("grad")
 _NONE = frozenset[Leaf]()
 
 
 @dataclass(slots=True)
 class _Gradient:
-    """`fresh` holds something that no update has used; `used_in` is the step that used the rest."""
+    """`fresh` holds something that no update has used; `used_in` is the step that used the rest.
+
+    `weight_version` is the leaf's own, at a pass since which no update was seen.
+    """
 
     fresh: bool = False
     by_hand: bool = False
@@ -32,6 +38,7 @@ class _Gradient:
     used_at: Site | None = None
     version: int | None = None
     lost_at: Site | None = None
+    weight_version: int | None = None
 
 
 @dataclass(eq=False)
@@ -64,6 +71,8 @@ class Gradients:
         doubtful, gradients, states = [], [], self._states
         for leaf, tensor in leaves.items():
             state = states.get(leaf)
+            if state is not None and state.weight_version is not None:
+                self._look_for_unseen_update(leaf, state, tensor)
             if state is not None and state.used_in is not None:
                 if tensor.grad is None:
                     state.used_in = None
@@ -73,6 +82,11 @@ class Gradients:
         if doubtful:
             self._readings.ask(numbers.lazy_norms(gradients), partial(_note_zeroed, doubtful))
 
+    def _look_for_unseen_update(self, leaf: Leaf, state: _Gradient, tensor: Tensor) -> None:
+        if not leaf.rewritten and api.version(tensor) != state.weight_version:
+            leaf.rewritten = True
+            self._outlet.cannot_see(UNSEEN_UPDATE)
+
     def after_backward(self, reached: Iterable[Leaf]) -> None:
         self.are_spent = False
         if len(self._states) > self._sweep_at:
@@ -81,6 +95,12 @@ class Gradients:
         states = self._states
         for leaf in reached:
             state = states.get(leaf) or states.setdefault(leaf, _Gradient())
+            if (
+                state.used_at is None or state.fresh or state.lost_at
+            ):  # the last went unused, if there was one
+                state.weight_version = (
+                    api.version(tensor) if isinstance(tensor := leaf.alive(), Tensor) else None
+                )
             state.fresh, state.lost_at = True, None
 
     def forget(self) -> None:
@@ -126,6 +146,7 @@ class Gradients:
         step = self._clock.step
         for fresh, version in zip(filter(None, states), api.versions(gradients), strict=True):
             fresh.fresh, fresh.used_in, fresh.used_at, fresh.version = False, step, site, version
+            fresh.weight_version = None
         self.are_spent = True
         return True
 
@@ -144,7 +165,7 @@ class Gradients:
                 state.lost_at, state.by_hand = None, True
         update = LeafUpdate(leaf, gradient is not None, reused, state.lost_at, state.by_hand)
         update.is_frozen = not tensor.requires_grad
-        state.fresh, state.lost_at = False, None
+        state.fresh, state.lost_at, state.weight_version = False, None, None
         state.used_in, state.used_at, state.version = used_in, site, version
         return update
 
