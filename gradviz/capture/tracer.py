@@ -199,7 +199,7 @@ class Tracer:
         if is_light:
             marks = GradientMarks(values.leaves)
             births = Births(clock, values, namer, habits)
-            spoilage = Spoilage(clock, outlet, values, taints, damage, births, habits)
+            spoilage = Spoilage(clock, outlet, values, taints, damage, births, habits, modules)
             alike = LightRepeats(clock, schedule, rests, parameters, summaries, rounds, passes, marks)
             light_passes = LightPasses(
                 clock, outlet, sites, values, readings, taints, summaries, passes, habits, marks, spoilage,
@@ -211,7 +211,7 @@ class Tracer:
             )  # fmt: skip
             light = Light(
                 guard, mode, clock, schedule, rests, gradients, rounds, steps, passes, marks, alike,
-                light_passes, light_steps,
+                light_passes, spoilage, light_steps,
             )  # fmt: skip
             self._light = _Light(light, rests, spoilage)
         inside = Inside(
@@ -345,6 +345,7 @@ class Tracer:
             self._outlet.report(loss)
         if self._light and self.is_resting and not exhausted and not isinstance(error, Stopped):
             self._light.spoilage.at_end(error, site)
+            self._light.spoilage.audit_statistics()
         elif not exhausted and not self.is_resting:
             self._parameters.finish()
         failed_call = self._failures.take_failed_call(error)

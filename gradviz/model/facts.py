@@ -229,11 +229,14 @@ class Damage:
 
     "unapplied" is a gradient that no update went on to use, "reading" a loss that was only read
     out, and "error" an exception that they provoked. "withheld" is a training loss that the program
-    kept from backward so many `times` in a row, and did not get over.
+    kept from backward so many `times` in a row, and did not get over. "discarded" are gradients that it
+    skipped or replaced, and then went on.
     """
 
     taint: Taint
-    to: Literal["loss", "gradient", "parameter", "buffer", "unapplied", "error", "reading", "withheld"]
+    to: Literal[
+        "loss", "gradient", "parameter", "buffer", "unapplied", "error", "reading", "withheld", "discarded"
+    ]
     site: Site
     step: int
     names: tuple[str, ...] = ()
@@ -243,6 +246,10 @@ class Damage:
     losses: tuple[LossCall, ...] = ()
     error: str | None = None
     times: int = 1
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.to in ("reading", "discarded")
 
 
 @final
@@ -322,10 +329,14 @@ class NonfiniteState:
 @final
 @dataclass(slots=True, eq=False)
 class UnseenForward:
-    """While a light trace rested, a graph was built after the last `backward`, and is gone again."""
+    """While a light trace rested, a loss was computed after the last `backward`, and is gone again.
+
+    The program `has_exited` if it ended by an exception or by `exit`.
+    """
 
     backward: Site
     step: int
+    has_exited: bool
 
 
 @final

@@ -41,7 +41,11 @@ function wantedMarks(open: OpenTrace): Mark[] {
     const chosen = finding === open.selection.finding.value;
     const marks = annotationsOf(finding)
       .filter(({ culprit }) => chosen || (culprit && finding.severity !== 'note'))
-      .map((annotation) => ({ ...annotation, title: finding.title }));
+      .map((annotation) => ({
+        ...annotation,
+        culprit: annotation.culprit && finding.severity !== 'note',
+        title: finding.title,
+      }));
     return chosen ? [...marks, ...fixMarks(finding)] : marks;
   });
 }

@@ -54,7 +54,7 @@ export function StatusBar({ trace }: { trace: TraceData }) {
   const worst = trace.findings.find(({ severity }) => severity !== 'note')?.severity;
   const icon =
     trace.status === 'finished' && !trace.comparison
-      ? (worst ?? (doubtAbout(trace) ? 'unknown' : plainIcon))
+      ? (worst ?? (doubtAbout(trace) ? 'unknown' : trace.findings.length ? 'note' : plainIcon))
       : plainIcon;
 
   const exportPage = async () => {

@@ -1,9 +1,10 @@
-"""A loop that tests its loss keeps NaN from backward, and may stop training without a word."""
+"""A loop that tests for NaN keeps it from the update, and may stop training without a word."""
 
 import pytest
 
 from gradviz.capture.measure import numbers
 from tests.kinds.programs import run
+from tests.light.programs import LATE, program
 
 LOOP = """\
 import math, sys, torch
@@ -75,3 +76,78 @@ def test_a_light_trace_points_at_the_test_that_it_did_not_see(action, findings):
     assert (finding.severity, finding.step, finding.culprit.line) == ("note", 100, 8)
     assert findings("False", action=action, light=True) == []
     assert findings("False", "False", afterwards="model(torch.randn(1, 4))", light=True) == []
+
+
+def test_a_test_that_would_have_raised_is_ruled_out(findings):
+    loss = "(model(torch.randn(8, 4)).square().mean() + 1).log()"
+    assert findings("False", action="raise ValueError", afterwards=loss, light=True) == []
+    assert findings("False", afterwards="model(torch.randn(1, 4))", light=True) == []
+
+
+@pytest.mark.parametrize("light", [False, True])
+def test_a_constant_in_place_of_each_loss_trains_nothing(light, findings):
+    found = findings("step >= 80", action="loss = torch.zeros((), requires_grad=True)", light=light)
+    assert (found[0].severity, found[0].culprit.line) == ("error", 7)
+
+
+@pytest.fixture(params=["at once", "late"])
+def late_fault(request, monkeypatch, tmp_path):
+    """The loss stays finite, and a derivative is not."""
+    if request.param == "late":
+        monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
+
+    def find(light, bad="bad", stop=False, needs_line=True, **parts):
+        loss = f"(F.mse_loss(out, y) * float(not ({bad}))).sqrt()  # @culprit"
+        case = program(**{"loss": loss, "steps": 130} | parts)
+        result = run(case.code, tmp_path, light=light, stop=stop)
+        found = [each for each in result.trace.findings if each.kind == "nonfinite"]
+        assert len(result.alarms) <= 1 and all(each.step in (LATE, LATE + 1) for each in found)
+        may_lack_a_line = not needs_line or (light and request.param == "late" and not stop)
+        assert all({each.culprit.line} == case.marks["culprit"] or may_lack_a_line for each in found)
+        return found
+
+    return find
+
+
+CLIPPED = "if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite(): "
+
+
+@pytest.mark.parametrize("light", [False, True])
+@pytest.mark.parametrize(
+    ("action", "severity"), [("break", "error"), ("raise RuntimeError", "error"), ("continue", "note")]
+)
+def test_a_test_of_the_gradients(action, severity, light, late_fault):
+    assert [(each.severity, each.step) for each in late_fault(light, after=CLIPPED + action)] == [
+        (severity, LATE)
+    ]
+
+
+@pytest.mark.parametrize("light", [False, True])
+@pytest.mark.parametrize(("bad", "severity"), [("bad", "note"), ("step >= 100", "error")])
+def test_gradients_that_are_replaced(bad, severity, light, late_fault):
+    after = "for each in model.parameters(): each.grad.nan_to_num_(0, 0, 0)"
+    assert late_fault(light, bad, after=after)[0].severity == severity
+
+
+def test_a_light_trace_that_may_stop_has_the_line(late_fault):
+    assert len(late_fault(light=True, stop=True)) == 1
+
+
+def test_clipping_in_a_closure_adds_no_second_finding(late_fault):
+    update = """def closure():
+        optimizer.zero_grad()
+        F.mse_loss(model(x, bad), y * (nan if bad else 1)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step(closure)"""
+    assert len(late_fault(light=True, backward="pass", update=update, needs_line=False)) == 1
+
+
+@pytest.mark.parametrize("ending", ["pass", "model.eval(), model(torch.randn(4, 4), False)"])
+def test_a_skipped_batch_that_spoils_statistics_at_rest(ending, tmp_path):
+    case = program(
+        setup="model.first = nn.Sequential(model.first, nn.BatchNorm1d(8, affine=False))",
+        before="x[0, 0] = nan if bad else 0",
+        backward="if loss.isnan(): continue\n    loss.backward()",
+    )
+    (finding,) = run(case.code + ending, tmp_path, light=True).alarms
+    assert finding.title.startswith("NaN got into `model.first[1].running_mean`")

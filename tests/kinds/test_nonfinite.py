@@ -2,9 +2,6 @@
 
 import pytest
 
-from gradviz.kinds.nonfinite.growth import Growths
-from gradviz.model.records import Site
-from gradviz.model.steps import Glance
 from tests.kinds.loops import START, UPDATE, text, train
 from tests.kinds.programs import run
 
@@ -136,8 +133,22 @@ def test_a_loss_that_has_grown_slowly_is_not_blamed_for_a_log_of_zero(tmp_path):
     assert "log of 0" in finding.title and "diverging" not in text(finding)
 
 
-def test_growth_between_sampled_steps_is_spread_over_them():
-    growths = Growths()
-    for step in (32, 33, 48, 49):
-        growths.note_pass(Glance(Site(), step, 3.0**step, 1.0, {}))
-    assert growths.sudden(50).factors == pytest.approx([3, 3, 3])
+def test_data_that_was_split_long_before_is_still_data(tmp_path):
+    code = START + (
+        "data = torch.randn(700, 5, 4).numpy().copy()\n"
+        "data[690, 0, 0] = float('nan')\n"
+        "for x in torch.from_numpy(data):\n"
+        "    model(x).square().mean().backward()\n"
+    )
+    (finding,) = (each for each in run(code, tmp_path).trace.findings if each.kind == "nonfinite")
+    assert finding.title == "`x` holds NaN: it came in with the data"
+
+
+def test_statistics_that_were_spoiled_before_are_not_finite_operands(tmp_path):
+    code = START + (
+        "norm = nn.BatchNorm1d(4).eval()\n"
+        "norm.running_mean.numpy()[0] = float('nan')\n"
+        "model(norm(torch.randn(5, 4))).square().mean().backward()\n"
+    )
+    (finding,) = run(code, tmp_path).alarms
+    assert finding.phase == "input" and "finite operands" not in finding.title

@@ -225,3 +225,13 @@ def test_the_steps_that_a_scaler_skips_are_no_fault(fused, tmp_path):
     assert result.variables["scaler"].get_scale() < 16.0 * 2**24 and not result.trace.findings
     (loss,) = result.trace.to_dict()["health"]["losses"]
     assert loss["trend"] == "falling" and not result.alarms
+
+
+def test_sharing_a_loss_among_batches_is_no_suspect(tmp_path):
+    case = program(
+        before="labels = torch.full((16,), -100 if bad else 0)",
+        loss="F.cross_entropy(torch.cat([out, out * x[:, :1]], 1), labels)  # @culprit",
+        backward="(loss / 2).backward()",
+    )
+    (finding,) = traced(case, tmp_path).alarms
+    assert {finding.culprit.line} == case.marks["culprit"]

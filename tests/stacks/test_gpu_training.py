@@ -26,10 +26,10 @@ each_model = pytest.mark.parametrize("kind", MODELS, ids=lambda kind: kind.__nam
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     if request.param == "cpu":
         monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
-    yield request.param
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        yield request.param
     torch._dynamo.reset()
 
 

@@ -11,7 +11,7 @@ from gradviz.capture.compat import api, streams
 from gradviz.capture.compat.modes import Below, is_inside_a_mode
 from gradviz.capture.intercept.guard import Guard
 from gradviz.capture.intercept.mode import Mode
-from gradviz.capture.light import GradientMarks, LightPass, LightPasses, LightRepeats, LightSteps
+from gradviz.capture.light import GradientMarks, LightPass, LightPasses, LightRepeats, LightSteps, Spoilage
 from gradviz.capture.rests import Alarm, Rests
 from gradviz.capture.schedule import Schedule
 from gradviz.capture.steps import Gradients, Rounds, StepWatch
@@ -40,6 +40,7 @@ class Light:
     _marks: GradientMarks
     _repeats: LightRepeats
     _passes: LightPasses
+    _spoilage: Spoilage
     steps: LightSteps
 
     def __post_init__(self) -> None:
@@ -55,7 +56,7 @@ class Light:
         """Each cell of a notebook begins in full. The tracer itself puts the mode in."""
         self._below = None
         if self.is_resting:
-            self._begin_look([Alarm.NEW_TRAINING])
+            self._begin_look([Alarm.NEW_TRAINING], is_audited=True)
         self._rests.sound(Alarm.NEW_TRAINING)
 
     def after_update(self, was_repeat: bool) -> None:
@@ -125,7 +126,9 @@ class Light:
             self._guard.run(self._begin_look, [alarm], may_stop=False)
             self._move_mode()
 
-    def _begin_look(self, alarms: list[Alarm]) -> None:
+    def _begin_look(self, alarms: list[Alarm], is_audited: bool = False) -> None:
+        if not is_audited:
+            self._spoilage.audit_statistics()
         self._rests.wake(*alarms)
         self._schedule.look()
         self._clock.watch_from_now()

@@ -95,12 +95,15 @@ class Births:
             watch.trace(lambda node: found.call_of(node) or unseen, lambda _: None, None) if watch else {}
         )
         birth = next((taint.trail()[0] for node, taint in arriving.items() if node in ends), None)
-        if birth is not None and birth.phase == "backward" and birth.exact and birth.bad is not None:
-            nodes = [node for node in walk.risky if found.call_of(node) is birth.value]
+        nodes = [node for node in walk.risky if birth and found.call_of(node) is birth.value]
+        is_seen = birth and (birth.bad is not None or (watch and any(map(watch.was_given_finite, nodes))))
+        if birth is not None and birth.phase == "backward" and birth.exact and is_seen:
             birth.sighting = Sighting(like_step, found.calls_of(nodes), bool(nodes), birth.node)
             birth.sighting.leaves = tuple(spoiled)
             operands = (each.at for each in birth.samples if each.label != "gradient")
-            birth.sighting.had_finite_operands = not any(map(numbers.is_bad, operands))
+            birth.sighting.had_finite_operands = birth.bad is not None and not any(
+                map(numbers.is_bad, operands)
+            )
             return birth, found
         above, held = _above(ends, walk), self.held()
         # Values that the loss leaves out spoil the gradients all the same, unless there always were such.

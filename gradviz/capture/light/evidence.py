@@ -91,7 +91,8 @@ class Evidence:
             call, sizes = self._match.call_of(node), self._sizes(node, bounds)
             is_hidden = call is None or self._has_hidden_operand(call, is_whole)
             bounds[node] = math.inf if call is None or is_hidden else self._bound(node, call, sizes)
-            if bounds[node] == math.inf and (call is None or is_hidden or call.op.creates_nonfinite):
+            may_create = call is None or is_hidden or (call.op.creates_nonfinite and not self._shrinks(node))
+            if bounds[node] == math.inf and may_create:
                 is_later_part = bool(suspects) and self._match.call_of(suspects[0]) is call
                 are_finite &= not is_hidden and (is_later_part or math.inf not in sizes)
                 suspects.append(node)
@@ -171,6 +172,10 @@ class Evidence:
         dtype = call.dtype
         limit = torch.finfo(dtype).max if isinstance(dtype, torch.dtype) and dtype in layout.INEXACT else 0
         return bound if bound < limit else math.inf
+
+    def _shrinks(self, node: Node) -> bool:
+        """Whether it divides by finite numbers of at least 1, as when a loss is shared among batches."""
+        return (self._least_divisor(node) or 0) >= 1 and not self._is_bad(saved.divisor_of(node))
 
     def _least_divisor(self, node: Node) -> float | None:
         divisor = saved.divisor_of(node)

@@ -53,12 +53,6 @@ class Habits:
         self._by_site: dict[Site, Habit] = {}
         self._inner: dict[Leaf, float] = {}
 
-    @property
-    def latest(self) -> Site | None:
-        """A line that called backward in the last step."""
-        habit = max(self._by_line.values(), key=lambda habit: habit.step, default=None)
-        return habit.site if habit else None
-
     def precedents(self, site: Site | None) -> list[BackwardPass]:
         """Those of the line that calls backward, or else of the lines that have done so last."""
         latest = max((habit.step for habit in self._by_line.values()), default=0)
@@ -81,7 +75,7 @@ class Habits:
             self._rests.sound(Alarm.ROUTINE)  # at rest, an update by hand would go unseen
         elif type(fact) is StepSummary and not fact.is_light and _has_stalled(fact):
             self._rests.sound(Alarm.ROUTINE)
-        elif type(fact) is Damage and fact.to != "reading":
+        elif type(fact) is Damage and not fact.is_harmless:
             self._rests.sound(Alarm.NONFINITE)
 
     def follow(

@@ -101,6 +101,7 @@ class LightPasses:
             self._clock.step, running.walk, self._values, self._readings, self._taints
         )
         running.watch.choose(is_thorough=False, with_norms=False, may_peek=True)
+        running.watch.read_arrivals()
 
     def _open(self, outputs: list[Any], site: Site) -> LightPass:
         habit = self._habits.at(site)
@@ -140,7 +141,8 @@ class LightPasses:
             norms = self._readings.norms(gradients)
         if norms is None:
             self._readings.ask(
-                numbers.lazy_norms(gradients), partial(self._answer, follow, habit.site, step, [*reached])
+                numbers.lazy_norms(gradients),
+                partial(self._answer, follow, habit.site, step, running.scale, [*reached]),
             )
         elif not math.isfinite(norm := follow(_by_leaf([*reached], norms))):
             spoiled = {
@@ -181,11 +183,12 @@ class LightPasses:
         follow: Callable[[dict[Leaf, float]], float],
         site: Site,
         step: int,
+        scale: float,
         leaves: list[Leaf],
         norms: Numbers,
     ) -> None:
         if not follow(_by_leaf(leaves, norms)) <= numbers.LARGE:
-            self._spoilage.after_update(leaves, norms, site, step, "backward")
+            self._spoilage.after_late_pass(leaves, norms, site, step, scale)
 
     def _follow(
         self, habit: Habit, step: int, loss: float | None, scale: float, norms: dict[Leaf, float]

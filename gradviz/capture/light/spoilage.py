@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradviz import operators
 from gradviz.capture.clock import Clock
+from gradviz.capture.compat import api, streams
 from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.light.births import Births
 from gradviz.capture.light.habits import Habits
@@ -20,12 +21,14 @@ from gradviz.capture.names import variables
 from gradviz.capture.nonfinite import DamageWatch, Taints
 from gradviz.capture.nonfinite.damage import names_of
 from gradviz.capture.nonfinite.gradients import GradientWatch
-from gradviz.capture.nonfinite.withheld import Spell
+from gradviz.capture.nonfinite.withheld import Spell, scalars_behind
 from gradviz.capture.outlet import Outlet
-from gradviz.capture.record import Values, Walk, tensors_of
+from gradviz.capture.record import Modules, Values, Walk, tensors_of
 from gradviz.model.facts import BackwardPass, Damage, UnseenForward
 from gradviz.model.findings import Phase
-from gradviz.model.records import Leaf, Site, Taint
+from gradviz.model.records import NO_NODE, Leaf, Site, Taint
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass(eq=False)
@@ -37,6 +40,10 @@ class Spoilage:
     _damage: DamageWatch
     _births: Births
     _habits: Habits
+    _modules: Modules
+
+    def __post_init__(self) -> None:
+        self._latest: Taint | None = None
 
     def in_loss(self, root: Tensor, site: Site, loss: float | None) -> Taint:
         earlier = self._reported_in(tensors_of(self._values.leaves.all()).values())
@@ -49,6 +56,7 @@ class Spoilage:
         self._damage.report(taint, "loss", site, value=found.precedent and found.precedent.roots[0])
         if taint.sighting is not None and taint.sighting.in_parameter:
             self._mark_parameters(self._values.leaves.all(), site, taint)
+        self._latest = taint
         return taint
 
     def _reported_in(self, tensors: Iterable[Tensor]) -> Taint | None:
@@ -83,14 +91,46 @@ class Spoilage:
             value = self._values.value_of(gradient, site)
             self._taints.mark(value, value.taint or taint)
 
-    def after_update(self, leaves: list[Leaf], norms: Numbers, site: Site, step: int, phase: Phase) -> None:
+    def after_update(self, leaves: list[Leaf], norms: Numbers, site: Site, step: int, phase: Phase) -> Taint:
         """For a device's gradients, which are read once the update has been made or skipped."""
-        spoiled = [leaf for leaf, norm in zip(leaves, norms, strict=True) if numbers.is_bad(norm)]
-        taint = self._births.unplaced(
-            site, phase if spoiled else "update", numbers.has_nan(norms), spoiled[::-1]
-        )
-        taint.step = step
+        if (taint := self._latest) is None or taint.step != step:
+            spoiled = _bad_among(leaves, norms)[::-1]
+            taint = self._births.unplaced(
+                site, phase if spoiled else "update", numbers.has_nan(norms), spoiled
+            )
+            taint.step, self._latest = step, taint if spoiled else None
         self._report_parameters(leaves, site, taint)
+        return taint
+
+    def after_late_pass(
+        self, leaves: list[Leaf], norms: Numbers, site: Site, step: int, scale: float
+    ) -> None:
+        """The program may have stopped at these gradients, or still have them."""
+        taint, spoiled = self.after_update(leaves, norms, site, step, "backward"), _bad_among(leaves, norms)
+        if spoiled and not taint.reported:
+            backward = self._pass(Match(), site, None)
+            backward.step, backward.loss_scale = step, scale
+            self._damage.after_backward(backward, [], dict.fromkeys(spoiled, taint))
+        kept = {leaf: each.grad for leaf, each in tensors_of(spoiled).items() if each.grad is not None}
+        still = _bad_among([*kept], numbers.norms([*kept.values()]))
+        self.mark_gradients({leaf: kept[leaf] for leaf in still}, site, taint, "backward")
+
+    def audit_statistics(self) -> None:
+        """A batch that got no backward may have left NaN in statistics that only evaluation uses."""
+        if self._damage.has_reported or (streams.HAS_CUDA and streams.is_making_graph()):
+            return
+        buffers = {
+            f"{record.name or record.kind}.{name}": buffer
+            for module, record in self._modules.alive()
+            for name, buffer in api.own_tensors(module)[1].items()
+            if name in _STATISTICS
+        }
+        norms = numbers.norms([*buffers.values()])
+        if names := tuple(name for name, norm in zip(buffers, norms, strict=True) if norm != norm):
+            taint = self._births.unplaced(Site(), "forward", has_nan=True)
+            for name in names:
+                self._taints.mark(self._values.value_of(buffers[name], Site()), taint)
+            self._damage.report(taint, "buffer", Site(), names)
 
     def at_end(self, error: BaseException | None, site: Site) -> None:
         """A program may raise at a NaN, or leave its loop, before any backward sees it."""
@@ -110,26 +150,28 @@ class Spoilage:
         result = next((each for each in unspent if numbers.is_bad(numbers.norms([each])[0])), None)
         has_raised = isinstance(error, Exception)
         if result is None or (not has_raised and result.numel() > 1):
-            is_unseen = self._clock.now() > self._clock.last_pass and not any(
-                each.numel() == 1 for each in unspent
-            )
-            if (
-                is_unseen
-                and (last_backward := self._habits.latest)
-                and not isinstance(error, KeyboardInterrupt)
-            ):
-                self._outlet.report(UnseenForward(last_backward, self._clock.step))
+            if not any(each.numel() == 1 for each in unspent) and not isinstance(error, KeyboardInterrupt):
+                self._note_unseen_loss(has_exited=error is not None)
             return
         taint, found = self._births.in_forward(result, site, is_loss=False)
         if not has_raised:
             self._outlet.report(Damage(taint=taint, to="reading", site=site, step=self._clock.step))
             if found.precedent is not None:  # it has the graph of a training loss
                 self._damage.after_backward(self._pass(found, site, None), [], {})
-                self._damage.withhold(Spell(taint, site, self._clock.last_pass))
+                self._damage.withhold(Spell(taint, site, self._clock.step, self._clock.last_pass))
             return
         self._damage.after_backward(self._pass(found, site, None), [], {})
         describe = partial(self._values.describe, operators.OUTSIDE, (site, None))
         self._taints.note_use(describe((describe((), result, True, taint),), result, False))
+
+    def _note_unseen_loss(self, has_exited: bool) -> None:
+        """Enough nodes were made since the last pass to reach a loss."""
+        made = self._clock.now() - self._clock.last_pass
+        for precedent in self._habits.precedents(None):
+            losses = [each.last_node for each in scalars_behind(precedent.roots) if each.last_node != NO_NODE]
+            if losses and made >= min(losses) - min(node.number for node in precedent.nodes) > 0:
+                self._outlet.report(UnseenForward(precedent.site, self._clock.step, has_exited))
+                return
 
     def _report_parameters(self, leaves: list[Leaf], site: Site, taint: Taint) -> None:
         if spoiled := self._mark_parameters(leaves, site, taint):
@@ -152,3 +194,7 @@ class Spoilage:
         """What a finding draws. No rule is told of it as a pass."""
         blank = BackwardPass(site=site, step=0, roots=(), accumulates=True, retained=False)
         return replace(found.precedent or blank, site=site, step=self._clock.step, loss=loss)
+
+
+def _bad_among(leaves: list[Leaf], norms: Numbers) -> list[Leaf]:
+    return [leaf for leaf, norm in zip(leaves, norms, strict=True) if numbers.is_bad(norm)]

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
-from gradviz.capture.measure import numbers
+from gradviz.capture.measure import elements, numbers
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
 from gradviz.capture.nonfinite.taints import Taints, inherited_taint, is_mask
-from gradviz.capture.nonfinite.withheld import Spell, Withheld
+from gradviz.capture.nonfinite.withheld import RARE, Spell, Withheld
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.record import Modules, Values
 from gradviz.model.facts import BackwardPass, Damage, LossCall
@@ -32,8 +32,23 @@ A program that skips so many losses in a row has met more than a bad batch.
 """
 
 
+class _Unapplied(NamedTuple):
+    """The gradients that a pass has spoiled."""
+
+    taint: Taint
+    leaves: list[Leaf]
+    backward: BackwardPass
+
+    @property
+    def may_be_scaled_too_far(self) -> bool:
+        birth = self.taint.trail()[0].bad
+        return self.backward.loss_scale != 1 and (birth is None or birth.dtype == "float16" or not birth.nan)
+
+
 @dataclass(eq=False)
 class DamageWatch:
+    """`_bad_passes` counts those since the last update, and `_bad_in_a_row` those since the last good one."""
+
     _clock: Clock
     _outlet: Outlet
     _values: Values
@@ -45,15 +60,20 @@ class DamageWatch:
     def __post_init__(self) -> None:
         self._backward: BackwardPass | None = None
         self._losses: tuple[LossCall, ...] = ()
-        self._unapplied: tuple[Taint, list[Leaf]] | None = None
-        self._bad_passes = 0
+        self._unapplied: _Unapplied | None = None
+        self._bad_passes = self._bad_in_a_row = self._bad_since = 0
         self._updates = 0
+        self._has_discarded = self.has_reported = False
         self._withheld = Withheld()
 
     def after_backward(
         self, backward: BackwardPass, losses: list[LossCall], spoiled: dict[Leaf, Taint]
     ) -> None:
+        is_own = backward.accumulates and not backward.nested
+        if is_own and not (spoiled and self._bad_passes):
+            self._note_discarded()
         self._backward, self._losses = backward, tuple(losses)
+        self._withheld.pass_by(backward.gradients, self._clock.last_pass, self._clock.now())
         if _trains(backward):
             self._withheld.note_trained(backward.roots)
         for root in backward.roots:
@@ -61,12 +81,16 @@ class DamageWatch:
                 scaled_too_far = root.taint.trail()[0].value.site.passes_through("GradScaler.scale")
                 if not scaled_too_far:
                     self.report(root.taint, "loss", backward.site, value=root)
-        if not backward.accumulates or backward.nested:
+        if not is_own:
             return
         self._bad_passes = self._bad_passes + 1 if spoiled else 0
-        self._unapplied = (next(iter(spoiled.values())), list(spoiled)) if spoiled else None
-        if self._unapplied and self._bad_passes == HOPELESS_SKIPS:
-            self._report_unapplied()
+        self._bad_in_a_row = self._bad_in_a_row + 1 if spoiled else 0
+        self._bad_since = backward.step if self._bad_in_a_row == 1 else self._bad_since
+        self._unapplied = _Unapplied(next(iter(spoiled.values())), [*spoiled], backward) if spoiled else None
+        if self._bad_passes == HOPELESS_SKIPS or (
+            self._bad_in_a_row == HOPELESS_SKIPS and any(map(_has_no_finite_gradient, spoiled))
+        ):
+            self._report_unapplied(HOPELESS_SKIPS)
 
     def note_update(self) -> None:
         self._updates += 1
@@ -124,7 +148,7 @@ class DamageWatch:
         if loss is not None or any(map(_is_loss, taint.trail())):
             self._outlet.report(Damage(taint=taint, to="reading", site=call.site, step=call.step))
         if loss is not None and loss.first_node >= last_pass:
-            self.withhold(Spell(taint, call.site, last_pass, loss))
+            self.withhold(Spell(taint, call.site, call.step, last_pass, loss))
 
     def withhold(self, new: Spell) -> None:
         """A training loss is not finite, and no backward has followed it yet."""
@@ -153,11 +177,14 @@ class DamageWatch:
         self.audit_buffers(site)
         if spell := self._withheld.unbroken(self._clock.last_pass):
             self._report_withheld(spell)
-        if self._unapplied and self._backward and not self._updates:
-            birth = self._unapplied[0].trail()[0].bad
-            overflowed = birth is None or birth.dtype == "float16" or not birth.nan
-            if self._backward.loss_scale == 1 or not overflowed:
-                self._report_unapplied()
+        if (last := self._unapplied) is None or last.may_be_scaled_too_far:
+            return
+        is_unscaled_end = last.backward.loss_scale == 1 and _trains_parameters(last)
+        is_unscaled_end &= self._bad_passes >= (RARE if self._has_discarded else 1)
+        if not self._updates or (is_unscaled_end and not last.taint.reported):
+            self._report_unapplied(self._bad_passes)
+        else:
+            self._note_discarded()
 
     def report(
         self,
@@ -175,7 +202,7 @@ class DamageWatch:
         damage = Damage(
             taint=taint, to=to, site=site, step=step, names=names, backward=backward, losses=losses, **detail
         )
-        taint.reported = True
+        taint.reported = self.has_reported = True
         if to == "parameter":
             self._taints.note_in_weights(taint)
         self._outlet.report(damage)
@@ -190,12 +217,37 @@ class DamageWatch:
 
     def _report_withheld(self, spell: Spell) -> None:
         if not spell.taint.reported:
-            self.report(spell.taint, "withheld", spell.site, times=spell.losses)
+            self.report(spell.taint, "withheld", spell.site, step=spell.step, times=spell.losses)
 
-    def _report_unapplied(self) -> None:
-        if self._unapplied and self._backward:
-            taint, leaves = self._unapplied
-            self.report(taint, "unapplied", self._backward.site, names_of(leaves))
+    def _report_unapplied(self, times: int) -> None:
+        if last := self._unapplied:
+            step = self._bad_since if times > 1 else None
+            self.report(last.taint, "unapplied", last.backward.site, names_of(last.leaves), step, times=times)
+
+    def _note_discarded(self) -> None:
+        """The program has got rid of them. Under a GradScaler that is a matter of course."""
+        last, self._unapplied = self._unapplied, None
+        if last and not last.taint.reported and last.backward.loss_scale == 1 and _trains_parameters(last):
+            self._has_discarded, backward = True, last.backward
+            self._outlet.report(
+                Damage(
+                    taint=last.taint,
+                    to="discarded",
+                    site=backward.site,
+                    step=backward.step,
+                    backward=backward,
+                )
+            )
+
+
+def _trains_parameters(unapplied: _Unapplied) -> bool:
+    return any(leaf.optimizer for leaf in unapplied.leaves)
+
+
+def _has_no_finite_gradient(leaf: Leaf) -> bool:
+    gradient = getattr(leaf.alive(), "grad", None)
+    bad = None if gradient is None else elements.bad_elements(gradient)
+    return bad is not None and bad.nan + bad.inf == bad.size > 1
 
 
 def names_of(leaves: Iterable[Leaf]) -> tuple[str, ...]:

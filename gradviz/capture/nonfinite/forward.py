@@ -222,7 +222,7 @@ class ForwardCheck:
                 return
             has_nan = has_nan if bad is None else bad.nan > 0
             # Running statistics have just been updated from the input, so they prove nothing.
-            has_statistics = value.op.has(Trait.KEEPS_STATISTICS)
+            has_statistics = value.op.has(Trait.KEEPS_STATISTICS) and not value.evaluated
             sources = [s for i, s in enumerate(value.inputs) if not (i and has_statistics) or s.requires_grad]
             looked_at = [self.taint_of(source, value, tensor) for source in sources]
             parent = worst([*looked_at, *(source.taint for source in value.inputs)])

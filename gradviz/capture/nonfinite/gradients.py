@@ -67,6 +67,7 @@ class GradientWatch:
         self._unread: set[Node] = set()
         self._extremes: dict[Node, list[float]] = {}
         self.sent: dict[Node, Numbers] = {}
+        self._arrived: dict[Node, Numbers] | None = None
         self._through_hooks: dict[tuple[Node, int], list[Value]] = {}
 
     def choose(self, is_thorough: bool, with_norms: bool, may_peek: bool) -> Iterable[Node]:
@@ -76,6 +77,14 @@ class GradientWatch:
         if is_thorough or not exposed:
             return walk.times if is_thorough else walk.risky
         return {*walk.risky, *(node for node, time in walk.times.items() if time in exposed)}
+
+    def read_arrivals(self) -> None:
+        """On a device, also read what each watched node is given."""
+        self._arrived = {}
+
+    def was_given_finite(self, node: Node) -> bool:
+        read = (self._arrived or {}).get(node)
+        return read is not None and None not in read and not any(map(numbers.is_bad, read))
 
     def note_inner(self, taint: Taint) -> None:
         """It was born in a pass inside this one. Such a pass can run nodes of this one, and feed them too."""
@@ -90,6 +99,10 @@ class GradientWatch:
         self, node: Node, sent: tuple[Tensor | None, ...], arrived: tuple[Tensor | None, ...]
     ) -> None:
         row = self.sent[node] = [_tiny_norm(each) if self._may_peek else None for each in sent]
+        if self._arrived is not None:
+            late = [each for each in arrived if each is not None and not numbers.reads_at_once(each)]
+            if late:
+                self._readings.ask([*map(numbers.lazy_peak, late)], partial(self._arrived.__setitem__, node))
         for position, gradient in enumerate(sent):
             if gradient is not None and row[position] is None:
                 if (

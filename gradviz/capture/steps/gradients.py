@@ -21,6 +21,7 @@ from gradviz.model.steps import Clearing
 UNSEEN_UPDATE = (
     "Some parameters changed out of sight, as under a compiled optimizer. Those updates were not checked."
 )
+EARLY_STEPS = 2
 _gradient_of = attrgetter("grad")
 _NONE = frozenset[Leaf]()
 
@@ -153,6 +154,8 @@ class Gradients:
     def use(self, leaf: Leaf, tensor: Tensor, site: Site) -> LeafUpdate:
         """Notes that an update is about to use the leaf's gradient."""
         state, gradient = self._states.get(leaf), tensor.grad
+        if state is None and self._was_made_unseen(leaf, gradient):
+            state = self._states[leaf] = _Gradient(by_hand=True)
         if state is None:
             return LeafUpdate(leaf, gradient is not None, None, None, is_frozen=not tensor.requires_grad)
         reused = version = used_in = None
@@ -168,6 +171,13 @@ class Gradients:
         state.fresh, state.lost_at, state.weight_version = False, None, None
         state.used_in, state.used_at, state.version = used_in, site, version
         return update
+
+    def _was_made_unseen(self, leaf: Leaf, gradient: Tensor | None) -> bool:
+        """As by a backward inside a hook. Reading it takes a wait, so only the first steps are asked."""
+        is_early = leaf.optimizer is None or leaf.optimizer.steps < EARLY_STEPS
+        if type(gradient) is not Tensor or self._clock.backward_depth or not is_early:
+            return False
+        return bool(numbers.norms([gradient])[0])
 
 
 def _note_zeroed(states: list[_Gradient], norms: Numbers) -> None:

@@ -206,6 +206,8 @@ class StepWatch:
         schedule = self._schedule
         if schedule.is_close or not schedule.takes.unseen_clipping or self._clock.backward_depth:
             return False
+        if schedule.model is None or schedule.model.loss_scale != 1:  # clipping scaled ones is a fault
+            return False
         if not self._are_ordinary or self._gradients.was_assigned or type(gradients) is not list:
             return False
         used = {id(source.ref()) for call in self._log.recent for source in call.inputs}

@@ -78,7 +78,8 @@ def of_arrival(arrival: Taint) -> Origin:
         return Origin.UNTRACED
     # `torch.load` and a data loader's workers give an empty tensor a storage that is already filled.
     is_data = op in ENTRIES or op.has(Trait.FROM_PYTHON, Trait.UNINITIALISED, Trait.ADOPTS_STORAGE)
-    return Origin.DATA if is_data else Origin.WRITTEN_UNSEEN
+    is_of_forgotten_data = op.view and not value.inputs  # the records of old rounds are cut loose
+    return Origin.DATA if is_data or is_of_forgotten_data else Origin.WRITTEN_UNSEEN
 
 
 def is_exchanged(value: Value) -> bool:

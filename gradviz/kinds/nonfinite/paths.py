@@ -78,7 +78,9 @@ def _end(damage: Damage, drawing: Drawing) -> PathStop:
     return PathStop(
         state="damaged",
         phase="forward" if damage.to in ("loss", "reading", "withheld", "error", "buffer") else "update",
-        op={"unapplied": "gradient", "reading": "loss", "withheld": "loss"}.get(damage.to, damage.to),
+        op={"unapplied": "gradient", "discarded": "gradient", "reading": "loss", "withheld": "loss"}.get(
+            damage.to, damage.to
+        ),
         name=name,
         place=places.of_site(damage.site),
         step=damage.step,

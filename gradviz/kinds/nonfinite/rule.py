@@ -30,6 +30,7 @@ class _Seen:
 
     has_operands: bool
     last_step: int = -1
+    is_harmless: bool = True
     harm: set[str] = field(default_factory=set)
     finding: Finding | None = None
     spoiled: list[Spoiled] = field(default_factory=list)
@@ -51,8 +52,8 @@ class Nonfinite(Rule):
     Selecting the good elements afterwards, with `torch.where` or `nan_to_num`, repairs the loss and
     not the gradient: backward multiplies the bad elements by 0, which gives NaN.
 
-    A loop that tests its loss and skips a bad batch gets a note. It is an error if training ends there, or
-    if 24 batches in a row are skipped.
+    A loop that skips a bad loss, or skips or replaces bad gradients, gets a note. It is an error if training
+    ends there, or if that goes on for 24 batches in a row and leaves a parameter with nothing to learn from.
 
     When training diverges, whether in a few steps or in hundreds, one operation after another overflows.
     That is one finding, at the first of them, with the growth that led up to it.
@@ -88,7 +89,7 @@ class Nonfinite(Rule):
             self._growths.note_pass(fact)
         elif isinstance(fact, Damage):
             self._note_damage(fact)
-        elif isinstance(fact, UnseenForward) and (guard := guards.before(fact.backward)):
+        elif isinstance(fact, UnseenForward) and (guard := guards.before(fact.backward, fact.has_exited)):
             self.add(UnseenForward, partial(sightings.describe_guard, self, guard, fact.step))
         elif isinstance(fact, BadSamples | BornEagerly):
             self._note_experiment(fact)
@@ -126,11 +127,12 @@ class Nonfinite(Rule):
             self._diverging = cause
         has_operands = birth.stop.bad is not None and (verdict is None or verdict.is_explained)
         seen = self._seen.setdefault(cause, _Seen(has_operands))
-        if seen.harm == {"reading"} and damage.to != "reading":
+        if seen.harm and seen.is_harmless and not damage.is_harmless:
             self.retract(cause)
         is_new = not self.has(cause)
         if is_new or seen.last_step != damage.step:
-            first = min((step for known, step in self._unplaced.values() if known == cause), default=None)
+            earlier = [step for known, step in self._unplaced.values() if known == cause]
+            first = min([*earlier, damage.step] if damage.times > 1 else earlier, default=None)
             self.add(cause, partial(self._describe, seen, damage, birth, first))
         if damage.error is not None:
             self.explain(cause, raised(damage.site, damage.error))
@@ -143,6 +145,7 @@ class Nonfinite(Rule):
             self.amend(cause, lambda first: wording.with_spoiled(seen.finding or first, seen.spoiled))
         seen.last_step = damage.step
         seen.harm.add(damage.to)
+        seen.is_harmless &= damage.is_harmless
 
     def _cause_beside_sightings(
         self, cause: Hashable, verdict: sightings.Verdict | None, birth: Birth
@@ -185,7 +188,7 @@ class Nonfinite(Rule):
         operands = [naming.name_of(source) for source in call.inputs[:2] if source.leaf is None]
         operands += settings.passed_in(call)
         seen.finding = self.finding(
-            "note" if damage.to == "reading" else "error",
+            "note" if damage.is_harmless else "error",
             title,
             call,
             label=label,

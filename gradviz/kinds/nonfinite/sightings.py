@@ -25,7 +25,10 @@ MAX_SUSPECTS = 8
 _WRITTEN = (
     "unless your code writes to it or loads it, the last update did this: look at the optimizer's state"
 )
-_AGAIN = "to see the birth, run up to this step again with an ordinary trace, as from the last checkpoint"
+_AGAIN = "to see where they come from, run this step under an ordinary trace, as from the last checkpoint"
+_STATISTICS = (
+    "a batch with NaN spoils running statistics even if its loss is skipped: test the inputs instead"
+)
 
 
 class Unplaced(NamedTuple):
@@ -113,8 +116,8 @@ def describe_guard(rule: Rule, guard: Span, step: int) -> Finding:
         places.of_span(guard),
         label="a light trace does not see what this tested",
         step=step,
-        notes=["a graph was built after the last backward, as it also is by an evaluation without `no_grad`"],
-        help=[_AGAIN],
+        notes=["a loss was computed after the last backward; an evaluation without `no_grad` looks the same"],
+        help=["run this step under an ordinary trace, as from the last checkpoint"],
     )
 
 
@@ -122,27 +125,31 @@ def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None
     stop, sighting, phase, call, data, _ = verdict
     suspects, is_input = sighting.suspects[:MAX_SUSPECTS], phase == "input"
     culprit = call or Place(module=_layer(verdict))
-    label = "first used here" if is_input else "they first appear on this line"
-    role = "may have used them first" if is_input else "may have made them"
+    label = "first used here" if is_input else "the values stop being finite here"
+    role = "may be their first use" if is_input else "may be where they begin"
     others = () if call else (naming.mention(each, "suspect", role) for each in suspects)
     result = naming.name_of(call) if call and not is_input else None
     grown = wording.of_growth(growth, damage) if growth else ()
+    is_found_late = damage.to == "buffer" and not sighting.node
     is_clear = call is not None and sighting.divides_by_zero
     drawing = Drawing(damage.backward if sighting.like_step is not None else None, suspects)
+    ends = damage.backward.roots if damage.backward and sighting.like_step is not None else ()
     return rule.finding(
-        "note" if damage.to == "reading" else "error",
-        _title(verdict),
+        "note" if damage.is_harmless else "error",
+        _of_statistics(damage) if is_found_late else _title(verdict),
         culprit,
         label=label if call else "no line could be established",
         phase=None if _may_be_left_out(verdict) else phase,
         step=stop.step,
         names=[data, *sighting.variables, result, *naming.one_per_layer(naming.leaf_names(sighting.leaves))],
         related=[*others, wording.harm(damage, naming.place_of(culprit))],
-        notes=[*_notes(verdict, damage), *grown, how_known(verdict)],
-        help=[origins.RESCALE if growth else _advice(verdict), None if is_clear else _AGAIN],
+        notes=[*_notes(verdict, damage), *grown, None if is_found_late else how_known(verdict)],
+        help=[_STATISTICS]
+        if is_found_late
+        else [origins.RESCALE if growth else _advice(verdict), None if is_clear else _AGAIN],
         may_be_received=(phase != "forward" and stop.bad is None) or UNSET,
         path=paths.of_suspects(suspects, stop.step, phase, damage, drawing),
-        **drawing.showing([call] if call else (), suspects),
+        **drawing.showing([call] if call else (), [*(call.inputs[:2] if call else ()), *suspects, *ends]),
     )
 
 
@@ -159,6 +166,12 @@ def _layer(verdict: Verdict) -> str | None:
         return layers.pop()
     module = sighting.leaves[0].module if sighting.in_parameter and sighting.leaves else None
     return module and module.name
+
+
+def _of_statistics(damage: Damage) -> str:
+    return (
+        f"NaN got into {words.listed_code(damage.names, 2)} while the trace rested, before step {damage.step}"
+    )
 
 
 def _title(verdict: Verdict) -> str:

@@ -22,9 +22,9 @@ _LARGEST = {"float16": "65,504", "bfloat16": "3.4e38", "float32": "3.4e38", "flo
 _HARM = {
     "loss": "the loss",
     "reading": "a loss that is only read out",
-    "withheld": "the loss",
     "gradient": "the gradients",
     "unapplied": "the gradients",
+    "discarded": "the gradients",
     "parameter": "the parameters",
     "buffer": "a buffer",
     "error": "a check that raised",
@@ -99,6 +99,10 @@ def of_end(damage: Damage) -> Iterator[str]:
     if damage.to == "withheld":
         losses = "this loss" if damage.times == 1 else f"{damage.times:,} such losses in a row"
         yield f"the program called no backward on {losses}, so training stopped in step {damage.step}"
+    elif damage.to == "discarded":
+        yield "no update was seen to apply these gradients, as when a program skips or replaces them"
+    elif damage.to == "unapplied" and damage.times > 1:
+        yield f"the gradients were not finite in {damage.times:,} backward passes in a row"
     if damage.error is not None:
         yield f"this is what made the run stop with {damage.error.splitlines()[0][:160]}"
 
@@ -176,7 +180,9 @@ def harm(damage: Damage, culprit: Place) -> Related | None:
     reached = places.of_site(damage.site)
     if reached == Place() or reached.line == culprit.line:
         return None
-    role = "backward" if damage.to in ("loss", "unapplied") else "damaged"
+    if damage.to == "withheld":
+        return naming.mention(reached, "damaged", f"keeps the loss of step {damage.step} from backward")
+    role = "backward" if damage.to in ("loss", "unapplied", "discarded") else "damaged"
     return naming.mention(reached, role, f"reaches {_HARM[damage.to]} in step {damage.step}")
 
 

@@ -38,12 +38,17 @@ export function FindingCard({ finding }: { finding: Finding }) {
   );
 }
 
+function tagOf(finding: Finding): string {
+  if (finding.severity === 'note') return 'here';
+  return isMendedElsewhere(finding) ? 'starts here' : 'cause';
+}
+
 function FindingBody({ finding }: { finding: Finding }) {
   return (
     <div class="gv-finding-body">
       <ol class="gv-excerpts" aria-label="Source">
         {byLine(annotationsOf(finding)).map((line) => (
-          <Excerpt line={line} tag={isMendedElsewhere(finding) ? 'starts here' : 'cause'} />
+          <Excerpt line={line} tag={tagOf(finding)} />
         ))}
       </ol>
       <EvidenceLinks finding={finding} />

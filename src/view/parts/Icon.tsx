@@ -9,7 +9,7 @@ const PATHS = {
   falling: 'M1.5 4l4.5 5 2.7-2.5L14 12M14 8v4h-4',
   flat: 'M1 8l2-1.7 2.7 3.4L8 8h6.5M12 5.5L14.5 8 12 10.5',
   rising: 'M1.5 12L6 7l2.7 2.5L14 4M14 8V4h-4',
-  undecided: 'M1.5 8h2M7 8h2M12.5 8h2',
+  undecided: 'M1.5 9.5l3-3.5 3.5 4.5 3.5-4.5 3 3.5',
   plus: 'M8 3v10M3 8h10',
   minus: 'M3 8h10',
   fit: 'M2.5 6V2.5H6M10 2.5h3.5V6M13.5 10v3.5H10M6 13.5H2.5V10',

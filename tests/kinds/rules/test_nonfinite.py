@@ -97,4 +97,5 @@ def test_sampled_passes_are_not_passed_off_as_steps_in_a_row(steps, since):
     growths, site = Growths(), damage("log").site
     for step, loss in zip(steps, (1.0, 1e2, 1e4), strict=True):
         growths.note_pass(Glance(site, step, loss, 1.0, {}))
-    assert growths.sudden(21) == Growth(True, [1.0, 1e2, 1e4], since)
+    factors = pytest.approx((100, 100 ** (1 / (steps[2] - steps[1]))))
+    assert growths.sudden(21) == Growth(True, [1.0, 1e2, 1e4], since, factors=factors)
