@@ -151,3 +151,7 @@ def test_a_skipped_batch_that_spoils_statistics_at_rest(ending, tmp_path):
     )
     (finding,) = run(case.code + ending, tmp_path, light=True).alarms
     assert finding.title.startswith("NaN got into `model.first[1].running_mean`")
+
+
+def test_gradients_that_are_applied_count_once_a_step(late_fault):
+    assert [each.count for each in late_fault(light=False)] == [30]

@@ -87,9 +87,10 @@ class DamageWatch:
         self._bad_in_a_row = self._bad_in_a_row + 1 if spoiled else 0
         self._bad_since = backward.step if self._bad_in_a_row == 1 else self._bad_since
         self._unapplied = _Unapplied(next(iter(spoiled.values())), [*spoiled], backward) if spoiled else None
-        if self._bad_passes == HOPELESS_SKIPS or (
-            self._bad_in_a_row == HOPELESS_SKIPS and any(map(_has_no_finite_gradient, spoiled))
-        ):
+        if self._unapplied is None or self._unapplied.taint.reported:
+            return
+        is_replaced = self._bad_in_a_row == HOPELESS_SKIPS and any(map(_has_no_finite_gradient, spoiled))
+        if self._bad_passes == HOPELESS_SKIPS or is_replaced:
             self._report_unapplied(HOPELESS_SKIPS)
 
     def note_update(self) -> None:
