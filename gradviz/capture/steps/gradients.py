@@ -96,12 +96,9 @@ class Gradients:
         states = self._states
         for leaf in reached:
             state = states.get(leaf) or states.setdefault(leaf, _Gradient())
-            if (
-                state.used_at is None or state.fresh or state.lost_at
-            ):  # the last went unused, if there was one
-                state.weight_version = (
-                    api.version(tensor) if isinstance(tensor := leaf.alive(), Tensor) else None
-                )
+            is_unused = state.used_at is None or state.fresh or state.lost_at  # the last, if there was one
+            if is_unused and isinstance(tensor := leaf.alive(), Tensor):
+                state.weight_version = api.version(tensor)
             state.fresh, state.lost_at = True, None
 
     def forget(self) -> None:
