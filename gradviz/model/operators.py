@@ -167,6 +167,7 @@ class Trait(IntEnum):
     TO_FLOAT = auto()
     ALSO_IN_MATH = auto()
     ONLY_IN_PLACE = auto()
+    RECURRENT = auto()
     ON_LISTS = auto()
     """It does the same for each position in its lists."""
     CUSTOM = auto()

@@ -161,6 +161,7 @@ FAMILIES: dict[Trait, str] = {
     Trait.TO_FLOAT: "float",
     Trait.ALSO_IN_MATH: "exp log sqrt sin cos tan tanh log10 log2 log1p",
     Trait.ONLY_IN_PLACE: "copy fill fill_diagonal random exponential set resize *foreach*",
+    Trait.RECURRENT: "lstm gru rnn_tanh rnn_relu",
     Trait.ON_LISTS: "*foreach* _fused_adam* _fused_sgd _fused_adagrad",
 }
 """A `*` stands for any run of characters."""

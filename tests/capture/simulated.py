@@ -35,6 +35,7 @@ def results_of(script, device, tmp_path_factory):
     built = device == "sim" and str(built_in(tmp_path_factory.getbasetemp() / "simdevice"))
     paths = [built, str(ROOT), os.environ.get("PYTHONPATH")]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for CUDA would keep forks from using it
     command = [sys.executable, Path(__file__).with_name(script), device]
     done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """Nodes made on other threads take their true place in the order of events, and unseen passes are counted."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import gradviz
 from tests.capture.programs import healthy, run_both
 
 
@@ -60,3 +62,21 @@ def reentrant():
 def test_a_backward_out_of_sight_is_counted(program, seen, unseen):
     data = run_both(program)
     assert (data["backward_calls"], data["unseen_backward_calls"]) == (seen, unseen)
+
+
+def test_the_gradients_of_another_threads_model_are_not_read():
+    class Watched(torch.nn.Parameter):
+        reads = 0
+
+        @property
+        def grad(self):
+            Watched.reads += 1
+
+    other, is_done = torch.nn.ParameterList([Watched(torch.ones(2))]), threading.Event()
+    thread = threading.Thread(target=lambda: is_done.wait())
+    thread.start()
+    with gradviz.trace():
+        torch.nn.Linear(2, 1)(torch.ones(2)).sum().backward()
+    is_done.set()
+    thread.join()
+    assert (len(other), Watched.reads) == (1, 0)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import gradviz
 from gradviz.capture.measure import numbers
 from tests.capture.programs import needs_cuda
-from tests.stacks.gpu_models import BAD_STEP, MODELS, TIERS, Causal, Convolutional, fit, traced
+from tests.stacks.gpu_models import BAD_STEP, MODELS, TIERS, Causal, Convolutional, Recurrent, fit, traced
 
 each_setting = pytest.mark.parametrize(
     ("device", "precision"),
@@ -48,7 +48,8 @@ def test_healthy_training(device, kind, precision, tier):
         partial(fit, device, kind, None, precision, fused=precision != "float32"), tier
     )
     if tier == "deep":
-        assert "bit for bit" in str(gradviz.last())
+        outcome = "cuDNN's dropout" if (device, kind) == ("cuda", Recurrent) else "bit for bit"
+        assert outcome in str(gradviz.last())
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])

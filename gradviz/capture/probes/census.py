@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from traceback import walk_tb
+from threading import get_ident
+from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import Any
 
@@ -129,8 +130,12 @@ class Tallier:
                 stored.name = stored.name or (leaf and leaf.name) or names.get(key)
                 firsts.setdefault(key, stored)
 
+        has_company = _another_thread_uses_torch()
         for key, (tensor, _) in owners.items():
-            if tensor.is_leaf and tensor.grad is not None:
+            # Reading a `.grad` while another thread frees it can crash the process.
+            leaf = self._values.leaves.known(tensor)
+            is_ours = not has_company or bool(leaf and leaf.optimizer and leaf.optimizer.steps)
+            if is_ours and tensor.is_leaf and tensor.grad is not None:
                 for stored in tally.add(tensor.grad, "gradients", like=firsts.get(key)):
                     stored.holders = frozenset([names.get(key, RUNNING)])
         for optimizer in optimizers:
@@ -181,3 +186,8 @@ def _joined(ours: Holders, theirs: Holders) -> Holders:
     if not ours or theirs <= ours:
         return ours or theirs
     return ours | theirs if len(ours | theirs) <= MAX_HOLDERS else frozenset([RUNNING])
+
+
+def _another_thread_uses_torch() -> bool:
+    tops = [frame for thread, frame in sys._current_frames().items() if thread != get_ident()]
+    return any("torch" in frame.f_globals for top in tops for frame, _ in walk_stack(top))

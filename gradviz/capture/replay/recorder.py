@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -108,6 +109,9 @@ class Recorder:
         if operator.has(Trait.PICKS_ROWS) and self._is_store(call.args):
             return lambda result: self._note_made(result, Origin(where[0], batches.picked(call.args)))
         self.tape.has_graph |= has_graph and is_computed
+        if operator.has(Trait.RECURRENT) and given[0].is_cuda and _drops_out(call):
+            self.tape.has_graph = True
+            raise Unplayable("cuDNN's dropout has a random state that cannot be put back")
         try:
             if not calls.is_repeatable(call.func):
                 raise Foreign
@@ -305,3 +309,8 @@ class Recorder:
             for name, item in list(scope.items()):
                 if issubclass(type(item), Tensor) and (slot := self.slots.known(item)):
                     self.tape.variables[name] = slot
+
+
+def _drops_out(recurrence: Call) -> bool:
+    """Its only float is the rate of dropout, which is followed by whether it trains."""
+    return any(type(rate) is float and rate > 0 and trains for rate, trains in pairwise(recurrence.args))
