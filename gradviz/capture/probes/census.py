@@ -1,10 +1,10 @@
 """Lists the storages that are alive, each once, with its use and with what keeps it. It reads no element."""
 
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from threading import get_ident
-from traceback import walk_stack, walk_tb
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
@@ -189,5 +189,7 @@ def _joined(ours: Holders, theirs: Holders) -> Holders:
 
 
 def _another_thread_uses_torch() -> bool:
-    tops = [frame for thread, frame in sys._current_frames().items() if thread != get_ident()]
-    return any("torch" in frame.f_globals for top in tops for frame, _ in walk_stack(top))
+    """Judged by the module of what it runs. Asking for its frames can deadlock Python 3.11."""
+    others = (each for each in threading.enumerate() if each.ident != threading.get_ident())
+    functions = (vars(each).get("_target") or type(each).run for each in others)
+    return any("torch" in getattr(each, "__globals__", ()) for each in functions)
