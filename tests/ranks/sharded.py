@@ -55,7 +55,6 @@ def dtensors_throughout(net, mesh):
 
 
 def train(shard, gap, context, steps=6):
-    dist.barrier()  # or a rank may scatter new weights while the other still gathers for the last run
     torch.manual_seed(0)
     net = nn.Sequential(Block(), Block())
     shard(net, MESH)
