@@ -16,6 +16,8 @@ class Trait(IntEnum):
     """Its result is finite if its operands are."""
     CONSTANT = auto()
     UNINITIALISED = auto()
+    COLLECTIVE = auto()
+    """Other ranks are still filling its result when it returns."""
     FILL = auto()
     """It puts a number that the user gave into a tensor."""
     FROM_PYTHON = auto()

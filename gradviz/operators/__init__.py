@@ -9,7 +9,15 @@ from gradviz.operators import table
 
 _FAMILIES = {trait: frozenset(names.split()) for trait, names in table.FAMILIES.items()}
 _PATTERNS = [(trait, name) for trait, names in _FAMILIES.items() for name in names if "*" in name]
-_HARMLESS = (Trait.VIEW, Trait.COPY, Trait.BOUNDED, Trait.CONSTANT, Trait.UNINITIALISED, Trait.FILL)
+_HARMLESS = (
+    Trait.VIEW,
+    Trait.COPY,
+    Trait.BOUNDED,
+    Trait.CONSTANT,
+    Trait.UNINITIALISED,
+    Trait.FILL,
+    Trait.COLLECTIVE,
+)
 _SAFE_DERIVATIVES = frozenset(table.SAFE_DERIVATIVES.split())
 
 # Origins of values that no call of a torch function accounts for.

@@ -30,6 +30,8 @@ FAMILIES: dict[Trait, str] = {
         zeros ones eye arange linspace rand randn randint randperm zero normal uniform bernoulli
         kaiming_uniform zeros_like ones_like rand_like randn_like randint_like new_zeros new_ones""",
     Trait.UNINITIALISED: _UNINITIALISED,
+    Trait.COLLECTIVE: """
+        all_reduce* all_gather* reduce_scatter* all_to_all* broadcast shard_dim_alltoall irecv""",
     Trait.FILL: "full full_like new_full fill fill_diagonal masked_fill index_fill where setitem pad",
     Trait.FROM_PYTHON: "tensor as_tensor asarray new_tensor",
     Trait.TO_PYTHON: "item tolist numpy array __float__ __int__",

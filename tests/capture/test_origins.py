@@ -80,3 +80,29 @@ def test_a_write_to_a_parameter_after_backward_is_an_update(divisor, cause):
 def test_a_tensor_is_found_behind_many_numbers():
     tensor = torch.ones(1)
     assert Call(print, (*range(9), tensor), {"other": [tensor]}).tensors() == [tensor, tensor]
+
+
+def test_a_call_that_may_have_effects_is_not_made_again_to_look_inside():
+    """A collective call that is made twice leaves the job one call out of step, and it hangs."""
+    runs = []
+
+    @torch.library.custom_op("gradviz_tests::counted_log", mutates_args=())
+    def counted_log(numbers: torch.Tensor) -> torch.Tensor:
+        runs.append("operator")
+        return numbers.log()
+
+    def library_log(numbers):
+        if torch.overrides.has_torch_function_unary(numbers):
+            return torch.overrides.handle_torch_function(library_log, (numbers,), numbers)  # culprit
+        runs.append("library")
+        return numbers.log()
+
+    library_log.__module__ = "torchlike"
+
+    def program(log):
+        weight = torch.ones(2, requires_grad=True)
+        (weight * log(-torch.ones(2))).sum().backward()  # culprit
+
+    for log in (torch.ops.gradviz_tests.counted_log, library_log):
+        blamed(lambda log=log: program(log), "nonfinite")
+    assert runs == ["operator", "operator", "library", "library"]  # once plain, and once traced

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradviz
@@ -54,6 +55,16 @@ def dtensors_throughout(net, mesh):
         parallelize_module(block, mesh, plan)
 
 
+def rows_apart(net, mesh):
+    """Each rank has its own rows, which are gathered before a block and scattered after it."""
+    for block in net:
+        plan = {
+            "up": ColwiseParallel(input_layouts=Shard(0)),
+            "down": RowwiseParallel(output_layouts=Shard(0)),
+        }
+        parallelize_module(block, mesh, plan)
+
+
 def train(shard, gap, context, steps=6):
     torch.manual_seed(0)
     net = nn.Sequential(Block(), Block())
@@ -86,7 +97,7 @@ def traced(run, shard, gap, steps=6, **options):
 dist.init_process_group("gloo")
 MESH, results = init_device_mesh("cpu", (dist.get_world_size(),)), {}
 traced("fsdp-light", fsdp, GAPS["forward"], steps=42, light=True)
-for shard in (fsdp, tensor_parallel, dtensors_throughout):
+for shard in (fsdp, tensor_parallel, dtensors_throughout, rows_apart):
     results[f"{shard.__name__}-plain"] = train(shard, 1.0, nullcontext())
     for (name, gap), reading in product(GAPS.items(), READS):
         numbers.reads_at_once = READS[reading]

@@ -8,7 +8,7 @@ import pytest
 from gradviz.ranks.folders import load_folder
 from tests.ranks.test_torchrun import torchrun
 
-each_way = pytest.mark.parametrize("shard", ["fsdp", "tensor_parallel", "dtensors_throughout"])
+each_way = pytest.mark.parametrize("shard", ["fsdp", "tensor_parallel", "dtensors_throughout", "rows_apart"])
 each_reading = pytest.mark.parametrize("reading", ["early", "late"])
 
 

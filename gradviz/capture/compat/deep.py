@@ -28,11 +28,8 @@ _appliers: list[Around] = []
 _drawn: WeakKeyDictionary[Any, dict[int | None, Any]] = WeakKeyDictionary()
 
 any_autocast: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
-NEVER_REPEATED = ("torch.distributed", "torch._ops", "torch._higher_order_ops")
-"""Calling one of these again could wait for other ranks, or run anyone's code."""
 INNER_SPACES = {"torch._C._nn": torch._C._nn, "torch._VF": torch._VF}
 """Where the functions are that torch's layers call, if they have no public name."""
-PURE_OPERATORS = ("torch._ops.aten", "torch._ops.torchvision")
 CLASS_MACHINERY = ("_backward_cls", "_abc_impl")
 """What metaclasses make for each class."""
 

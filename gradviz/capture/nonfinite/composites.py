@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradviz.capture.compat import api
+from gradviz.capture.compat import api, repeats
 from gradviz.capture.measure import layout, numbers
 from gradviz.capture.record import Call
 from gradviz.model.operators import Trait
@@ -37,7 +37,7 @@ def first_bad_step(call: Call, nan: bool) -> str | None:
     """The name of the inner operation that first makes a NaN, or if not `nan` any non-finite value."""
     func, args, kwargs = call.func, call.args, call.kwargs
     given = [*args, *kwargs.values()]
-    if not str(getattr(func, "__module__", "")).startswith("torch") or not all(map(_is_copyable, given)):
+    if not repeats.is_repeatable(func) or not all(map(_is_copyable, given)):
         return None
     devices = {item.device for item in given if isinstance(item, Tensor) and not item.is_cpu}
     if any(device.type != "cuda" for device in devices):

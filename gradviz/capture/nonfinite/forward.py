@@ -89,7 +89,9 @@ class ForwardCheck:
         for source in value.inputs:
             if source.taint is not None:
                 is_tainted = True
-        if value.dtype in INEXACT and (
+        if is_tainted and op.has(Trait.COLLECTIVE):
+            self._inherit(value, (each.taint for each in value.inputs))
+        elif value.dtype in INEXACT and (
             op.creates_nonfinite or is_tainted or (op.fills and call.spells_nonfinite())
         ):
             (self._check_part if is_partial else self._check)(value, tensor, call)

@@ -80,7 +80,7 @@ class GradientWatch:
 
     def read_arrivals(self) -> None:
         """On a device, also read what each watched node is given."""
-        self._arrived = {}
+        self._arrived = {} if self._arrived is None else self._arrived
 
     def was_given_finite(self, node: Node) -> bool:
         read = (self._arrived or {}).get(node)
@@ -112,6 +112,8 @@ class GradientWatch:
                     norm = numbers.lazy_norm(gradient) if self._with_norms else None
                     scalars = [norm, *numbers.lazy_ends(gradient)]
                     self._readings.ask(scalars, partial(self._fill_in, node, position))
+                    if scalars[-1] is None:  # as while a collective call is under way
+                        self.read_arrivals()
                     if (known := self._values.known(gradient)) is not None:
                         self._computed.setdefault(node, []).append(known)
                 elif (reading := self._read(gradient)) is not None:
@@ -218,9 +220,8 @@ class GradientWatch:
         taint.has_nan = node not in self.sent or node in self._unread or numbers.has_nan(self.sent[node])
         taint.is_negative = set(self._extremes.get(node, ())) == {-math.inf}
         time = self._walk.times.get(node, 0)
-        taint.exact = parent is not None or all(
-            self._walk.times.get(each, 0) <= time for each in self._unread
-        )
+        is_below_unread = any(self._walk.times.get(each, 0) > time for each in self._unread)
+        taint.exact = parent is not None or not is_below_unread or self.was_given_finite(node)
         if evidence is not None:
             taint.bad, taint.samples, taint.has_nan = evidence.bad, evidence.samples, evidence.bad.nan > 0
             taint.exact = parent is not None or not evidence.arrived_bad

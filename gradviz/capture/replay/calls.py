@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from gradviz.capture.compat import deep
 from gradviz.capture.record import Call, Where, tensors_in
 from gradviz.capture.replay import modes
 from gradviz.capture.replay.slots import Slots
@@ -32,14 +31,3 @@ def end(op: Op, tensors: list[Tensor], result: Any, written: list[Tensor], slots
         None if any(each is operand for operand in tensors) else slots.add_result(each, tensors)
         for each in tensors_in([result])
     ]
-
-
-def module_of(func: Any) -> str:
-    """Torch's own methods and attributes, which are written in C, name no module."""
-    return getattr(func, "__module__", None) or "torch"
-
-
-def is_repeatable(func: Any) -> bool:
-    module = module_of(func)
-    is_torchs = module.partition(".")[0] == "torch" and not module.startswith(deep.NEVER_REPEATED)
-    return is_torchs or module in deep.PURE_OPERATORS

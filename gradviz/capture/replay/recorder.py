@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradviz import operators
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api
+from gradviz.capture.compat import api, repeats
 from gradviz.capture.record import (
     MAX_PRELUDE,
     Call,
@@ -104,7 +104,7 @@ class Recorder:
             return lambda result: self._note_made(
                 result, Origin(where[0], None, operator.has(Trait.MAY_DRAW))
             )
-        if written and is_new and (not has_graph or calls.module_of(call.func) == "torch.nn.init"):
+        if written and is_new and (not has_graph or repeats.module_of(call.func) == "torch.nn.init"):
             return None
         if operator.has(Trait.PICKS_ROWS) and self._is_store(call.args):
             return lambda result: self._note_made(result, Origin(where[0], batches.picked(call.args)))
@@ -113,7 +113,7 @@ class Recorder:
             self.tape.has_graph = True
             raise Unplayable("cuDNN's dropout has a random state that cannot be put back")
         try:
-            if not calls.is_repeatable(call.func):
+            if not repeats.is_repeatable(call.func):
                 raise Foreign
             op, tensors = calls.begin(operator, call, where, self._has_grad(), self.slots)
         except Foreign:
