@@ -1,6 +1,5 @@
 """Nodes made on other threads take their true place in the order of events, and unseen passes are counted."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,7 +63,9 @@ def test_a_backward_out_of_sight_is_counted(program, seen, unseen):
     assert (data["backward_calls"], data["unseen_backward_calls"]) == (seen, unseen)
 
 
-def test_the_gradients_of_another_threads_model_are_not_read():
+def test_the_gradients_of_a_model_that_the_trace_never_met_are_not_read():
+    """Another thread may be freeing them, and the read would then crash the process."""
+
     class Watched(torch.nn.Parameter):
         reads = 0
 
@@ -72,11 +73,7 @@ def test_the_gradients_of_another_threads_model_are_not_read():
         def grad(self):
             Watched.reads += 1
 
-    other, is_done = torch.nn.ParameterList([Watched(torch.ones(2))]), threading.Event()
-    thread = threading.Thread(target=lambda: is_done.wait())
-    thread.start()
+    other = torch.nn.ParameterList([Watched(torch.ones(2))])
     with gradviz.trace():
         torch.nn.Linear(2, 1)(torch.ones(2)).sum().backward()
-    is_done.set()
-    thread.join()
     assert (len(other), Watched.reads) == (1, 0)

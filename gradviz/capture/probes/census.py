@@ -1,7 +1,6 @@
 """Lists the storages that are alive, each once, with its use and with what keeps it. It reads no element."""
 
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from traceback import walk_tb
@@ -73,7 +72,7 @@ class Tallier:
         recorded = [tensor for value in self._values.alive() if (tensor := tensor_of(value)) is not None]
 
         tally = _Tally(self._values)
-        self._count_lasting(tally, held)
+        self._count_lasting(tally, held, error is not None)
         for module, record in self._modules.alive():
             for buffer in api.own_tensors(module)[1].values():
                 tally.add(buffer, "other", record)
@@ -106,7 +105,7 @@ class Tallier:
         for found in variables.search(scopes()):
             yield found.holder if holder is None else holder, found.item
 
-    def _count_lasting(self, tally: _Tally, held: Held) -> None:
+    def _count_lasting(self, tally: _Tally, held: Held, has_failed: bool = False) -> None:
         names = {id(item): name for name, item in reversed(held)}
         optimizers = {id(item): item for _, item in held if issubclass(type(item), Optimizer)}.values()
         modules = [(m, self._modules.record_of(m)) for _, m in held if issubclass(type(m), Module)]
@@ -130,11 +129,9 @@ class Tallier:
                 stored.name = stored.name or (leaf and leaf.name) or names.get(key)
                 firsts.setdefault(key, stored)
 
-        has_company = _another_thread_uses_torch()
         for key, (tensor, _) in owners.items():
-            # Reading a `.grad` while another thread frees it can crash the process.
-            leaf = self._values.leaves.known(tensor)
-            is_ours = not has_company or bool(leaf and leaf.optimizer and leaf.optimizer.steps)
+            # Another thread may be training the others, and reading a `.grad` as it is freed can crash.
+            is_ours = has_failed or self._values.leaves.known(tensor) is not None
             if is_ours and tensor.is_leaf and tensor.grad is not None:
                 for stored in tally.add(tensor.grad, "gradients", like=firsts.get(key)):
                     stored.holders = frozenset([names.get(key, RUNNING)])
@@ -186,10 +183,3 @@ def _joined(ours: Holders, theirs: Holders) -> Holders:
     if not ours or theirs <= ours:
         return ours or theirs
     return ours | theirs if len(ours | theirs) <= MAX_HOLDERS else frozenset([RUNNING])
-
-
-def _another_thread_uses_torch() -> bool:
-    """Judged by the module of what it runs. Asking for its frames can deadlock Python 3.11."""
-    others = (each for each in threading.enumerate() if each.ident != threading.get_ident())
-    functions = (vars(each).get("_target") or type(each).run for each in others)
-    return any("torch" in getattr(each, "__globals__", ()) for each in functions)
