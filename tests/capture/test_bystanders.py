@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,3 +74,15 @@ def test_namespaces_given_to_eval_are_freed(is_compiled_once):
         gc.collect()
         assert sum(each() is not None for each in batches) == 1
     assert trace.findings == []
+
+
+def test_a_variable_names_a_model_before_an_earlier_objects_private_attribute():
+    def program():
+        accelerator = SimpleNamespace(_models=[])
+        model, accelerator._head = nn.Linear(2, 2), nn.Linear(2, 1)
+        accelerator._models.append(model)
+        optimizer = torch.optim.SGD([*model.parameters(), *accelerator._head.parameters()], lr=0.1)
+        (accelerator._head(model(torch.ones(2))) * 0).sqrt().backward()  # culprit
+        optimizer.step()
+
+    assert {"model.weight", "accelerator._head.weight"} <= {*blamed(program, "nonfinite")["names"]}

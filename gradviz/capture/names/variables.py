@@ -61,13 +61,24 @@ def of_frame(frame: FrameType) -> dict[str, Any]:
     return found
 
 
+_Pending = list[tuple[Found, int]]
+"""Things to look into, each with its depth."""
+
+
 def search(scopes: Iterable[Variables]) -> Iterator[Found]:
-    """Every tensor, module and optimizer within reach, in the order that the variables were made."""
+    """Every tensor, module and optimizer within reach, in the order that the variables were made.
+
+    What lies behind a private attribute comes last in its scope, since a variable may have it too.
+    """
     seen: set[int] = set()
     for scope in scopes:
+        put_off: list[_Pending] = []
         for name, item in list(scope.items()):
             if is_users_name(name):
-                yield from islice(_within(Found(name, item, name), seen), MAX_VISITS)
+                put_off.append([])
+                yield from _within([(Found(name, item, name), 0)], seen, put_off[-1])
+        for pending in filter(None, put_off):
+            yield from _within(pending[::-1], seen, None)
 
 
 def names_of(matches: Callable[[Tensor], bool], scopes: Iterable[Variables]) -> tuple[str, ...]:
@@ -122,12 +133,14 @@ def is_users_name(name: object) -> bool:
     return not name.startswith("__") and not (name[0] == "_" and name[1:].lstrip("i").isdigit())
 
 
-def _within(start: Found, seen: set[int]) -> Iterator[Found]:
-    pending = [(start, 0)]
+def _within(pending: _Pending, seen: set[int], put_off: _Pending | None) -> Iterator[Found]:
     for _ in range(MAX_VISITS):
         if not pending:
             return
         found, depth = pending.pop()
+        if put_off is not None and "._" in found.path:
+            put_off.append((found, depth))
+            continue
         # Any object may be lying about: half built, a proxy, or being changed by another thread.
         with suppress(Exception):
             kind = type(found.item)
