@@ -50,6 +50,8 @@ from gradviz.capture.nonfinite import (
     DamageWatch,
     Derivatives,
     ForwardCheck,
+    LateCheck,
+    OperandCheck,
     ParameterCheck,
     Taints,
     TransformWatch,
@@ -142,7 +144,9 @@ class Tracer:
         namer = Namer(codes, values, modules, optimizers)
 
         taints, derivatives = Taints(), Derivatives(clock, log)
-        forward = ForwardCheck(clock, schedule, values, readings, taints)
+        operands = OperandCheck(clock, values, taints)
+        late = LateCheck(clock, schedule, readings, taints, operands)
+        forward = ForwardCheck(clock, schedule, values, readings, taints, operands, late)
         transforms = TransformWatch(clock, outlet, sites, values, readings, taints, forward)
         backward = BackwardCheck(values, readings, taints, transforms, derivatives)
         damage = DamageWatch(clock, outlet, values, modules, readings, taints, namer)
@@ -168,7 +172,7 @@ class Tracer:
 
         passes = PassLog(clock, schedule, log, gradients, by_hand, steps, summaries, rounds, setups)
         opening = Opening(
-            clock, schedule, outlet, values, log, writes, readings, forward, backward, mutations, passes
+            clock, schedule, outlet, values, log, writes, readings, operands, backward, mutations, passes
         )
         outliers = Outliers(schedule)
         closing = Closing(

@@ -11,7 +11,7 @@ from gradviz.model.facts import Fact, Mutation
 from gradviz.model.findings import Finding
 from gradviz.model.operators import Trait
 from gradviz.model.places import Fix
-from gradviz.model.records import Value
+from gradviz.model.records import Value, Write
 from gradviz.operators import table
 from gradviz.report import Report
 from gradviz.source import names
@@ -23,6 +23,7 @@ _THROUGH_DATA = (
     "a write through `.data` hides from PyTorch's version check; it removes the error, not the fault"
 )
 _UNVERSIONED_STEP = "this {} step does not raise its parameters' versions, so PyTorch's check cannot see it"
+_UNVERSIONED_CALL = "here `{}` did not raise the versions of what it wrote, so PyTorch's check cannot see it"
 _COPY = (
     "copy the data here, with `.copy()` or `.clone()`, "
     "so that later changes to the array stay out of the graph"
@@ -33,9 +34,9 @@ class SilentMutation(Rule):
     """A saved tensor changed with no version bump, so the gradient is wrong and nothing is raised.
 
     PyTorch notices in-place writes by a version counter, and some writes go around it: those through
-    `.data`, those of an optimizer with `fused=True`, and those that NumPy makes to memory it shares
-    with a tensor. Backward then computes with the new values as if they were the old ones. Using
-    `.data` to silence an `inplace-modified` error turns it into this fault.
+    `.data`, those of an optimizer with `fused=True`, some `torch._foreach_` calls, and those that NumPy
+    makes to memory it shares with a tensor. Backward then computes with the new values as if they were
+    the old ones. Using `.data` to silence an `inplace-modified` error turns it into this fault.
 
     The culprit is the write or, where that happens outside torch, the line that made the alias.
     """
@@ -69,7 +70,7 @@ class SilentMutation(Rule):
         if write is not None:
             change = f"{naming.quoted_call(write.site, write.op.name)} changed {tensor}"
             culprit, label = write.site, "written here, with no new version"
-            how = _UNVERSIONED_STEP.format(write.optimizer.kind) if write.optimizer else _THROUGH_DATA
+            how = _why_unnoticed(write)
             fixes = partial(overwritten.for_conflict, backward, node, saved, write)
             advice = f"write after the last backward that needs {tensor}, or write to a `clone()`"
         else:
@@ -98,6 +99,13 @@ class SilentMutation(Rule):
             timelines=(timelines.of_saved(name or "tensor", backward, node, saved, write, drawing),),
             **drawing.showing([own, node], [own, node, *backward.roots]),
         )
+
+
+def _why_unnoticed(write: Write) -> str:
+    if write.optimizer is not None:
+        return _UNVERSIONED_STEP.format(write.optimizer.kind)
+    is_own_doing = write.op.has(Trait.ON_LISTS) and not write.target.unversioned
+    return _UNVERSIONED_CALL.format(write.op.name) if is_own_doing else _THROUGH_DATA
 
 
 def _alias_span(alias: Value) -> Span | None:

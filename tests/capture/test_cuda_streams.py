@@ -115,12 +115,36 @@ def test_a_graph_captured_by_hand(captures_update):
     assert UNSEEN in healthy(program)["blind_spots"]
 
 
-@needs_cuda
+def graphed_on_cpu(model, samples):
+    """Like `make_graphed_callables`: a Function that fills the same tensors each time, out of sight."""
+    parameters, unseen = dict(model.named_parameters()), torch._C.DisableTorchFunction
+    inputs, outputs = samples[0].clone(), torch.zeros(len(samples[0]), 1)
+
+    class Graphed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, given, *_):
+            inputs.copy_(given)
+            with unseen():
+                outputs.copy_(model(inputs))
+            return outputs.detach()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with unseen(), torch.enable_grad():
+                copies = {name: each.detach().requires_grad_() for name, each in parameters.items()}
+                result = torch.func.functional_call(model, copies, inputs)
+                return None, *torch.autograd.grad(result, [*copies.values()], gradient)
+
+    return lambda given: Graphed.apply(given, *parameters.values())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("phase", [None, "forward", "backward"])
-def test_a_nan_after_a_graphed_module_has_its_line(phase):
+def test_a_nan_after_a_graphed_module_has_its_line(device, phase, reading):
     def program(trap):
-        training = Training("cuda")
-        graphed = torch.cuda.make_graphed_callables(training.model, (training.inputs,))
+        training = Training(device)
+        make = graphed_on_cpu if device == "cpu" else torch.cuda.make_graphed_callables
+        graphed = make(training.model, (training.inputs,))
         for _ in trap.steps():
             training.optimizer.zero_grad()
             trap(graphed(training.inputs)).square().mean().backward()

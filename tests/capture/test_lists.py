@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradviz
 from gradviz.capture.measure import numbers
@@ -13,12 +14,6 @@ from tests.capture.programs import blamed, healthy, state_of
 
 LATE = 12
 """Nothing is sampled in this step."""
-
-
-@pytest.fixture(params=["at once", "late"])
-def reading(request, monkeypatch):
-    if request.param == "late":
-        monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
 
 
 def fit(before_step, depth=2):
@@ -103,3 +98,29 @@ def test_scalars_of_several_types_are_read_in_order(monkeypatch):
     dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.bfloat16]
     scalars = [torch.tensor(index, dtype=dtype) for index, dtype in enumerate(dtypes)]
     assert numbers.read_all([None, *scalars]) == [None, *range(len(dtypes))]
+
+
+class Through(TorchDispatchMode):
+    """Under it a call on lists raises no version, as `_foreach_lerp_` does not on CUDA."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("first", [0, LATE])
+def test_a_write_that_raises_no_version_is_found(first, reading):
+    def program():
+        student, teacher = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+        optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
+        for step in range(LATE + 2):
+            loss = teacher(student(torch.randn(6, 4))).square().mean()
+            if step >= first:
+                with torch.no_grad(), Through():
+                    torch._foreach_lerp_([*teacher.parameters()], [*student.parameters()], 0.1)  # culprit
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    finding = blamed(program, "silent-mutation")
+    assert finding["step"] == first
+    assert "`_foreach_lerp_` did not raise the versions" in finding["notes"][0]

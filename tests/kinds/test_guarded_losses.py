@@ -2,7 +2,6 @@
 
 import pytest
 
-from gradviz.capture.measure import numbers
 from tests.kinds.programs import run
 from tests.light.programs import LATE, program
 
@@ -28,11 +27,8 @@ except SystemExit:
 TESTS = ["not loss.isfinite()", "torch.isnan(loss.detach()).any()", "math.isnan(loss.item())", "loss != loss"]
 
 
-@pytest.fixture(params=["at once", "late"])
-def findings(request, monkeypatch, tmp_path):
-    if request.param == "late":
-        monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
-
+@pytest.fixture
+def findings(reading, tmp_path):
     def find(bad, test=TESTS[0], action="break", afterwards="pass", **options):
         code = LOOP.format(bad=bad, test=test, action=action, afterwards=afterwards)
         result = run(code, tmp_path, **options)
@@ -90,11 +86,9 @@ def test_a_constant_in_place_of_each_loss_trains_nothing(light, findings):
     assert (found[0].severity, found[0].culprit.line) == ("error", 7)
 
 
-@pytest.fixture(params=["at once", "late"])
-def late_fault(request, monkeypatch, tmp_path):
+@pytest.fixture
+def late_fault(reading, tmp_path):
     """The loss stays finite, and a derivative is not."""
-    if request.param == "late":
-        monkeypatch.setattr(numbers, "reads_at_once", lambda tensor: False)
 
     def find(light, bad="bad", stop=False, needs_line=True, **parts):
         loss = f"(F.mse_loss(out, y) * float(not ({bad}))).sqrt()  # @culprit"
@@ -102,7 +96,7 @@ def late_fault(request, monkeypatch, tmp_path):
         result = run(case.code, tmp_path, light=light, stop=stop)
         found = [each for each in result.trace.findings if each.kind == "nonfinite"]
         assert len(result.alarms) <= 1 and all(each.step in (LATE, LATE + 1) for each in found)
-        may_lack_a_line = not needs_line or (light and request.param == "late" and not stop)
+        may_lack_a_line = not needs_line or (light and reading == "late" and not stop)
         assert all({each.culprit.line} == case.marks["culprit"] or may_lack_a_line for each in found)
         return found
 
@@ -142,14 +136,22 @@ def test_clipping_in_a_closure_adds_no_second_finding(late_fault):
     assert len(late_fault(light=True, backward="pass", update=update, needs_line=False)) == 1
 
 
+SKIPPED_BATCH = program(
+    setup="model.first = nn.Sequential(model.first, nn.BatchNorm1d(8, affine=False))",
+    before="x[0, 0] = nan if bad else 0",
+    backward="if loss.isnan(): continue\n    loss.backward()",
+)
+
+
+def test_a_skipped_batch_that_spoils_statistics(reading, tmp_path):
+    (finding,) = run(SKIPPED_BATCH.code, tmp_path).alarms
+    assert (finding.step, finding.culprit.source.strip()) == (LATE, "x[0, 0] = nan if bad else 0")
+    assert "model.first[1].running_mean" in finding.names
+
+
 @pytest.mark.parametrize("ending", ["pass", "model.eval(), model(torch.randn(4, 4), False)"])
 def test_a_skipped_batch_that_spoils_statistics_at_rest(ending, tmp_path):
-    case = program(
-        setup="model.first = nn.Sequential(model.first, nn.BatchNorm1d(8, affine=False))",
-        before="x[0, 0] = nan if bad else 0",
-        backward="if loss.isnan(): continue\n    loss.backward()",
-    )
-    (finding,) = run(case.code + ending, tmp_path, light=True).alarms
+    (finding,) = run(SKIPPED_BATCH.code + ending, tmp_path, light=True).alarms
     assert finding.title.startswith("NaN got into `model.first[1].running_mean`")
 
 

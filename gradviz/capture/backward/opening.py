@@ -10,7 +10,7 @@ from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api
 from gradviz.capture.compat.chains import root_of
 from gradviz.capture.measure.readings import Readings
-from gradviz.capture.nonfinite import BackwardCheck, ForwardCheck
+from gradviz.capture.nonfinite import BackwardCheck, OperandCheck
 from gradviz.capture.outlet import Outlet
 from gradviz.capture.probes import MutationWatch
 from gradviz.capture.record import CallLog, Node, PassGraph, Values, Walk, WriteLog, saved_by
@@ -31,7 +31,7 @@ class Opening:
     _log: CallLog
     _writes: WriteLog
     _readings: Readings
-    _forward: ForwardCheck
+    _operands: OperandCheck
     _check: BackwardCheck
     _mutations: MutationWatch
     _passes: PassLog
@@ -43,7 +43,7 @@ class Opening:
         fact = self._passes.new_fact(site, starts, request.accumulates, request.retains_graph)
         fact.targets = tuple([values.value_of(tensor, site) for tensor in request.targets])
         is_first = schedule.is_first_pass(site)
-        roots.read(fact, request.outputs, self._readings, self._forward)
+        roots.read(fact, request.outputs, self._readings, self._operands)
         if schedule.is_close or is_first or schedule.is_wary:  # worth a wait, to know which nodes to hook
             self._readings.settle()
         tops = [root_of(tensor) for tensor in request.outputs]

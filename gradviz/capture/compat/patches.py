@@ -59,20 +59,17 @@ ZERO_GRAD: Patch[Callable[[Optimizer, Any, Any], Any]] = Patch(
 """A lone listener makes the call, if it sets the gradients to None."""
 
 
-def _total_norm(*args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or kwargs or len(TOTAL_NORM.listeners) != 1:
-        return TOTAL_NORM.original(*args, **kwargs)
-    return TOTAL_NORM.listeners[0](*args)
+def _of_clipping(name: str) -> Patch[Callable[..., Any]]:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or kwargs or len(patch.listeners) != 1:
+            return patch.original(*args, **kwargs)
+        return patch.listeners[0](*args)
+
+    patch: Patch[Callable[..., Any]] = Patch(clip_grad, name, stand_in)
+    return patch
 
 
-def _scale_gradients(*args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or kwargs or len(SCALE_GRADIENTS.listeners) != 1:
-        return SCALE_GRADIENTS.original(*args, **kwargs)
-    return SCALE_GRADIENTS.listeners[0](*args)
-
-
-TOTAL_NORM: Patch[Callable[..., Any]] = Patch(clip_grad, "_get_total_norm", _total_norm)
-SCALE_GRADIENTS: Patch[Callable[..., Any]] = Patch(clip_grad, "_clip_grads_with_norm_", _scale_gradients)
+TOTAL_NORM, SCALE_GRADIENTS = _of_clipping("_get_total_norm"), _of_clipping("_clip_grads_with_norm_")
 """The two halves of `clip_grad_norm_`, which programs import by name. A lone listener makes the call."""
 
 

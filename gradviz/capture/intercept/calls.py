@@ -86,19 +86,22 @@ class Calls:
             return
         values, where = self._values, self._sites.current()
         operands = values.operands_of_each(op, call, where, len(results))
-        self._forward.prepare(op, results, operands)
-        for index, (tensor, inputs) in enumerate(zip(results, operands, strict=True)):
-            if (index or tensor is not result) and any(source.ref() is tensor for source in inputs):
-                continue
-            value = values.add_result(op, where, inputs, tensor, began)
-            value.index = index
-            self.look_at(value, tensor, call)
-            if op.is_loss:
-                self._losses.note(value, call)
-            elif value.dtype is torch.bool and inputs and tensor.numel() == 1:
-                self._damage.read_out(value, is_test=True)
-            if value.no_grad and (op.is_loss or op.has(Trait.DROPOUT if value.evaluated else Trait.COMPARES)):
-                self._steering.note_inference(value)
+        with self._forward.together(op, results, operands):
+            for index, (tensor, inputs) in enumerate(zip(results, operands, strict=True)):
+                if (not index and tensor is result) or not any(source.ref() is tensor for source in inputs):
+                    value = values.add_result(op, where, inputs, tensor, began)
+                    value.index = index
+                    self._look_at_result(value, tensor, call)
+
+    def _look_at_result(self, value: Value, tensor: Tensor, call: Call) -> None:
+        op = value.op
+        self.look_at(value, tensor, call)
+        if op.is_loss:
+            self._losses.note(value, call)
+        elif value.dtype is torch.bool and value.inputs and tensor.numel() == 1:
+            self._damage.read_out(value, is_test=True)
+        if value.no_grad and (op.is_loss or op.has(Trait.DROPOUT if value.evaluated else Trait.COMPARES)):
+            self._steering.note_inference(value)
 
     def look_at(self, value: Value, tensor: Tensor, call: Call, is_partial: bool = False) -> None:
         if value.first_node != NO_NODE:

@@ -56,7 +56,7 @@ class Light:
         """Each cell of a notebook begins in full. The tracer itself puts the mode in."""
         self._below = None
         if self.is_resting:
-            self._begin_look([Alarm.NEW_TRAINING], is_audited=True)
+            self._begin_look([Alarm.NEW_TRAINING])
         self._rests.sound(Alarm.NEW_TRAINING)
 
     def after_update(self, was_repeat: bool) -> None:
@@ -113,7 +113,7 @@ class Light:
                 self._schedule.rest()
                 self._marks.begin()
         elif alarms := self._rests.due(self._rounds.steps):
-            self._begin_look(alarms)
+            self._end_rest(alarms)
 
     def _wake(self, alarm: Alarm) -> None:
         """Another mode is off the stack while it passes a call on, so ours would land in its place.
@@ -123,12 +123,14 @@ class Light:
         if is_inside_a_mode() or self._clock.updating or api.graph_task() != -1:
             self._rests.sound(alarm)
         else:
-            self._guard.run(self._begin_look, [alarm], may_stop=False)
+            self._guard.run(self._end_rest, [alarm], may_stop=False)
             self._move_mode()
 
-    def _begin_look(self, alarms: list[Alarm], is_audited: bool = False) -> None:
-        if not is_audited:
-            self._spoilage.audit_statistics()
+    def _end_rest(self, alarms: list[Alarm]) -> None:
+        self._spoilage.audit_statistics()
+        self._begin_look(alarms)
+
+    def _begin_look(self, alarms: list[Alarm]) -> None:
         self._rests.wake(*alarms)
         self._schedule.look()
         self._clock.watch_from_now()

@@ -81,16 +81,13 @@ class Writes:
         operands = values.operands_of_each(op, call, where, len(written))
         is_partial = len(written) == 1 and _is_partial(op, written[0][1], operands[0])
         targets = []
-        self._forward.prepare(op, (), [[value] for _, value, _ in written])
+        if op.creates_nonfinite and not is_partial and not op.has(Trait.OVERWRITES):
+            with self._forward.together(op, (), ([value] for _, value, _ in written)):
+                for tensor, value, _ in written:
+                    self._forward.before_write(value, tensor)
         for (tensor, value, _), base, inputs in zip(written, bases, operands, strict=True):
-            checksum = None
-            if not is_partial and numbers.reads_at_once(tensor):
-                is_unchecked = value.total is None and value.taint is None and value.leaf is None
-                if op.creates_nonfinite and is_unchecked and not op.has(Trait.OVERWRITES):
-                    self._forward.taint_of(value, value)
-                checksum = numbers.total(tensor) if value.unversioned else None
-            elif not is_partial and op.creates_nonfinite and not op.has(Trait.OVERWRITES):
-                self._forward.before_write_on_device(value, tensor)
+            is_summed = value.unversioned and not is_partial and numbers.reads_at_once(tensor)
+            checksum = numbers.total(tensor) if is_summed else None
             targets.append(_Target(tensor, value, base, api.version(tensor), checksum, inputs))
         if self._guard.may_stop and (updates := [e for e in targets if self._by_hand.owner_of(e.tensor)]):
             self._damage.foresee(op, tuple(source for each in updates for source in each.inputs), where[0])
@@ -98,34 +95,39 @@ class Writes:
 
     def _record(self, op: Operator, call: Call, plan: _Plan, result: Any, began: int) -> None:
         values, targets = self._values, plan.targets
-        self._forward.prepare(op, [each.tensor for each in targets], [each.inputs for each in targets])
-        for target in targets:
-            tensor, before = target.tensor, target.value
-            value = values.add_result(op, plan.where, target.inputs, tensor, began, before)
-            self._calls.look_at(value, tensor, call, plan.is_partial)
-            if value.requires_grad and value.first_node == NO_NODE:  # it has kept its old record
-                self._forward.pass_on(before, value)
-            self._note_write(target, value, began)
-            if op.has(Trait.ZEROES):
-                self._by_hand.zeroed(tensor, value.site)
-            elif value.first_node == NO_NODE and (leaf := self._by_hand.owner_of(tensor)) is not None:
-                self._leaf_written(leaf, value)
-            if value.first_node == NO_NODE and op.has(Trait.PRODUCT, Trait.SUBTRACTION, Trait.ADDITION):
-                self._by_hand.note_arithmetic(value)
-            self._forward.after_write(value, tensor)
-            if target.base is not None and (base := api.base(tensor)) is not None:
-                self._rewrite_base(target.base, base, value)
+        with self._forward.together(op, [each.tensor for each in targets], (each.inputs for each in targets)):
+            for target in targets:
+                self._record_target(op, call, plan, target, began)
         if isinstance(result, Tensor) and not any(result is target.tensor for target in targets):
             inputs = targets[0].inputs if targets else values.operands(op, call, plan.where)
             self._calls.look_at(values.add_result(op, plan.where, inputs, result, began), result, call)
 
+    def _record_target(self, op: Operator, call: Call, plan: _Plan, target: _Target, began: int) -> None:
+        tensor, before = target.tensor, target.value
+        value = self._values.add_result(op, plan.where, target.inputs, tensor, began, before)
+        self._calls.look_at(value, tensor, call, plan.is_partial)
+        if value.requires_grad and value.first_node == NO_NODE:  # it has kept its old record
+            self._forward.pass_on(before, value)
+        self._note_write(target, value, began)
+        if op.has(Trait.ZEROES):
+            self._by_hand.zeroed(tensor, value.site)
+        elif value.first_node == NO_NODE and (leaf := self._by_hand.owner_of(tensor)) is not None:
+            self._leaf_written(leaf, value)
+        if value.first_node == NO_NODE and op.has(Trait.PRODUCT, Trait.SUBTRACTION, Trait.ADDITION):
+            self._by_hand.note_arithmetic(value)
+        self._forward.after_write(value, tensor)
+        if target.base is not None and (base := api.base(tensor)) is not None:
+            self._rewrite_base(target.base, base, value)
+
     def _note_write(self, target: _Target, result: Value, began: int) -> None:
         tensor, version = target.tensor, api.version(target.tensor)
-        if version != target.version and (
+        # Other calls that leave the version alone have written nothing, as dropout in evaluation.
+        is_uncounted = version == target.version and version is not None and result.op.has(Trait.ON_LISTS)
+        if (version != target.version or is_uncounted) and (
             target.checksum is None or target.checksum != numbers.total(tensor)
         ):
             write = Write(result.op, result.site, self._clock.step, began, version, target.value, result)
-            write.unversioned, write.window = target.value.unversioned, layout.window(tensor)
+            write.unversioned, write.window = target.value.unversioned or is_uncounted, layout.window(tensor)
             self._log.add(api.storage_id(tensor), write)
 
     def _rewrite_base(self, old: Value, base: Tensor, write: Value) -> None:

@@ -145,11 +145,8 @@ class LightPasses:
                 partial(self._answer, follow, habit.site, step, running.scale, [*reached]),
             )
         elif not math.isfinite(norm := follow(_by_leaf([*reached], norms))):
-            spoiled = {
-                leaf: reached[leaf] for leaf, own in zip(reached, norms, strict=True) if numbers.is_bad(own)
-            }
             self._spoilage.in_gradients(
-                spoiled,
+                dict(numbers.bad_among(reached.items(), norms)),
                 habit.site,
                 running.spoiled_by,
                 running.root,

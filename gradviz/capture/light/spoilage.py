@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradviz import operators
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api, streams
+from gradviz.capture.compat import streams
 from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.light.births import Births
 from gradviz.capture.light.habits import Habits
@@ -28,7 +28,7 @@ from gradviz.model.facts import BackwardPass, Damage, UnseenForward
 from gradviz.model.findings import Phase
 from gradviz.model.records import NO_NODE, Leaf, Site, Taint
 
-_STATISTICS = ("running_mean", "running_var")
+_STATISTICS = (".running_mean", ".running_var")
 
 
 @dataclass(eq=False)
@@ -94,7 +94,7 @@ class Spoilage:
     def after_update(self, leaves: list[Leaf], norms: Numbers, site: Site, step: int, phase: Phase) -> Taint:
         """For a device's gradients, which are read once the update has been made or skipped."""
         if (taint := self._latest) is None or taint.step != step:
-            spoiled = _bad_among(leaves, norms)[::-1]
+            spoiled = numbers.bad_among(leaves, norms)[::-1]
             taint = self._births.unplaced(
                 site, phase if spoiled else "update", numbers.has_nan(norms), spoiled
             )
@@ -106,25 +106,23 @@ class Spoilage:
         self, leaves: list[Leaf], norms: Numbers, site: Site, step: int, scale: float
     ) -> None:
         """The program may have stopped at these gradients, or still have them."""
-        taint, spoiled = self.after_update(leaves, norms, site, step, "backward"), _bad_among(leaves, norms)
+        taint, spoiled = (
+            self.after_update(leaves, norms, site, step, "backward"),
+            numbers.bad_among(leaves, norms),
+        )
         if spoiled and not taint.reported:
             backward = self._pass(Match(), site, None)
             backward.step, backward.loss_scale = step, scale
             self._damage.after_backward(backward, [], dict.fromkeys(spoiled, taint))
         kept = {leaf: each.grad for leaf, each in tensors_of(spoiled).items() if each.grad is not None}
-        still = _bad_among([*kept], numbers.norms([*kept.values()]))
-        self.mark_gradients({leaf: kept[leaf] for leaf in still}, site, taint, "backward")
+        still = dict(numbers.bad_among(kept.items(), numbers.norms([*kept.values()])))
+        self.mark_gradients(still, site, taint, "backward")
 
     def audit_statistics(self) -> None:
         """A batch that got no backward may have left NaN in statistics that only evaluation uses."""
         if self._damage.has_reported or (streams.HAS_CUDA and streams.is_making_graph()):
             return
-        buffers = {
-            f"{record.name or record.kind}.{name}": buffer
-            for module, record in self._modules.alive()
-            for name, buffer in api.own_tensors(module)[1].items()
-            if name in _STATISTICS
-        }
+        buffers = {name: each for name, each in self._modules.buffers() if name.endswith(_STATISTICS)}
         norms = numbers.norms([*buffers.values()])
         if names := tuple(name for name, norm in zip(buffers, norms, strict=True) if norm != norm):
             taint = self._births.unplaced(Site(), "forward", has_nan=True)
@@ -194,7 +192,3 @@ class Spoilage:
         """What a finding draws. No rule is told of it as a pass."""
         blank = BackwardPass(site=site, step=0, roots=(), accumulates=True, retained=False)
         return replace(found.precedent or blank, site=site, step=self._clock.step, loss=loss)
-
-
-def _bad_among(leaves: list[Leaf], norms: Numbers) -> list[Leaf]:
-    return [leaf for leaf, norm in zip(leaves, norms, strict=True) if numbers.is_bad(norm)]

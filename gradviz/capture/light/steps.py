@@ -89,9 +89,9 @@ class LightSteps:
         gradients = [*unread.values()]
         if may_stop or all(map(numbers.reads_at_once, gradients)):
             if gradients and numbers.plain_norms(gradients) is None:
-                norms = dict(zip(unread, numbers.norms(gradients), strict=True))
-                self._marks.note_norm(sum(filter(None, norms.values())))
-                if spoiled := {leaf: unread[leaf] for leaf, norm in norms.items() if numbers.is_bad(norm)}:
+                norms = numbers.norms(gradients)
+                self._marks.note_norm(sum(filter(None, norms)))
+                if spoiled := dict(numbers.bad_among(unread.items(), norms)):
                     self._spoilage.mark_gradients(spoiled, step.site, None, "update")
         else:
             self._readings.ask(

@@ -1,7 +1,7 @@
 """Sums and norms of tensors. What cannot be read gives None."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial, wraps
 from itertools import chain
@@ -103,8 +103,12 @@ def lazy_peaks(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The `lazy_peak` of each from one kernel, or nothing if they do not suit it."""
     if tensors and all(is_simple(each, REAL) and each.numel() for each in tensors):
         with suppress(*UNREADABLE):
-            return api.norms([each.detach() if each.requires_grad else each for each in tensors], math.inf)
+            return api.norms(_detached(tensors), math.inf)
     return ()
+
+
+def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each.detach() if each.requires_grad else each for each in tensors]
 
 
 def _reduced(tensor: Tensor, reduce: Callable[..., Tensor]) -> Tensor | None:
@@ -202,9 +206,8 @@ def lazy_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     kinds = WIDE if tensors and tensors[0].is_cpu else REAL  # the CPU would widen each into a copy
     if tensors and all(is_simple(each, kinds) for each in tensors):
         with suppress(*UNREADABLE):
-            plain = [each.detach() if each.requires_grad else each for each in tensors]
-            is_wide = all(each.dtype in WIDE for each in plain)
-            return api.norms(plain, 2, None if is_wide else torch.float32)
+            is_wide = all(each.dtype in WIDE for each in tensors)
+            return api.norms(_detached(tensors), 2, None if is_wide else torch.float32)
     return [lazy_norm(tensor) for tensor in tensors]
 
 
@@ -224,6 +227,10 @@ def confirmed_norms(
             if found[index] == 0 and shards.is_distributed(tensors[index]):
                 found[index] = None
     return found
+
+
+def bad_among(items: Iterable[T], found: Numbers) -> list[T]:
+    return [item for item, number in zip(items, found, strict=True) if is_bad(number)]
 
 
 def has_nan(found: Numbers) -> bool:

@@ -37,7 +37,8 @@ def first_bad_step(call: Call, nan: bool) -> str | None:
     """The name of the inner operation that first makes a NaN, or if not `nan` any non-finite value."""
     func, args, kwargs = call.func, call.args, call.kwargs
     given = [*args, *kwargs.values()]
-    if not repeats.is_repeatable(func) or not all(map(_is_copyable, given)):
+    is_method = getattr(func, "__module__", None) is None  # those written in C are single operations
+    if is_method or not repeats.is_repeatable(func) or not all(map(_is_copyable, given)):
         return None
     devices = {item.device for item in given if isinstance(item, Tensor) and not item.is_cpu}
     if any(device.type != "cuda" for device in devices):

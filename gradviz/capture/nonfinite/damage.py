@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api
 from gradviz.capture.measure import elements, numbers
 from gradviz.capture.measure.readings import Readings
 from gradviz.capture.names import Namer
@@ -65,6 +64,7 @@ class DamageWatch:
         self._updates = 0
         self._has_discarded = self.has_reported = False
         self._withheld = Withheld()
+        self._in_buffers: set[Taint] = set()
 
     def after_backward(
         self, backward: BackwardPass, losses: list[LossCall], spoiled: dict[Leaf, Taint]
@@ -120,20 +120,25 @@ class DamageWatch:
     def audit_buffers(self, site: Site) -> None:
         if not self._taints.seen_any:
             return
-        spoiled: dict[Taint, list[str]] = {}
-        for module, record in self._modules.alive():
-            for name, buffer in api.own_tensors(module)[1].items():
-                taint = (value := self._values.known(buffer)) and value.taint
-                if (
-                    taint
-                    and taint.has_nan
-                    and not taint.written_out
-                    and taint.trail()[0].value is not value
-                    and numbers.is_bad(numbers.total(buffer))
-                ):
-                    spoiled.setdefault(taint, []).append(f"{record.name or record.kind}.{name}")
-        for taint, names in spoiled.items():
-            self.report(taint, "buffer", site, tuple(names))
+        spoiled = {id(each): taint for _, each in self._modules.buffers() if (taint := self._in_buffer(each))}
+        new = [taint for taint in dict.fromkeys(spoiled.values()) if taint not in self._in_buffers]
+        self._in_buffers = {*spoiled.values()}
+        if not all(taint.reported for taint in new):
+            self._namer.survey()
+        for taint in new:
+            names = (name for name, each in self._modules.buffers() if spoiled.get(id(each)) is taint)
+            writer = taint.value.site if taint.value.op.has(Trait.KEEPS_STATISTICS) else site
+            self.report(taint, "buffer", writer, tuple(names))
+
+    def _in_buffer(self, buffer: Tensor) -> Taint | None:
+        """A program may fill a buffer with NaN on purpose, but not by way of running statistics."""
+        value = self._values.known(buffer)
+        if value is None or (taint := value.taint) is None or not taint.has_nan:
+            return None
+        is_meant = taint.written_out and not taint.value.op.has(Trait.KEEPS_STATISTICS)
+        if is_meant or taint.trail()[0].value is value:
+            return None
+        return taint if numbers.is_bad(numbers.total(buffer)) else None
 
     def read_out(self, call: Value, is_test: bool = False) -> None:
         """A tensor was turned into plain data, as a loss is for logging, or into a truth value."""

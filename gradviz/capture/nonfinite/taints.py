@@ -1,11 +1,15 @@
 """Which records hold non-finite values, and what the searches for their origins share."""
 
+import math
 from collections.abc import Iterable
 
+from gradviz.capture.clock import Clock
 from gradviz.capture.compat import api, shards
 from gradviz.capture.measure import numbers
 from gradviz.capture.measure.layout import INEXACT
 from gradviz.capture.record import tensor_of
+from gradviz.model.findings import Phase
+from gradviz.model.operators import Trait
 from gradviz.model.records import NO_NODE, Site, Taint, Value
 
 MAX_TRAIL = 200
@@ -119,6 +123,24 @@ class Taints:
     def _expose(self, value: Value) -> None:
         if value.first_node != NO_NODE:
             self.exposed.update(range(value.first_node, value.last_node))
+
+
+def new_taint(value: Value, parent: Taint | None, has_nan: bool, spelled: bool, phase: Phase) -> Taint:
+    taint = Taint(value, phase, value.step, parent, has_nan=has_nan, is_negative=value.total == -math.inf)
+    if parent is not None:
+        taint.depth = parent.depth + 1
+        taint.written_out = parent.written_out and parent.has_nan == has_nan
+    elif spelled:
+        taint.written_out = True
+    elif value.op.has(Trait.FROM_PYTHON):
+        taint.phase = "input"
+    return taint
+
+
+def phase_of(value: Value, clock: Clock) -> Phase:
+    if value.requires_grad:
+        return "forward"
+    return "backward" if clock.backward_depth else "update" if clock.updating else "forward"
 
 
 def is_mask(taint: Taint) -> bool:

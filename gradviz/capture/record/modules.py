@@ -1,9 +1,12 @@
 """The records of the modules that a trace has met."""
 
 import weakref
+from collections.abc import Iterator
 
+from torch import Tensor
 from torch.nn import Module
 
+from gradviz.capture.compat import api
 from gradviz.model.records import ModuleRecord
 
 
@@ -32,3 +35,8 @@ class Modules:
     def alive(self) -> list[tuple[Module, ModuleRecord]]:
         self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
         return [(module, record) for ref, record in self._known.values() if (module := ref()) is not None]
+
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
+        for module, record in self.alive():
+            for name, buffer in api.own_tensors(module)[1].items():
+                yield f"{record.name or record.kind}.{name}", buffer
