@@ -224,12 +224,14 @@ class Tracer:
         engine = Engine(guard, clock, sites, opening, closing, repeats, inside, memory, light)
         in_place = Writes(guard, clock, sites, values, writes, forward, damage, by_hand, calls)
         access = GradientAccess(guard, clock, schedule, codes, sites, values, gradients, by_hand, engine)
+        exports = Exports(guard, sites, values, log, damage, mutations, calls)
         handlers: dict[Route, Handler] = {
             Route.BACKWARD: engine.backward,
             Route.REGISTER_HOOK: engine.register_hook,
             Route.WRITE: in_place.write,
             Route.ASSIGN: in_place.assign,
-            Route.EXPORT: Exports(guard, sites, values, log, damage, mutations, calls).export,
+            Route.EXPORT: exports.export,
+            Route.EXCHANGE: exports.exchange,
             Route.READ_GRADIENT: access.read,
             Route.SET_GRADIENT: access.set,
         }

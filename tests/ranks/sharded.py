@@ -94,6 +94,29 @@ def traced(run, shard, gap, steps=6, **options):
     storage.save(Process.from_environment(os.environ).stamp(storage.load(path)), path)
 
 
+def silent(fault, **options):
+    """The findings for a fault that raises nothing. Gradients are added up over two passes."""
+    torch.manual_seed(0)
+    body, head = net = nn.Sequential(Block(), nn.Linear(4, 1))
+    for part in (body, head):
+        fully_shard(part, mesh=MESH)
+    optimizer = torch.optim.Adam(net.parameters(), lr=0.0 if fault == "no rate" else 0.01)
+    with gradviz.trace(**options) as trace:
+        for _ in range(8):
+            for is_last in (False, True):
+                body.set_requires_gradient_sync(is_last)
+                hidden = body(torch.randn(5, 4))
+                if fault == "gathered":
+                    dist.all_gather(parts := [torch.empty(5, 4), torch.empty(5, 4)], hidden)
+                    hidden = torch.cat(parts)
+                head(hidden.detach() if fault == "detached" else hidden).square().mean().backward()
+            optimizer.step()
+            if fault != "not cleared":
+                optimizer.zero_grad()
+    data = trace.to_dict()
+    return {"findings": [each["title"] for each in data["findings"]], "blind": data["blind_spots"]}
+
+
 dist.init_process_group("gloo")
 MESH, results = init_device_mesh("cpu", (dist.get_world_size(),)), {}
 traced("fsdp-light", fsdp, GAPS["forward"], steps=42, light=True)
@@ -102,5 +125,8 @@ for shard in (fsdp, tensor_parallel, dtensors_throughout, rows_apart):
     for (name, gap), reading in product(GAPS.items(), READS):
         numbers.reads_at_once = READS[reading]
         traced(f"{shard.__name__}-{name}-{reading}", shard, gap)
+for fault in ("none", "no rate", "gathered", "detached", "not cleared"):
+    results[fault] = silent(fault)
+results["deep"] = silent("none", deep=True)
 Path(f"results-{dist.get_rank()}.json").write_text(json.dumps(results))
 dist.destroy_process_group()

@@ -48,3 +48,25 @@ def test_a_light_trace_does_not_read_the_weights_that_fsdp_has_freed(folder):
     trace = load_folder(folder / "fsdp-light")
     assert any("light trace followed" in each for each in trace.blind_spots)
     assert (trace.fault, trace.findings[0].rank, trace.findings[0].step) == (None, 1, 40)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("no rate", "unchanged"),
+        ("gathered", "fills tensors that have no graph"),
+        ("detached", "`hidden.detach()` gives the values without their graph"),
+        ("not cleared", "uses gradients that step 0 already used"),
+    ],
+)
+def test_a_fault_that_raises_nothing_is_found_under_fsdp(folder, fault, said):
+    for results in results_in(folder):
+        (title,) = results[fault]["findings"]
+        assert said in title
+
+
+@pytest.mark.parametrize("run", ["none", "deep"])
+def test_the_same_loop_without_a_fault_is_quiet(folder, run):
+    for results in results_in(folder):
+        assert not results[run]["findings"]
+        assert not any("Error" in each for each in results[run]["blind"])

@@ -62,8 +62,6 @@ class Closing:
             self._check.note_inflow(flow, outer.flow, running.request.given)
         arriving = self._check.arrivals(flow)
         spoiled = {} if math.isfinite(total) else self._check.mark_gradients(flow, arriving)
-        if error is None and outer is None and len(fact.gradients) < len(running.leaves):
-            self._check.mark_shards(flow, arriving)
         is_wary = bool(arriving or spoiled) or total > numbers.LARGE
         is_reported = not is_repeat or fact.detail > Detail.SUMMARY
         if is_reported:

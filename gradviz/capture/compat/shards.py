@@ -2,14 +2,27 @@
 
 import sys
 
-import torch
 from torch import Tensor
 
 _HOME = "torch.distributed."
 
 
-def are_in_use() -> bool:
-    return f"{_HOME}tensor" in sys.modules and torch.distributed.is_initialized()
+def shard_behind(whole: Tensor) -> Tensor | None:
+    """FSDP2 computes with a gathered parameter, and moves its gradient to the one that the optimizer has."""
+    states = getattr(sys.modules.get(f"{_HOME}_composable_state"), "_module_state_mapping", {})
+    for reference in [*states.values()]:
+        state = vars(reference()) if reference() is not None else {}
+        for group in state.get("_fsdp_param_groups") or filter(None, [state.get("_fsdp_param_group")]):
+            for member in group.fsdp_params:
+                if getattr(member, "_unsharded_param", None) is whole:
+                    shard: Tensor = member.sharded_param
+                    return shard
+    return None
+
+
+def is_plain_collective(func: object) -> bool:
+    """Unlike a functional one, it writes to a tensor that it is given."""
+    return getattr(func, "__module__", None) == f"{_HOME}distributed_c10d"
 
 
 def is_distributed(tensor: Tensor) -> bool:

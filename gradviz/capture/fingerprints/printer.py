@@ -90,7 +90,7 @@ class Printer:
         is_learned = any(map(self._sheet.holds_learned, given))
         if not is_learned and not self._sheet.is_detailed:
             return partial(self._note_written, op, written)
-        operands = [self._read(op, where, each, position) for position, each in enumerate(given)]
+        operands = self._sheet, self._read_all(op, where, given)
         return partial(self._after_call, op, call, where, given, operands, written)
 
     def before_apply(self, kind: type, args: tuple[Any, ...]) -> Sequel | None:
@@ -175,6 +175,9 @@ class Printer:
                 return not is_learned and not is_building and all(map(self._sheet.known, written))
         return True
 
+    def _read_all(self, op: Operator, where: Where, given: list[Tensor]) -> list[int]:
+        return [self._read(op, where, each, position) for position, each in enumerate(given)]
+
     def _read(self, op: Operator, where: Where, tensor: Tensor, position: int) -> int:
         sheet = self._sheet
         is_store = not position and op.has(Trait.PICKS_ROWS) and not sheet.holds_learned(tensor)
@@ -205,10 +208,12 @@ class Printer:
         return replace(_record(op, where), leaf=self._values.leaves.leaf_of(tensor))
 
     def _after_call(
-        self, op: Operator, call: Call, where: Where, given: list[Tensor], operands: list[int],
+        self, op: Operator, call: Call, where: Where, given: list[Tensor], read: tuple[Sheet, list[int]],
         written: list[Tensor], result: Any,
     ) -> None:  # fmt: skip
         sheet, arguments = self._sheet, _arguments(op, call)
+        # A call inside a custom Function can begin the next step's sheet.
+        operands = read[1] if read[0] is sheet else self._read_all(op, where, given)
         self._note_written(op, written, result)
         fresh = [each for each in tensors_in([result]) if not any(each is operand for operand in given)]
         results = written or fresh
@@ -277,7 +282,7 @@ class Printer:
                 )
             else:
                 sheet.add_tensor(leaf.grad, Role.GRADIENT, value, losses)
-                sheet.owners[api.storage_id(leaf.grad)] = Role.GRADIENT, key
+                sheet.note_owner(leaf.grad, Role.GRADIENT, key)
 
 
 _NO_OWNER = Role.RESULT, 0

@@ -103,7 +103,12 @@ class Sheet:
         return self.add_tensor(tensor, role, describe(tensor), (known.entry, UNKNOWN))
 
     def note_write(self, tensor: Tensor, index: int) -> None:
-        self._writers[api.storage_id(tensor)] = index
+        if storage := api.storage_id(tensor):
+            self._writers[storage] = index
+
+    def note_owner(self, tensor: Tensor, role: Role, leaf: int) -> None:
+        if storage := api.storage_id(tensor):  # a sharded or sparse tensor shows none
+            self.owners[storage] = role, leaf
 
     def keep_print(self, parameter: Tensor, index: int) -> None:
         """Saves reading it again in the next step."""
@@ -127,7 +132,7 @@ class Sheet:
             index = self._read_outside(tensor, Role.INPUT, (known.entry,) if known else (), value)
         if index != UNKNOWN:
             self.leaves[id(tensor)] = ref(tensor), index
-            self.owners[api.storage_id(tensor)] = Role.UPDATE, id(tensor)
+            self.note_owner(tensor, Role.UPDATE, id(tensor))
         return index
 
     def _read_outside(self, tensor: Tensor, role: Role, operands: tuple[int, ...], value: Value) -> int:

@@ -1,4 +1,4 @@
-"""Reads and assignments of `.grad`, and calls that turn a tensor into plain data."""
+"""Reads and assignments of `.grad`, and calls that take a tensor's values out of autograd's sight."""
 
 import sys
 import weakref
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradviz import operators
@@ -40,6 +41,21 @@ class Exports:
             raise
         self._guard.run(self._exported, op, call.args[0])
         return result
+
+    def exchange(self, op: Operator, call: Call) -> Any:
+        result = call.func(*call.args, **call.kwargs)
+        self._guard.run(self._exchanged, op, call)
+        return result
+
+    def _exchanged(self, op: Operator, call: Call) -> None:
+        filled = [each for each in call.written(op) if not each.requires_grad]
+        sent = [each for each in call.tensors() if each.requires_grad]
+        if filled and sent and torch.is_grad_enabled():
+            where = self._sites.current()
+            inputs = tuple([self._values.value_of(each, *where) for each in sent])
+            for tensor in filled:
+                self._values.add(op, where, inputs, tensor)
+            self._calls.keep_in_bounds()
 
     def _exported(self, op: Operator, tensor: Tensor) -> None:
         if self._values.known(tensor) is None and not tensor.requires_grad:

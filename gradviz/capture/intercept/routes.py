@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gradviz import operators
+from gradviz.capture.compat import shards
 from gradviz.model.operators import Operator, Trait
 from gradviz.operators import operator
 
@@ -17,6 +18,8 @@ class Route(IntEnum):
     WRITE = auto()
     EXPORT = auto()
     """It turns a tensor into Python or NumPy data."""
+    EXCHANGE = auto()
+    """It fills its first argument with what the ranks send, out of autograd's sight."""
     READ_GRADIENT = auto()
     SET_GRADIENT = auto()
     ASSIGN = auto()
@@ -50,6 +53,8 @@ def _choose(func: Any) -> Routing:
     op = operator(name)
     if op.has(Trait.QUERY):
         return None, None
+    if op.has(Trait.COLLECTIVE) and shards.is_plain_collective(func):
+        return op, Route.EXCHANGE
     if op.has(Trait.REGISTERS_HOOK):
         return op, Route.REGISTER_HOOK
     if op.has(Trait.ASSERTS_ON_NAN):

@@ -90,7 +90,7 @@ class Births:
         walk.extend([root])
         found = match(root, walk, self._habits.precedents(site), self._values.leaves, is_loss=True)
         like_step, unseen = found.precedent and found.precedent.step, self._values.describe_unseen(site)
-        ends = {node for node, tensor in walk.leaves.items() if self._values.leaves.known(tensor) in spoiled}
+        ends = {node for node, tensor in walk.leaves.items() if self._values.leaves.behind(tensor) in spoiled}
         arriving = (
             watch.trace(lambda node: found.call_of(node) or unseen, lambda _: None, None) if watch else {}
         )
@@ -150,7 +150,7 @@ class Births:
         return Taint(call, phase, self._clock.step, sighting=sighting)
 
     def _is_weight(self, sign: Sign) -> bool:
-        leaf = None if sign.is_result or sign.tensor is None else self._values.leaves.known(sign.tensor)
+        leaf = None if sign.is_result or sign.tensor is None else self._values.leaves.behind(sign.tensor)
         return leaf is not None and is_trained(leaf)
 
     def _leaves_at(self, sign: Sign, walk: Walk) -> tuple[Leaf, ...]:

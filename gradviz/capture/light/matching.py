@@ -68,4 +68,4 @@ class _Comparison:
             return False
         if twin.leaf is None or not twin.leaf.is_parameter:
             return True
-        return self._leaves.known(self._walk.leaves[node]) is twin.leaf
+        return self._leaves.behind(self._walk.leaves[node]) is twin.leaf

@@ -44,7 +44,7 @@ def note(
     for (use, tensor, total_moved, count), moved, size in zip(compared, norms[::2], norms[1::2], strict=True):
         use.changed = moved != 0 or total_moved
         use.ratio = moved / size if moved is not None and size else None
-        if use.changed is False and tensor.numel() >= 2 * SAMPLE_SIZE and tensor.grad is not None:
+        if use.changed is False and count < tensor.numel() and tensor.grad is not None:
             seen = _sample(tensor.grad)
             if seen is None or not numbers.norms([seen])[0]:
                 use.changed = None  # the sample missed the active rows
@@ -63,8 +63,8 @@ def checksum(members: dict[Leaf, Tensor]) -> float | None:
 
 @numbers.if_readable
 def _sample(tensor: Tensor) -> Tensor | None:
-    plain = tensor.detach() if layout.is_simple(tensor) else layout.dense(tensor)
-    if plain is None or not plain.is_floating_point():
+    plain = tensor.detach() if layout.is_simple(tensor) else layout.local(tensor)
+    if plain is None or not plain.is_floating_point() or not plain.numel():
         return None
     stride = plain.numel() // SAMPLE_SIZE | 1  # an odd stride does not stay in one column
     sample = plain if stride == 1 else plain.ravel()[::stride]

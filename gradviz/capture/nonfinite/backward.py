@@ -7,7 +7,6 @@ from functools import partial
 from torch import Tensor
 
 from gradviz import operators
-from gradviz.capture.compat import shards
 from gradviz.capture.measure import elements, numbers
 from gradviz.capture.measure.numbers import Numbers
 from gradviz.capture.measure.readings import Readings
@@ -15,7 +14,7 @@ from gradviz.capture.nonfinite.derivatives import Derivatives
 from gradviz.capture.nonfinite.gradients import GradientWatch
 from gradviz.capture.nonfinite.taints import Taints, inherited_taint, is_mask
 from gradviz.capture.nonfinite.transforms import TransformWatch
-from gradviz.capture.record import Node, PassGraph, Values, tensors_of
+from gradviz.capture.record import Node, PassGraph, Values
 from gradviz.model.facts import BackwardNode, BackwardPass
 from gradviz.model.records import Leaf, Taint, Value
 
@@ -92,8 +91,8 @@ class BackwardCheck:
         """Marks each non-finite `.grad`, so that what is computed from it can be traced back."""
         fact, start = flow.fact, flow.spoiled_root
         spoiled: dict[Leaf, Taint] = {}
-        for node, tensor in flow.graph.walk.leaves.items():
-            leaf = self._values.leaves.leaf_of(tensor)
+        for node, used in flow.graph.walk.leaves.items():
+            ((leaf, tensor),) = self._values.leaves.leaves_of([used]).items()
             if numbers.is_bad(fact.gradients.get(leaf)) and tensor.grad is not None:
                 value = self._values.value_of(tensor.grad, fact.site)
                 earlier = value.taint or flow.carried.get(leaf)
@@ -103,32 +102,6 @@ class BackwardCheck:
         if flow.outer is not None and spoiled and start is None:
             flow.outer.note_inner(next(iter(spoiled.values())))
         return spoiled
-
-    def mark_shards(self, flow: Flow, arriving: dict[Node, Taint]) -> None:
-        """FSDP takes the gradients off the graph's leaves, and leaves each rank's share on other ones."""
-        if not shards.are_in_use():
-            return
-        fact, leaves = flow.fact, tensors_of(self._values.leaves.all())
-        sharded = (each for leaf, each in leaves.items() if leaf not in fact.gradients and each.is_leaf)
-        gradients = [each.grad for each in sharded if shards.is_distributed(each) and each.grad is not None]
-        sent = flow.spoiled_root or next(filter(None, map(arriving.get, flow.graph.walk.leaves)), None)
-        values = [self._values.value_of(each, fact.site) for each in gradients]
-        self._readings.ask(numbers.lazy_norms(gradients), partial(self._link_shards, fact, values, sent))
-
-    def _link_shards(
-        self, fact: BackwardPass, values: list[Value], sent: Taint | None, norms: Numbers
-    ) -> None:
-        for value, norm in zip(values, norms, strict=True):
-            if numbers.is_bad(norm) and value.taint is None and fact.roots:
-                sent = sent or Taint(
-                    fact.roots[0],
-                    "backward",
-                    fact.step,
-                    has_nan=norm != norm,
-                    exact=False,
-                    node="AccumulateGrad",
-                )
-                self._taints.mark(value, sent)
 
     def mark_returned(self, flow: Flow, value: Value, gradient: Tensor, arrived: Taint | None) -> None:
         taint = flow.spoiled_root or arrived

@@ -85,7 +85,7 @@ class Checkpoints:
         tensor = result if isinstance(result, Tensor) else next(iter(tensors_in(result)), None)
         if len(repetition.calls) >= MAX_CALLS or (tensor is None and result is not None):
             return
-        known = map(self._values.leaves.known, tensors_in((*call.args, *call.kwargs.values())))
+        known = map(self._values.leaves.behind, tensors_in((*call.args, *call.kwargs.values())))
         weights = tuple(leaf for leaf in known if leaf is not None and leaf.is_parameter)
         total, tolerance = None, 0.0
         if tensor is not None and tensor.is_cpu and tensor.is_floating_point() and op.creates_nonfinite:

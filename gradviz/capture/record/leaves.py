@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradviz.capture.compat import shards
 from gradviz.model.records import Leaf, ModuleRecord
 
 
@@ -16,6 +17,7 @@ class Leaves:
     def __init__(self, order: Callable[[], int]) -> None:
         self._order = order
         self._by_id: dict[int, Leaf] = {}
+        self._gathered: dict[int, tuple[weakref.ref[Tensor], Leaf]] = {}
         self._buffers: dict[int, weakref.ref[Tensor]] = {}
 
     def all(self) -> list[Leaf]:
@@ -26,22 +28,41 @@ class Leaves:
         return leaf if leaf is not None and leaf.alive() is tensor else None
 
     def leaf_of(self, tensor: Tensor, module: ModuleRecord | None = None) -> Leaf:
-        leaf = self.known(tensor)
-        if leaf is None:
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            leaf = Leaf(is_parameter, tensor.numel(), self._order(), alive=weakref.ref(tensor))
-            leaf.is_buffer = id(tensor) in self._buffers and self._buffers[id(tensor)]() is tensor
-            self._by_id[id(tensor)] = leaf
+        """A parameter that FSDP has gathered counts as the shard that it was gathered from."""
+        leaf = self.behind(tensor) or self._add(tensor)
         if module is not None and leaf.module is None:
             leaf.module = module
         return leaf
 
+    def behind(self, tensor: Tensor) -> Leaf | None:
+        """Like `known`, also for a gathered parameter."""
+        whole, leaf = self._gathered.get(id(tensor), (None, None))
+        return (
+            leaf if whole and leaf and whole() is tensor and leaf.alive() is not None else self.known(tensor)
+        )
+
     def leaves_of(self, tensors: Iterable[Tensor]) -> dict[Leaf, Tensor]:
-        found, known = {}, self._by_id.get
+        """Each with the tensor on which its gradient ends up."""
+        found: dict[Leaf, Any] = {}
+        known = self._by_id.get
         for tensor in tensors:
-            leaf = known(id(tensor))
-            found[self.leaf_of(tensor) if leaf is None or leaf.alive() is not tensor else leaf] = tensor
+            if (leaf := known(id(tensor))) is not None and leaf.alive() is tensor:
+                found[leaf] = tensor
+            else:
+                leaf = self.leaf_of(tensor)
+                found[leaf] = leaf.alive()
         return found
+
+    def _add(self, tensor: Tensor) -> Leaf:
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if is_parameter and (shard := shards.shard_behind(tensor)) is not None:
+            leaf = self.leaf_of(shard)
+            self._gathered[id(tensor)] = weakref.ref(tensor), leaf
+            return leaf
+        leaf = Leaf(is_parameter, tensor.numel(), self._order(), alive=weakref.ref(tensor))
+        leaf.is_buffer = id(tensor) in self._buffers and self._buffers[id(tensor)]() is tensor
+        self._by_id[id(tensor)] = leaf
+        return leaf
 
     def note_buffer(self, tensor: Tensor) -> None:
         """It may come to require grad only later."""
@@ -51,6 +72,7 @@ class Leaves:
 
     def forget_the_dead(self) -> None:
         self._buffers = {key: ref for key, ref in self._buffers.items() if ref() is not None}
+        self._gathered = {key: each for key, each in self._gathered.items() if each[0]() is not None}
         self._by_id = {key: leaf for key, leaf in self._by_id.items() if leaf.alive() is not None}
 
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from gradviz import operators
 from gradviz.capture.compat import api, deep
 from gradviz.capture.compat.chains import root_of
+from gradviz.capture.measure import layout
 from gradviz.capture.record import Sequel, Where, tensors_in
 from gradviz.capture.replay import invocations
 from gradviz.capture.replay.slots import Origins, Slots
@@ -96,7 +97,7 @@ class Functions:
         if slot := self._slots.known(tensor):
             return slot
         for each in tensors_in(args):
-            if each.is_set_to(tensor):
+            if not any(map(layout.has_own_dispatch, (each, tensor))) and each.is_set_to(tensor):
                 return self._slots.read(each)
         applied.opaque = applied.opaque or self._origins.of(tensor).site is None
         return self._slots.read(tensor)

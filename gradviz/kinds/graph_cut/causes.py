@@ -28,6 +28,10 @@ class Cut(Cause):
         "pass each tensor that needs a gradient to `apply` directly",
     )
     SAMPLE = "draws samples that have no gradient", "use `rsample()`, or weight `log_prob` by the reward"
+    EXCHANGE = (
+        "fills tensors that have no graph",
+        "put this rank's own tensor back among them, or call the same from `torch.distributed.nn.functional`",
+    )
     DEEP_COPY = "makes new leaves with no link to the originals", "copy with `clone()`, which keeps the link"
     ASSIGNMENT = (
         "copies the numbers and leaves their graph behind",
@@ -66,6 +70,7 @@ def of_cut(cut: Value) -> Cut:
         return Cut.CHECKPOINT if function.passes_through("checkpoint") else Cut.CUSTOM_FUNCTION
     likeliest_first = {
         Cut.SAMPLE: "sample" in inside,
+        Cut.EXCHANGE: op.has(Trait.COLLECTIVE),
         Cut.DEEP_COPY: "deepcopy" in inside or op.has(Trait.DEEP_COPY),
         Cut.ASSIGNMENT: "load_state_dict" in inside
         or op is operators.SET_DATA

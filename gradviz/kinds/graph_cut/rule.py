@@ -57,8 +57,8 @@ class Harm(NamedTuple):
 class GraphCut(Rule):
     """The loss, one of its terms, or a parameter that took part has lost its gradient path.
 
-    `detach()`, `.data`, `.item()`, NumPy, `torch.tensor(...)`, `no_grad`, integer casts and `argmax`
-    all pass values on without their graph. Most such cuts are deliberate, so gradviz reports one only
+    `detach()`, `.data`, `.item()`, NumPy, `torch.tensor(...)`, `no_grad`, integer casts, `argmax` and
+    `dist.all_gather` all pass values on without their graph. Most are deliberate, so gradviz reports one only
     when backward fails for it, when a term added to the loss can give no gradient, or when it is the
     only path to a parameter that an optimizer is trying to train. Setting `requires_grad=True` after
     a cut starts a new graph: the error goes away, and nothing before the cut learns.
