@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import PurePath
 
 from msgspec.structs import replace
 
 from gradviz.analysis import words
 from gradviz.model.findings import WORST_FIRST, Finding
+from gradviz.model.health import Replica
 from gradviz.model.history import History
 from gradviz.model.trace import Status, TraceData
 from gradviz.ranks import replicas
@@ -82,7 +84,6 @@ class Merge:
         missing = tuple(rank for rank in range(self._world_size) if rank not in self.ranks)
         causes = sorted(self._root_causes(), key=lambda c: (WORST_FIRST.index(c.finding.severity), c.order))
         findings = [self._finding(cause, number) for number, cause in enumerate(causes, 1)]
-        checksums = {rank: trace.health.replica for rank, trace in self.ranks.items() if trace.health.replica}
         return replace(
             overview,
             id=f"{overview.id}-merged",
@@ -95,7 +96,7 @@ class Merge:
             unseen_backward_calls=sum(trace.unseen_backward_calls for trace in traces),
             error=self._earliest(lambda trace: trace.error),
             fault=self._earliest(lambda trace: trace.fault),
-            findings=tuple(replicas.judge(findings, checksums)),
+            findings=tuple(replicas.judge(findings, self._replicas())),
             ignored=max(trace.ignored for trace in traces),
             blind_spots=self._blind_spots(missing, shown),
             rank=None,
@@ -103,13 +104,17 @@ class Merge:
             failed_rules=tuple({each.kind: each for trace in traces for each in trace.failed_rules}.values()),
         )
 
+    def _replicas(self) -> dict[int, Replica]:
+        return {rank: trace.health.replica for rank, trace in self.ranks.items() if trace.health.replica}
+
     def _root_causes(self) -> list[_Cause]:
         causes = self._causes.values()
         roots = [cause for cause in causes if not may_be_received(cause.finding)]
         doubtful = [cause for cause in causes if may_be_received(cause.finding)]
-        # Bad input that no rank sent is a rank's own, and can explain what others find in their gradients.
-        roots += _unexplained([cause for cause in doubtful if cause.finding.phase == "input"], roots)
-        return roots + _unexplained([cause for cause in doubtful if cause.finding.phase != "input"], roots)
+        # What no rank sent explains what comes later. Within a step, bad input comes before the gradients.
+        for _, alike in groupby(sorted(doubtful, key=_moment), key=_moment):
+            roots += _unexplained([*alike], roots)
+        return roots
 
     def _finding(self, cause: _Cause, number: int) -> Finding:
         finding, rank = cause.finding, cause.order[2]
@@ -160,9 +165,14 @@ class Merge:
                 where[spot].append(rank)
         for spot, ranks in where.items():
             spots.append(spot if len(ranks) == len(self.ranks) else f"On {name_ranks(ranks)}: {spot}")
+        spots += replicas.blind_spots(self._replicas(), {trace.steps for trace in self.ranks.values()})
         if len(self.ranks) > 1:
             spots.append(f"The plots and the graph of an ordinary step show rank {shown} only.")
         return tuple(spots)
+
+
+def _moment(cause: _Cause) -> tuple[int, bool]:
+    return cause.order[0], cause.finding.phase != "input"
 
 
 def _unexplained(doubtful: list[_Cause], roots: list[_Cause]) -> list[_Cause]:

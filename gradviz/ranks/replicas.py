@@ -1,7 +1,7 @@
 """Compares the checksums that the ranks took of their parameters."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from msgspec.structs import replace
 
@@ -18,8 +18,7 @@ def judge(findings: list[Finding], replicas: Mapping[int, Replica]) -> list[Find
     by_rank = {
         rank: dict(zip(each.steps, each.checksums, strict=False)) for rank, each in sorted(replicas.items())
     }
-    steps = sorted(set.intersection(*map(set, by_rank.values()))) if len(by_rank) > 1 else []
-    if not steps:
+    if not (steps := _common_steps(replicas)):
         return findings
     others = [each for each in findings if each.kind != KIND]
     # A reduction that waits for an unused parameter has left the gradients unaveraged.
@@ -41,6 +40,19 @@ def judge(findings: list[Finding], replicas: Mapping[int, Replica]) -> list[Find
     )
     errors = sum(each.severity == "error" for each in others)
     return [*others[:errors], warning, *others[errors:]]
+
+
+def blind_spots(replicas: Mapping[int, Replica], lengths: Set[int]) -> list[str]:
+    """`lengths` are the numbers of steps that the ranks took."""
+    if not (steps := _common_steps(replicas)) or steps[-1] >= max(lengths) - 1:
+        return []
+    uneven = f", and they took from {min(lengths):,} to {max(lengths):,} steps" * (len(lengths) > 1)
+    return [f"The ranks' parameters were last compared after step {steps[-1]:,}{uneven}."]
+
+
+def _common_steps(replicas: Mapping[int, Replica]) -> list[int]:
+    each_rank = [set(each.steps) for each in replicas.values()]
+    return sorted(set.intersection(*each_rank)) if len(each_rank) > 1 else []
 
 
 def _outsider(by_rank: dict[int, dict[int, float]], step: int) -> int | None:

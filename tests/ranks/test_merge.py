@@ -82,6 +82,13 @@ def test_checksums_decide_whether_the_ranks_differ(seen, apart, expected, save, 
     assert [(each.kind, each.severity, each.culprit.line) for each in merge().findings] == expected
 
 
+def test_the_steps_after_the_last_checksum_are_a_blind_spot(save, merge):
+    replica = Replica(place=Place(), names=("w",), steps=(0, 96), checksums=(1.0, 2.0))
+    for rank, steps in enumerate([120, 116]):
+        save(rank, world_size=2, steps=steps, health=Health(replica=replica))
+    assert "last compared after step 96, and they took from 116 to 120 steps" in merge().blind_spots[0]
+
+
 def test_two_causes_on_one_line_stay_two(save, merge):
     for rank in range(2):
         save(rank, finding(), finding())
@@ -140,6 +147,12 @@ def test_a_nan_that_was_made_later_does_not_explain_an_earlier_one(save, merge):
     save(0, arrival(2))
     save(1, nan(6))
     assert blame(merge()) == [(9, 0, (0,), ()), (5, 1, (1,), ())]
+
+
+def test_values_of_unknown_birth_explain_those_that_arrive_later(save, merge):
+    save(0, bad_input(3))
+    save(1, arrival(2))
+    assert blame(merge()) == [(9, 1, (1,), (0,))]
 
 
 def test_when_the_maker_left_no_trace_nobody_else_is_said_to_be_it(save, merge):
