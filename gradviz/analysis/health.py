@@ -26,6 +26,9 @@ _RULED_OUT = (
     "gradients that are cut, zero, stale, dropped or vanishing; parameters that are unused or not updated; "
     "NaN; a misused loss, mode or scheduler; dead units"
 )
+_RULED_OUT_BESIDE_UNUSED = (
+    "gradients that are zero, stale, dropped or vanishing; NaN; a misused loss, mode or scheduler; dead units"
+)
 _DEEPER = (
     "trace again with `--deep`, or `deep=True`, to test for wrong gradients, samples that mix and leaks "
     "from the future"
@@ -39,6 +42,7 @@ class HealthKeeper:
         self._is_deep, self._experiments = is_deep, Experiments()
         self._has_rested = False
         self._learns: dict[Leaf, bool] = {}
+        self._unused: set[Leaf] = set()
         self._gradients: dict[Leaf, float] = {}
         self._replica: tuple[Site, list[Leaf]] | None = None
         self._checksums: dict[int, float] = {}
@@ -54,11 +58,16 @@ class HealthKeeper:
             self._learns = learns = {
                 leaf: does for leaf, does in learns.items() if does or leaf.alive() is not None
             }
+            self._unused &= learns.keys()
             learns.update(
                 {leaf: False for leaf in fact.gradients if leaf.is_parameter and leaf not in learns}
             )
         elif isinstance(fact, Update) and len(learns) < MAX_LEAVES:
             for use in fact.leaves:
+                if use.has_gradient:
+                    self._unused.discard(use.leaf)
+                elif use.leaf not in learns and not use.is_frozen:
+                    self._unused.add(use.leaf)
                 if use.leaf not in learns or (use.has_gradient and use.changed is not None):
                     is_rounding = 0 < (use.ratio or 0) < ROUNDING
                     learns[use.leaf] = use.has_gradient and use.changed is not False and not is_rounding
@@ -78,9 +87,10 @@ class HealthKeeper:
         if judged:
             summary += [Remark("learning", self._of_learning(objectives)), *_of_layers(history)]
         stuck = [pair for pair in judged if pair[1].trend in ("flat", "rising")]
+        ruled_out = _RULED_OUT_BESIDE_UNUSED if self._unused else _RULED_OUT
         advice = (
             [
-                Remark("ruled out", "in the steps traced in full, " * self._has_rested + _RULED_OUT),
+                Remark("ruled out", "in the steps traced in full, " * self._has_rested + ruled_out),
                 Remark("next", _next_step(*stuck[0], len(judged))),
             ]
             if stuck

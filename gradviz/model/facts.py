@@ -86,6 +86,7 @@ class BackwardPass(Struct, eq=False, kw_only=True):
 
     Two passes have the same `turn` if no optimizer's update lies between them.
     From `Detail.GRAPH` on, it `may_be_tapped` if hooks or `retain_grad` can pass its gradients out.
+    With `Detail.NODES`, it `is_given_zeros` if the gradients that it starts from are all zeros.
     A loss that has leapt may have an `outlier` among its data.
     """
 
@@ -97,6 +98,7 @@ class BackwardPass(Struct, eq=False, kw_only=True):
     retained: bool
     nested: bool = False
     may_be_tapped: bool = False
+    is_given_zeros: bool = False
     detail: Detail = Detail.GRADIENTS
     targets: tuple[Value, ...] = ()
     error: str | None = None

@@ -106,3 +106,34 @@ def test_a_call_that_may_have_effects_is_not_made_again_to_look_inside():
     for log in (torch.ops.gradviz_tests.counted_log, library_log):
         blamed(lambda log=log: program(log), "nonfinite")
     assert runs == ["operator", "operator", "library", "library"]  # once plain, and once traced
+
+
+def fit(before_step=None, after_step=None):
+    """The actions come in a step that is not sampled."""
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(14):
+        optimizer.zero_grad()
+        model(torch.randn(6, 4)).square().mean().backward()
+        if before_step and step == 12:
+            before_step(model)
+        optimizer.step()
+        if after_step and step == 12:
+            after_step(model)
+
+
+@pytest.mark.parametrize("clip", [None, torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_])
+def test_a_write_through_a_gradients_data_is_not_blamed_on_what_follows(clip, reading):
+    def spoil(model):
+        model.weight.grad.data.mul_(float("nan"))  # culprit
+        if clip:
+            clip(model.parameters(), 1.0)
+
+    blamed(lambda: fit(before_step=spoil), "nonfinite")
+
+
+def test_new_data_for_a_parameter_is_not_blamed_on_the_step_before(reading):
+    def spoil(model):
+        model.weight.data = (model.weight.data - 9).log()  # culprit
+
+    blamed(lambda: fit(after_step=spoil), "nonfinite")

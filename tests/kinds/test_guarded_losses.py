@@ -1,7 +1,10 @@
 """A loop that tests for NaN keeps it from the update, and may stop training without a word."""
 
 import pytest
+import torch
 
+import gradviz
+from tests.capture.programs import train
 from tests.kinds.programs import run
 from tests.light.programs import LATE, program
 
@@ -157,3 +160,29 @@ def test_a_skipped_batch_that_spoils_statistics_at_rest(ending, tmp_path):
 
 def test_gradients_that_are_applied_count_once_a_step(late_fault):
     assert [each.count for each in late_fault(light=False)] == [30]
+
+
+def test_an_earlier_model_that_takes_no_part_is_not_audited():
+    earlier = torch.nn.BatchNorm1d(2)
+    earlier.running_mean.fill_(torch.nan)
+    with gradviz.trace(light=True) as trace:
+        train(steps=20)
+    assert not trace.findings
+
+
+def test_spoiled_weights_whose_losses_are_skipped_at_rest_are_one_finding(reading, tmp_path):
+    case = program(
+        before="bad and model.first.weight.data.div_(0)",
+        backward="if not loss.isfinite(): continue\n    loss.backward()",
+    )
+    (finding,) = run(case.code, tmp_path, light=True).alarms
+    assert "model.first.weight" in finding.names
+
+
+def test_bad_input_at_rest_gives_way_to_its_birth(reading, tmp_path):
+    case = program(
+        before=f"x = (x * 0).div(0) if step >= {LATE} else x  # @culprit",
+        update="[each.grad.nan_to_num_(0, 0, 0) for each in model.parameters()], optimizer.step()",
+    )
+    (finding,) = run(case.code, tmp_path, light=True).alarms
+    assert ({finding.culprit.line}, finding.step) == (case.marks["culprit"], LATE)

@@ -67,6 +67,14 @@ def test_a_loss_at_chance_gets_no_all_clear_and_a_next_step(loss, tmp_path):
     assert "which is ln 10" in text and "ruled out" in text and "its own label" in text
 
 
+def test_cuts_are_not_ruled_out_while_a_parameter_gets_no_gradient(tmp_path):
+    trace = trained(tmp_path, "torch.randint(10, (512,))", "F.cross_entropy(x @ model.weight.T, y)")
+    (ruled_out,) = [
+        each["text"] for each in trace.to_dict()["health"]["advice"] if each["topic"] == "ruled out"
+    ]
+    assert "stale" in ruled_out and "cut" not in ruled_out and "unused" not in ruled_out
+
+
 def test_a_short_run_has_no_trend(tmp_path):
     (loss,) = trained(tmp_path, "x.argmax(1)", steps=4).to_dict()["health"]["losses"]
     assert loss["trend"] == "unknown"

@@ -1,7 +1,9 @@
 """A reason comes from the operands, and a name from the object that has it."""
 
 import pytest
+import torch
 
+import gradviz
 from tests.kinds.marked import diagnosed, source
 from tests.kinds.programs import case, run
 
@@ -66,3 +68,12 @@ def test_a_batch_is_not_named_after_its_index(rows, tmp_path):
 )
 def test_what_is_said(name, said, tmp_path):
     assert said in " ".join(str(run(case(name).code, tmp_path).trace).split())
+
+
+@pytest.mark.parametrize(("given", "kinds"), [(0.0, []), (1.0, ["zero-gradient"])])
+def test_a_pass_that_is_given_zeros_blames_no_call(given, kinds):
+    weight = torch.ones(3, requires_grad=True)
+    with gradviz.trace() as trace:
+        for _ in range(8):
+            weight.round().backward(torch.full((3,), given))
+    assert [each.kind for each in trace.findings] == kinds

@@ -74,7 +74,7 @@ PLACED = {
     ),
     "the update": (
         "update",
-        "the update",
+        "its learning rate",
         {
             "before": "optimizer.param_groups[0]['lr'] = nan if bad else 0.01",
             "update": "optimizer.step()  # @culprit",

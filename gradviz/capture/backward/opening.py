@@ -76,6 +76,8 @@ class Opening:
         running.changes = self._mutations.changes(graph.walk)
         if fact.detail >= Detail.GRAPH:
             graph.describe()
+        if fact.detail is Detail.NODES and running.request.given:
+            fact.is_given_zeros = {*self._readings.norms(running.request.given)} == {0}
         if fact.detail is Detail.NODES or running.changes:
             self._note_saved(graph)
         if (spoiled := running.flow.spoiled_root) is not None and spoiled.reported:

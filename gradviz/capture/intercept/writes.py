@@ -118,6 +118,8 @@ class Writes:
         self._forward.after_write(value, tensor)
         if target.base is not None and (base := api.base(tensor)) is not None:
             self._rewrite_base(target.base, base, value)
+        elif before.op.has(Trait.DETACHES) and before.inputs and not before.inputs[0].requires_grad:
+            self._forward.pass_on(before.inputs[0], value)  # as through a gradient's `.data`
 
     def _note_write(self, target: _Target, result: Value, began: int) -> None:
         tensor, version = target.tensor, api.version(target.tensor)
@@ -172,6 +174,7 @@ class Writes:
         value = self._values.add_event(op, where, (source,), tensor)
         for each in (value, old):
             self._forward.pass_on(each, source)
+        self._forward.after_write(value, tensor)
         old.shape, old.dtype = layout.shape_of(tensor), tensor.dtype
         self._calls.keep_in_bounds()
         storage = api.storage_id(tensor)

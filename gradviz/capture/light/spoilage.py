@@ -46,18 +46,23 @@ class Spoilage:
         self._latest: Taint | None = None
 
     def in_loss(self, root: Tensor, site: Site, loss: float | None) -> Taint:
-        earlier = self._reported_in(tensors_of(self._values.leaves.all()).values())
-        taint, found = self._births.in_forward(root, site, is_loss=True)
-        if earlier is not None and taint.sighting is not None and taint.sighting.in_parameter:
-            taint = earlier
-        elif earlier is not None:  # the graph may have kept only a copy of the parameter, or nothing
-            taint = self._reported_in(Walk(self._clock.time_of, [grad_fn(root)]).leaves.values()) or taint
+        taint, found = self._birth_of(root, site, is_loss=True)
         self._damage.after_backward(self._pass(found, site, loss), [], {})
         self._damage.report(taint, "loss", site, value=found.precedent and found.precedent.roots[0])
-        if taint.sighting is not None and taint.sighting.in_parameter:
+        if _is_in_parameter(taint):
             self._mark_parameters(self._values.leaves.all(), site, taint)
         self._latest = taint
         return taint
+
+    def _birth_of(self, result: Tensor, site: Site, is_loss: bool) -> tuple[Taint, Match]:
+        """A parameter that was reported as spoiled keeps its cause."""
+        earlier = self._reported_in(tensors_of(self._values.leaves.all()).values())
+        taint, found = self._births.in_forward(result, site, is_loss)
+        if earlier is not None and _is_in_parameter(taint):
+            taint = earlier
+        elif earlier is not None:  # the graph may have kept only a copy of the parameter, or nothing
+            taint = self._reported_in(Walk(self._clock.time_of, [grad_fn(result)]).leaves.values()) or taint
+        return taint, found
 
     def _reported_in(self, tensors: Iterable[Tensor]) -> Taint | None:
         taints = (value.taint for value in map(self._values.known, tensors) if value)
@@ -122,7 +127,8 @@ class Spoilage:
         """A batch that got no backward may have left NaN in statistics that only evaluation uses."""
         if self._damage.has_reported or (streams.HAS_CUDA and streams.is_making_graph()):
             return
-        buffers = {name: each for name, each in self._modules.buffers() if name.endswith(_STATISTICS)}
+        statistics = (pair for pair in self._modules.buffers() if pair[0].endswith(_STATISTICS))
+        buffers = {name: each for name, each in statistics if self._values.known(each)}  # not an idle model's
         norms = numbers.norms([*buffers.values()])
         if names := tuple(name for name, norm in zip(buffers, norms, strict=True) if norm != norm):
             taint = self._births.unplaced(Site(), "forward", has_nan=True)
@@ -132,7 +138,28 @@ class Spoilage:
 
     def at_end(self, error: BaseException | None, site: Site) -> None:
         """A program may raise at a NaN, or leave its loop, before any backward sees it."""
-        self._report_parameters(self._values.leaves.all(), site, self._births.unplaced(site, "input", True))
+        unspent, has_raised = self._unspent(error), isinstance(error, Exception)
+        result = next((each for each in unspent if numbers.is_bad(numbers.norms([each])[0])), None)
+        leaves, unplaced = self._values.leaves.all(), self._births.unplaced(site, "input", True)
+        if result is None or (not has_raised and result.numel() > 1):
+            self._report_parameters(leaves, site, unplaced)
+            if not any(each.numel() == 1 for each in unspent) and not isinstance(error, KeyboardInterrupt):
+                self._note_unseen_loss(has_exited=error is not None)
+            return
+        taint, found = self._birth_of(result, site, is_loss=False)
+        self._report_parameters(leaves, site, taint if _is_in_parameter(taint) else unplaced)
+        if not has_raised:
+            self._outlet.report(Damage(taint=taint, to="reading", site=site, step=self._clock.step))
+            if found.precedent is not None:  # it has the graph of a training loss
+                self._damage.after_backward(self._pass(found, site, None), [], {})
+                self._damage.withhold(Spell(taint, site, self._clock.step, self._clock.last_pass))
+            return
+        self._damage.after_backward(self._pass(found, site, None), [], {})
+        describe = partial(self._values.describe, operators.OUTSIDE, (site, None))
+        self._taints.note_use(describe((describe((), result, True, taint),), result, False))
+
+    def _unspent(self, error: BaseException | None) -> list[Tensor]:
+        """The results since the last pass that the program still has, the latest first."""
         given = [
             each
             for frame, _ in walk_tb(error.__traceback__ if error else None)
@@ -144,23 +171,7 @@ class Spoilage:
             for each in held
             if each.dtype in layout.INEXACT and (node := grad_fn(each)) is not None
         }
-        unspent = [made[time] for time in sorted(made, reverse=True) if time >= self._clock.last_pass]
-        result = next((each for each in unspent if numbers.is_bad(numbers.norms([each])[0])), None)
-        has_raised = isinstance(error, Exception)
-        if result is None or (not has_raised and result.numel() > 1):
-            if not any(each.numel() == 1 for each in unspent) and not isinstance(error, KeyboardInterrupt):
-                self._note_unseen_loss(has_exited=error is not None)
-            return
-        taint, found = self._births.in_forward(result, site, is_loss=False)
-        if not has_raised:
-            self._outlet.report(Damage(taint=taint, to="reading", site=site, step=self._clock.step))
-            if found.precedent is not None:  # it has the graph of a training loss
-                self._damage.after_backward(self._pass(found, site, None), [], {})
-                self._damage.withhold(Spell(taint, site, self._clock.step, self._clock.last_pass))
-            return
-        self._damage.after_backward(self._pass(found, site, None), [], {})
-        describe = partial(self._values.describe, operators.OUTSIDE, (site, None))
-        self._taints.note_use(describe((describe((), result, True, taint),), result, False))
+        return [made[time] for time in sorted(made, reverse=True) if time >= self._clock.last_pass]
 
     def _note_unseen_loss(self, has_exited: bool) -> None:
         """Enough nodes were made since the last pass to reach a loss."""
@@ -192,3 +203,7 @@ class Spoilage:
         """What a finding draws. No rule is told of it as a pass."""
         blank = BackwardPass(site=site, step=0, roots=(), accumulates=True, retained=False)
         return replace(found.precedent or blank, site=site, step=self._clock.step, loss=loss)
+
+
+def _is_in_parameter(taint: Taint) -> bool:
+    return taint.sighting is not None and taint.sighting.in_parameter

@@ -164,12 +164,16 @@ def gradient_of(stop: Taint) -> Sample | None:
 
 def _of_update(stop: Taint, settings: dict[str, float | bool]) -> Origin:
     eps = settings.get("eps")
+    if not math.isfinite(settings.get("lr", 0.0)):
+        return Origin.BAD_RATE
     if stop.bad and stop.bad.dtype == "float16" and eps is not None and eps < 1e-7:
         return Origin.HALF_EPS
     if settings.get("centered"):
         return Origin.CENTERED
     if eps == 0:
         return Origin.ZERO_EPS
+    if not stop.samples:
+        return Origin.UNREAD_UPDATE
     return Origin.UPDATE if all(math.isfinite(sample.at or 0) for sample in stop.samples) else Origin.STATE
 
 

@@ -129,6 +129,11 @@ class Origin(Cause):
     )
     STATE = "the optimizer's own state is not finite", "make a new optimizer, and clip the gradients"
     UPDATE = "the update overflowed or divided by 0", "lower the learning rate, or clip the gradients"
+    BAD_RATE = "its learning rate is not finite", "look at what sets the rate, such as a scheduler's formula"
+    UNREAD_UPDATE = (
+        "its gradients and state were not read in that step",
+        "lower the learning rate, or clip the gradients; after a resume, check the optimizer's state",
+    )
 
 
 class Reason(NamedTuple):
@@ -138,7 +143,15 @@ class Reason(NamedTuple):
     unused_by: Value | None = None
 
 
-OVERFLOWS = {Origin.OVERFLOW, Origin.HALF_OVERFLOW, Origin.EXP, Origin.EXP_SLOPE, Origin.UPDATE, Origin.STATE}
+OVERFLOWS = {
+    Origin.OVERFLOW,
+    Origin.HALF_OVERFLOW,
+    Origin.EXP,
+    Origin.EXP_SLOPE,
+    Origin.UPDATE,
+    Origin.STATE,
+    Origin.UNREAD_UPDATE,
+}
 _ABOUT_THE_RUN = {Origin.DATA, Origin.WEIGHTS_AT_START, Origin.WEIGHTS_LATER, Origin.OVERFLOW, Origin.UNKNOWN}
 _AWAY_FROM_ZERO = "keep what you pass away from exactly 0, as by starting from small random values"
 _FROM_OUTSIDE = {

@@ -152,10 +152,10 @@ class Nonfinite(Rule):
     ) -> Hashable:
         """What a light trace could not place gives way to a birth at a suspect, or to a like one at once."""
         step = birth.stop.step
-        if verdict is None or verdict.call is not None:
+        if verdict is None or (verdict.call is not None and verdict.phase != "input"):
             cause = cause if verdict is None else verdict.cause
             for unplaced, (known, first) in self._unplaced.items():
-                is_repeat = first == step or (step == first + 1 and unplaced.is_like(birth.call))
+                is_repeat = first == step or (step == first + 1 and unplaced.is_like(birth))
                 if known == unplaced and (is_repeat or unplaced.covers(cause)):
                     self.retract(unplaced)
                     self._unplaced[unplaced] = cause, first

@@ -32,7 +32,7 @@ _STATISTICS = (
 
 
 class Unplaced(NamedTuple):
-    """The cause of a finding with no line."""
+    """The cause of a finding with no line, or with only that which first used bad input."""
 
     suspects: frozenset[Hashable]
     phase: Phase
@@ -41,9 +41,12 @@ class Unplaced(NamedTuple):
     def covers(self, cause: Hashable) -> bool:
         return isinstance(cause, tuple) and len(cause) == 2 and cause[0] in self.suspects
 
-    def is_like(self, call: Value) -> bool:
-        """With no suspects, whether they were first seen at a node of this call's operator."""
-        return not self.suspects and bool(self.node) and stem(self.node or "") == stem(call.op.name)
+    def is_like(self, birth: Birth) -> bool:
+        """Whether a birth that was seen leads to the same input, or has the same phase or node."""
+        if self.phase == "input":
+            return any(location(each.value.site) in self.suspects for each in birth.trail)
+        is_same_node = bool(self.node) and stem(self.node or "") == stem(birth.call.op.name)
+        return not self.suspects and (is_same_node or self.phase == birth.phase == "update")
 
 
 class Verdict(NamedTuple):
@@ -70,7 +73,9 @@ class Verdict(NamedTuple):
 
     @property
     def unplaced(self) -> Unplaced:
-        lines = frozenset(location(each.site) for each in self.sighting.suspects)
+        lines = frozenset(
+            location(each.site) for each in ([self.call] if self.call else self.sighting.suspects)
+        )
         return Unplaced(lines, self.phase, self.sighting.node)
 
 
@@ -147,10 +152,17 @@ def describe(rule: Rule, verdict: Verdict, damage: Damage, growth: Growth | None
         help=[_STATISTICS]
         if is_found_late
         else [origins.RESCALE if growth else _advice(verdict), None if is_clear else _AGAIN],
-        may_be_received=(phase != "forward" and stop.bad is None) or UNSET,
+        may_be_received=_may_be_received(verdict) or UNSET,
         path=paths.of_suspects(suspects, stop.step, phase, damage, drawing),
         **drawing.showing([call] if call else (), [*(call.inputs[:2] if call else ()), *suspects, *ends]),
     )
+
+
+def _may_be_received(verdict: Verdict) -> bool:
+    """In the forward pass, ranks exchange tensors that have a graph through custom Functions."""
+    if verdict.phase == "forward":
+        return any(each.op.has(Trait.CUSTOM) for each in verdict.sighting.suspects)
+    return verdict.stop.bad is None
 
 
 def _may_be_left_out(verdict: Verdict) -> bool:

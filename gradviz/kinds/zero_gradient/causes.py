@@ -16,7 +16,8 @@ def zero_sources(backward: BackwardPass) -> dict[BackwardNode, Value]:
     satisfied = _under_satisfied_terms(backward)
     found: dict[BackwardNode, Value] = {}
     for node in backward.nodes:
-        is_live = node.incoming or (node.value in backward.roots and node.incoming is None)
+        is_start = node.value in backward.roots and node.incoming is None
+        is_live = node.incoming or (is_start and not backward.is_given_zeros)
         for child, sent in zip(node.children, node.outgoing, strict=False):
             if child is None or sent != 0 or child.incoming or child in found:
                 continue
