@@ -85,7 +85,10 @@ class HealthKeeper:
         summary = [Remark("loss", _of_loss(*pair, len(judged) > 1)) for pair in judged]
         summary += [Remark("spike", text) for each, _ in judged for text in _of_spikes(each)]
         if judged:
-            summary += [Remark("learning", self._of_learning(objectives)), *_of_layers(history)]
+            summary += [
+                Remark("learning", self._of_learning(objectives)),
+                *_of_layers(history, self._has_rested),
+            ]
         stuck = [pair for pair in judged if pair[1].trend in ("flat", "rising")]
         ruled_out = _RULED_OUT_BESIDE_UNUSED if self._unused else _RULED_OUT
         advice = (
@@ -236,7 +239,7 @@ def _of_rates(objective: Objective) -> str | None:
     return f"went from {first}{'' if peak in (first, last) else f' up to {peak} and'} to {last}"
 
 
-def _of_layers(history: History) -> Iterator[Remark]:
+def _of_layers(history: History, has_rested: bool) -> Iterator[Remark]:
     readings = {
         "gradients": {layer.name: _recent(layer.gradient_norm) for layer in history.layers},
         "updates": {layer.name: _recent(layer.update_ratio) for layer in history.layers},
@@ -249,9 +252,8 @@ def _of_layers(history: History) -> Iterator[Remark]:
             low, high = (
                 f"{words.rounded(reading)} in {words.code(name)}" for reading, name in (known[0], known[-1])
             )
-            yield Remark(
-                topic, f"least {low}, most {high}" + (", as a share of the weights" * (topic == "updates"))
-            )
+            measure = ", as a share of the weights" + " when last traced in full" * has_rested
+            yield Remark(topic, f"least {low}, most {high}" + measure * (topic == "updates"))
 
 
 def _recent(readings: Sequence[object]) -> float | None:
