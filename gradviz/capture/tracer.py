@@ -10,7 +10,7 @@ import torch
 
 from gradviz.capture.backward import Closing, Opening, PassLog, Repeats
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api, compiler, layers, modes, patches
+from gradviz.capture.compat import api, compiler, layers, modes, patches, swaps
 from gradviz.capture.fingerprints import Printer
 from gradviz.capture.intercept import (
     Calls,
@@ -276,6 +276,7 @@ class Tracer:
     def start(self) -> None:
         for sentence in api.missing:
             self._outlet.cannot_see(sentence)
+        swaps.allow()
         self._clock.settle_here()
         self._schedule.resume()
         self._sites.begin()

@@ -207,3 +207,19 @@ def test_the_users_own_snapshot_of_locals_is_left_alone():
 
     with gradviz.trace():
         assert function()["marker"] == 1
+
+
+@pytest.mark.parametrize("tier", [{}, {"light": True}, {"deep": True}], ids=str)
+def test_parameters_can_be_swapped_in_a_trace_and_after_it(tier, monkeypatch):
+    """Torch refuses to swap a tensor that has a weak reference, and `Module.to` swaps sharded ones."""
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model = small_model()
+    with gradviz.trace(**tier) as trace:
+        train(model=model)
+        train(model=model.double().float())
+    assert (trace.findings, trace.to_dict()["fault"]) == ([], None)
+    assert model.double()[0].weight.dtype is torch.float64
+    watcher = weakref.ref(model[0].weight, print)
+    with pytest.raises(RuntimeError, match="swap"):
+        model.float()
+    del watcher

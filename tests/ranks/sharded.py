@@ -97,11 +97,14 @@ def traced(run, shard, gap, steps=6, **options):
 def silent(fault, **options):
     """The findings for a fault that raises nothing. Gradients are added up over two passes."""
     torch.manual_seed(0)
-    body, head = net = nn.Sequential(Block(), nn.Linear(4, 1))
-    for part in (body, head):
-        fully_shard(part, mesh=MESH)
-    optimizer = torch.optim.Adam(net.parameters(), lr=0.0 if fault == "no rate" else 0.01)
     with gradviz.trace(**options) as trace:
+        with torch.device("meta"):
+            body, head = net = nn.Sequential(Block(), nn.Linear(4, 1))
+        for part in (body, head):
+            fully_shard(part, mesh=MESH)
+        for parameter in net.to_empty(device="cpu").parameters():
+            parameter.detach().to_local().normal_(std=0.3)
+        optimizer = torch.optim.Adam(net.parameters(), lr=0.0 if fault == "no rate" else 0.01)
         for _ in range(8):
             for is_last in (False, True):
                 body.set_requires_gradient_sync(is_last)
