@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from gradviz.analysis.fingerprints import FingerprintKeeper
 from gradviz.analysis.health import HealthKeeper
 from gradviz.analysis.history import HistoryKeeper
@@ -106,7 +108,8 @@ class Diagnosis:
         return self._ask(self._history, self._history.history, self._objectives.all()) or History()
 
     def health(self, history: History) -> Health:
-        return self._ask(self._health, self._health.health, self._objectives.all(), history) or Health()
+        health = self._ask(self._health, self._health.health, self._objectives.all(), history) or Health()
+        return replace(health, is_unlinked=True) if self._objectives.is_unlinked else health
 
     def setup(self) -> Setup | None:
         return self._ask(self._setup, self._setup.setup)
@@ -130,7 +133,8 @@ class Diagnosis:
             if listener in self._faults
         ]
         crowded = sorted(self.report.crowded)
-        return failed + [f"Only the first {MAX_PER_KIND} findings of kind {k} are kept." for k in crowded]
+        limits = [f"Only the first {MAX_PER_KIND} findings of kind {kind} are kept." for kind in crowded]
+        return failed + limits + self._objectives.blind_spots()
 
     def _ask(self, keeper: Listener, answer: Callable[..., T], *arguments: object) -> T | None:
         try:

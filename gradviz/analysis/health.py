@@ -84,31 +84,26 @@ class HealthKeeper:
         judged = [(each, course(each)) for each in objectives if each.losses or not each.is_finite]
         summary = [Remark("loss", _of_loss(*pair, len(judged) > 1)) for pair in judged]
         summary += [Remark("spike", text) for each, _ in judged for text in _of_spikes(each)]
-        if judged:
-            summary += [
-                Remark("learning", self._of_learning(objectives)),
-                *_of_layers(history, self._has_rested),
-            ]
+        if judged and not any(each.is_by_hand for each in objectives):
+            summary.append(Remark("learning", self._of_learning(objectives)))
+        summary += _of_layers(history, self._has_rested) if judged else ()
         stuck = [pair for pair in judged if pair[1].trend in ("flat", "rising")]
-        ruled_out = _RULED_OUT_BESIDE_UNUSED if self._unused else _RULED_OUT
-        advice = (
-            [
-                Remark("ruled out", "in the steps traced in full, " * self._has_rested + ruled_out),
-                Remark("next", _next_step(*stuck[0], len(judged))),
-            ]
-            if stuck
-            else []
-        )
-        if stuck and not self._is_deep:
-            advice.append(Remark("deeper", _DEEPER))
         summary += self._experiments.remarks()
         return Health(
             losses=tuple(_loss(*pair) for pair in judged),
             summary=tuple(dict.fromkeys(summary)),
-            advice=tuple(advice),
+            advice=tuple(self._advice(*stuck[0], len(judged))) if stuck else (),
             replica=self._replicated(),
             terms=self._experiments.terms(),
         )
+
+    def _advice(self, stuck: Objective, course: Course, objectives: int) -> Iterator[Remark]:
+        if not stuck.is_by_hand:
+            ruled_out = _RULED_OUT_BESIDE_UNUSED if self._unused else _RULED_OUT
+            yield Remark("ruled out", "in the steps traced in full, " * self._has_rested + ruled_out)
+        yield Remark("next", _next_step(stuck, course, objectives))
+        if not self._is_deep:
+            yield Remark("deeper", _DEEPER)
 
     def _of_learning(self, objectives: Sequence[Objective]) -> str:
         lost = {leaf for each in objectives if not each.is_finite for leaf in each.leaves}
@@ -266,6 +261,10 @@ def _next_step(objective: Objective, course: Course, objectives: int) -> str:
     move = median(moves) if moves else None
     if objective.optimizer and objective.optimizer.settings.get("maximize") and course.trend == "rising":
         return "nothing, if `maximize=True` is meant: it asks for the loss to rise"
+    if objective.is_by_hand:
+        return (
+            "check that the model's own gradients are cleared in each step, and that updates get back to it"
+        )
     if objectives > 1:
         return (
             "losses that compete, as in a GAN or an actor and its critic, need not fall; judge by the results"

@@ -19,9 +19,15 @@ MAX_SPIKES = 8
 MAX_MOVES = 32
 SPIKE = 5
 REVIEW_EVERY = 256
+MIN_PASSES = 8
+"""Fewer need not be training."""
+_BY_HAND = (
+    "An optimizer got its gradients by hand, as with master weights. Its loss was followed, but not whether "
+    "those gradients were stale or cut, or its updates reached the model."
+)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Waiting:
     """A pass whose gradients are still on its leaves, but for those that are `gone`."""
 
@@ -52,17 +58,32 @@ class Objectives:
         self._outlier: Outlier | None = None
         self._moves: dict[Hashable, float] = {}
         self._next_review = 32
+        self._asked: Descent | None = None
+        self._passes = 0
 
     def all(self) -> list[Objective]:
         """In the order first seen."""
         return [each.objective for each in list(self._following.values())]
+
+    @property
+    def is_unlinked(self) -> bool:
+        """Whether many losses went backward, and no update could be linked to any."""
+        return self._passes >= MIN_PASSES and not self._following
+
+    def blind_spots(self) -> list[str]:
+        return [_BY_HAND] if any(each.is_by_hand for each in self.all()) else []
 
     def observe(self, fact: Fact) -> None:
         if type(fact) is StepSummary:
             self._follow(fact)
         elif isinstance(fact, BackwardPass):
             self._outlier = fact.outlier or self._outlier
-            if fact.detail >= Detail.GRAPH and fact.accumulates and fact.loss is not None:
+            if is_asked := _asks_for_parameters(fact):
+                self._asked = Descent(fact.site, fact.loss, None, frozenset())
+            # One that leaves no gradient, as when hooks take them, is in no summary.
+            is_unsummed = is_asked or (fact.accumulates and not fact.nested and not fact.gradients)
+            self._passes += is_unsummed and fact.loss is not None
+            if fact.detail >= Detail.GRAPH and (fact.accumulates or is_asked) and fact.loss is not None:
                 if len(self._roots) >= MAX_WAITING:
                     self._roots.clear()
                 self._roots.setdefault(fact.site, fact.roots[0])
@@ -84,7 +105,9 @@ class Objectives:
         for event in summary.events:
             if type(event) is Descent:
                 waiting.append(_Waiting(event))
-            elif waiting:
+                if self._passes < MIN_PASSES and event.loss is not None:
+                    self._passes += any(leaf.is_parameter for leaf in event.leaves)
+            elif waiting or self._asked:
                 if type(event) is Stepping and event.leaves:
                     self._apply(event, summary.step)
                 self._remove(event)
@@ -111,10 +134,22 @@ class Objectives:
             shared = next((leaf for leaf in stepping.leaves if leaf in descent.leaves), None)
             if descent.loss is not None and shared and not any(shared in gone for gone in each.gone):
                 loss, last = loss + descent.loss, descent
+        is_by_hand = last is None and stepping.optimizer is not None
+        if is_by_hand and (handed := self._take_unclaimed()):
+            loss, last = sum(each.loss or 0.0 for each in handed), handed[-1]
+        self._asked = None
         if last is not None:
             following = self._following.get(stepping.optimizer) or self._begin(stepping, last)
+            following.objective.is_by_hand |= is_by_hand
             self._add(following, stepping, step, loss)
             self._on_step(following.objective, stepping, step)
+
+    def _take_unclaimed(self) -> list[Descent]:
+        """The passes for parameters that no optimizer has, as when it has master copies of them."""
+        unclaimed = [each for each in self._waiting if _is_unclaimed(each.descent)]
+        for each in unclaimed:
+            self._waiting.remove(each)
+        return [each.descent for each in unclaimed] or [*filter(None, [self._asked])]
 
     def _begin(self, stepping: Stepping, descent: Descent) -> _Following:
         """An optimizer that replaces another at the same line carries its objective on."""
@@ -170,6 +205,17 @@ class Objectives:
             if len(spikes) >= MAX_SPIKES:
                 spikes.remove(min(spikes, key=lambda each: each.peak))
             spikes.append(Spike(step, following.level, loss, self._outlier, peak_step=step))
+
+
+def _asks_for_parameters(backward: BackwardPass) -> bool:
+    """Whether it is an `autograd.grad` of a loss, whose results the program may give to an optimizer."""
+    is_of_loss = not (backward.accumulates or backward.nested or backward.loss is None)
+    return is_of_loss and any(each.leaf and each.leaf.is_parameter for each in backward.targets)
+
+
+def _is_unclaimed(descent: Descent) -> bool:
+    parameters = [leaf for leaf in descent.leaves if leaf.is_parameter]
+    return descent.loss is not None and bool(parameters) and not any(leaf.optimizer for leaf in parameters)
 
 
 def _classes_behind(root: Value) -> int | None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from gradviz.model.places import Place
 
@@ -47,10 +47,14 @@ class LossTerm(Struct, frozen=True, kw_only=True):
 
 
 class Health(Struct, frozen=True, kw_only=True):
-    """`summary` tells how training went. `advice` is for a loss that does not fall, with no cause found."""
+    """`summary` tells how training went. `advice` is for a loss that does not fall, with no cause found.
+
+    Training `is_unlinked` if many losses went backward, and no update could be linked to any.
+    """
 
     losses: tuple[Loss, ...] = ()
     summary: tuple[Remark, ...] = ()
     advice: tuple[Remark, ...] = ()
     replica: Replica | None = None
     terms: tuple[LossTerm, ...] = ()
+    is_unlinked: bool | UnsetType = UNSET

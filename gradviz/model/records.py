@@ -106,6 +106,7 @@ class OptimizerRecord:
     `all_moved` is whether that step changed every parameter that had a gradient.
     `unread_step` is the place and number of its last step, if the parameters were not read after it.
     It `began_afresh` if its first step found no moments and left some.
+    `is_torchs` and `needs_closure` describe the object that has the `name`, which may be a wrapper.
     """
 
     kind: str
@@ -118,6 +119,8 @@ class OptimizerRecord:
     unread_step: tuple[Site, int] | None = None
     made_at: Site | None = None
     began_afresh: bool = False
+    is_torchs: bool = True
+    needs_closure: bool = False
 
 
 @final

@@ -46,6 +46,7 @@ class Objective:
     The `losses` and `rates` are those of its `sampled` steps, which thin out; `count` counts all its steps.
     `root` is a loss of the pass at `descent`, and `chance` the number of classes if it is a plain mean over
     them. `moves` has the share by which its largest parameter changed, in each step that was measured.
+    It `is_by_hand` if the program gives the optimizer gradients that no pass has put there.
     """
 
     optimizer: OptimizerRecord | None
@@ -63,6 +64,7 @@ class Objective:
     moves: dict[int, float] = field(default_factory=dict)
     root: Value | None = None
     chance: int | None = None
+    is_by_hand: bool = False
 
 
 @final

@@ -146,6 +146,8 @@ def _reservation(trace: TraceData) -> str:
         return "the code failed, and gradviz found no autograd cause"
     if not trace.backward_calls:
         return "no verdict on training: no backward pass was traced"
+    if trace.health.is_unlinked is True:
+        return "no verdict on training: no update could be linked to a loss"
     if stuck := [loss for loss in trace.health.losses if loss.trend in ("flat", "rising")]:
         return (
             f"no cause found, but {'the' if len(trace.health.losses) == 1 else 'a'} loss is {stuck[0].trend}"

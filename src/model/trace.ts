@@ -369,6 +369,8 @@ export interface FailedRule {
 }
 /**
  * `summary` tells how training went. `advice` is for a loss that does not fall, with no cause found.
+ *
+ * Training `is_unlinked` if many losses went backward, and no update could be linked to any.
  */
 export interface Health {
   losses: Loss[];
@@ -376,6 +378,7 @@ export interface Health {
   advice: Remark[];
   replica: Replica | null;
   terms: LossTerm[];
+  is_unlinked?: boolean;
 }
 /**
  * What one optimizer descends. `first` and `last` are null if they are not finite.

@@ -10,6 +10,7 @@ export type Doubt =
   | 'unfinished'
   | 'failed'
   | 'no-backward'
+  | 'unlinked'
   | 'stuck'
   | 'ignored';
 
@@ -24,6 +25,7 @@ export function doubtAbout(trace: TraceData): Doubt | null {
   if (trace.status === 'running' || trace.status === 'interrupted') return 'unfinished';
   if (trace.error || trace.status === 'failed') return 'failed';
   if (trace.backward_calls === 0) return 'no-backward';
+  if (trace.health.is_unlinked) return 'unlinked';
   if (trace.health.losses.some(isStuck)) return 'stuck';
   return trace.ignored > 0 ? 'ignored' : null;
 }

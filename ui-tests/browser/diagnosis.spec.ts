@@ -123,6 +123,10 @@ test('a cell with nothing to draw gets a brief output that claims no more than w
   await run('total = weight.sum()', 'No gradient was checked');
   await expect(lab.output.locator('.gv-icon-unknown')).toBeVisible();
 
+  const unused = 'layer = torch.nn.Linear(2, 1)\nfor _ in range(8): layer(weight).sum().backward()';
+  await run(unused, 'No verdict on training');
+  await expect(lab.output.getByText('No update could be linked to a loss.')).toBeVisible();
+
   await test.step('a cell that clears its output still ends with its trace', async () => {
     await run(clearing, 'No problems found');
     await expect(lab.output.locator('.gv-icon-ok')).toBeVisible();

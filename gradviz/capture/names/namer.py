@@ -159,9 +159,7 @@ class Namer:
 
     def _enrol(self, optimizer: torch.optim.Optimizer, path: str) -> None:
         record = self._optimizers.with_settings(optimizer)
-        for each in self._optimizers.sharing_groups(optimizer):
-            if each.name is None or ("._" in each.name and "._" not in path):
-                each.name = path
+        self._optimizers.name(optimizer, path)
         record.documents = self._codes.documents
         for leaf in self._values.leaves.leaves_of(parameters_in(groups_of(optimizer))):
             if leaf.optimizer is None or not leaf.optimizer.steps:

@@ -1,6 +1,8 @@
 """The records of the optimizers that a trace has met."""
 
+import inspect
 import weakref
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +32,13 @@ class Optimizers:
         self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
         return {record for key, (_, record) in self._known.items() if key != id(optimizer)}
 
-    def sharing_groups(self, optimizer: Optimizer) -> list[OptimizerRecord]:
+    def name(self, optimizer: Optimizer, path: str) -> None:
+        for each in self._sharing_groups(optimizer):
+            if each.name is None or ("._" in each.name and "._" not in path):
+                each.name, each.needs_closure = path, _needs_closure(optimizer)
+                each.is_torchs = type(optimizer).__module__.startswith("torch.optim")
+
+    def _sharing_groups(self, optimizer: Optimizer) -> list[OptimizerRecord]:
         """Its record, and those of the optimizers that it wraps or is wrapped by."""
         first = [id(group) for group in groups_of(optimizer)[:1]]
         alive = ((other, record) for ref, record in self._known.values() if (other := ref()) is not None)
@@ -44,6 +52,11 @@ class Optimizers:
         record, first = self.record_of(optimizer), next(iter(groups_of(optimizer)), {})
         record.settings = {key: first[key] for key in _SETTINGS if isinstance(first.get(key), float | int)}
         return record
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    step = inspect.unwrap(type(optimizer).step)
+    return type(step) is FunctionType and step.__code__.co_argcount - len(step.__defaults__ or ()) > 1
 
 
 def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:

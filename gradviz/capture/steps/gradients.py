@@ -38,6 +38,7 @@ class _Gradient:
     used_in: int | None = None
     used_at: Site | None = None
     version: int | None = None
+    norm: float | None = None
     lost_at: Site | None = None
     weight_version: int | None = None
 
@@ -158,8 +159,7 @@ class Gradients:
         reused = version = used_in = None
         if gradient is not None:
             reused, version, used_in = state.used_in, api.version(gradient), self._clock.step
-            is_refilled = version != state.version  # by hand, as in `p.grad.copy_(g)`
-            if reused is not None and not state.fresh and (is_refilled or not numbers.norms([gradient])[0]):
+            if reused is not None and not state.fresh and not _is_left_as_it_was(state, gradient):
                 reused = None
             if state.lost_at is not None and numbers.norms([gradient])[0]:  # filled again after the clearing
                 state.lost_at, state.by_hand = None, True
@@ -175,6 +175,14 @@ class Gradients:
         if type(gradient) is not Tensor or self._clock.backward_depth or not is_early:
             return False
         return bool(numbers.norms([gradient])[0])
+
+
+def _is_left_as_it_was(state: _Gradient, gradient: Tensor) -> bool:
+    """It may have been filled again by hand, and through `.data` that shows only in its norm."""
+    last, state.norm = state.norm, None
+    if api.version(gradient) == state.version:
+        (state.norm,) = numbers.norms([gradient])
+    return bool(state.norm) and (state.norm == last or not state.by_hand)
 
 
 def _note_zeroed(states: list[_Gradient], norms: Numbers) -> None:

@@ -38,10 +38,17 @@ def behind(starts: Iterable[Value], backward: BackwardPass) -> list[Value]:
             linked = lineage.ancestors(e for e in escapes if _feeds(e.site, value.site, _position(value)))
             found += [each for each in linked if each not in seen]
             seen.update(linked)
-    all_cuts = sorted(filter(is_cut, found), key=lambda cut: cut.serial)
+    all_cuts = sorted(
+        (each for each in found if is_cut(each) and not _is_sharding(each)), key=lambda cut: cut.serial
+    )
     # A cut whose surroundings still had a graph, as in a straight-through estimator, lost nothing.
     bypassed = set(lineage.walk(source for cut in all_cuts for source in cut.inputs if source.requires_grad))
     return sorted(all_cuts, key=lambda cut: ("bool" in str(cut.dtype), is_discrete(cut), cut in bypassed))
+
+
+def _is_sharding(cut: Value) -> bool:
+    """FSDP2 copies parameters without their graph, and hands the gradients back itself."""
+    return any("_fully_shard" in frame.code.co_filename for frame in cut.site.library)
 
 
 def behind_numbers(backward: BackwardPass) -> list[Value]:

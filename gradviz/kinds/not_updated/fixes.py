@@ -59,7 +59,7 @@ def for_neglect(gap: Gap, neglect: Neglect) -> tuple[Fix, ...]:
         Gap.WRONG_STEP: [_step_the_other],
         Gap.RECREATED: [_build_once],
         Gap.CLEARED: [lambda each: _clear_elsewhere(need(each.site), each.backward)],
-        Gap.NO_STEP: [lambda each: _add_step(need(need(each.optimizer).name), each.backward)],
+        Gap.NO_STEP: [lambda each: _add_step(need(each.optimizer), each.backward)],
         Gap.REBOUND: [lambda each: updates.in_place(need(each.site))],
     }
     return offers(*(partial(attempt, neglect) for attempt in attempts.get(gap, [])), most=1)
@@ -90,6 +90,7 @@ def _step_the_other(neglect: Neglect) -> Fix:
         called(step) == "step" and not step.arguments and (is_an_optimizer or (name or "").isidentifier())
     )
     require(step.statement in following(call_at(neglect.backward).statement))
+    require(not (neglect.optimizer and neglect.optimizer.needs_closure))
     patch.replace(step, f"{name}.step()")
     return changing(patch, f"Step {words.code(need(name))}", _LEARNS)
 
@@ -190,6 +191,7 @@ def _include(neglect: Neglect) -> Fix:
 def _add_group(neglect: Neglect) -> Fix:
     """Works wherever the optimizer was made, but a scheduler would not know the new group."""
     name, owners, patch = need(need(neglect.optimizer).name), _owners(neglect), Patch()
+    require(need(neglect.optimizer).is_torchs)  # a wrapper may not pass the group on, or fill in its settings
     training = first_of(reversed(naming.spans_of(neglect.backward))).statement.enclosing[-1]
     nearby = naming.documents_near(neglect.backward)
     for root in {names.first_word(each.lstrip("*")) for each in (name, *owners)}:
@@ -231,8 +233,9 @@ def _clear_elsewhere(clearing_site: Site, backward_site: Site) -> Fix:
     return changing(patch, "Clear the gradients where none is waiting", effect)
 
 
-def _add_step(optimizer: str, backward_site: Site) -> Fix:
-    backward, patch = call_at(backward_site).statement, Patch()
+def _add_step(record: OptimizerRecord, backward_site: Site) -> Fix:
+    require(not record.needs_closure)
+    optimizer, backward, patch = need(record.name), call_at(backward_site).statement, Patch()
     if forgotten := uncalled(following(backward), "step"):
         patch.wrap(forgotten, "", "()")
     else:

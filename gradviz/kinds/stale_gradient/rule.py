@@ -42,6 +42,7 @@ class StaleGradient(Rule):
         self._leftovers = Leftovers()
         self._left: Counter[Hashable] = Counter()
         self._first: dict[Hashable, int] = {}
+        self._first_at: dict[Site, Hashable] = {}
         self._blamed: dict[Hashable, Site] = {}
 
     def observe(self, fact: Fact) -> None:
@@ -61,14 +62,19 @@ class StaleGradient(Rule):
             latest = self._backward.gradients if self._backward and self._passes else None
             if latest is not None and not any(use.leaf in latest for use in fact.leaves):
                 stale = []  # it steps a model that is no longer in use, so the fault is in what it holds
-            # A hand-written step updates one leaf at a time, and counts once.
-            if stale and self._counted != (fact.optimizer, fact.step):
-                self._counted = fact.optimizer, fact.step
-                self._blamed.setdefault(fact.optimizer, fact.site)
-                if not self._is_symptom(fact.optimizer):
-                    harm = None if self.has(fact.optimizer) else Symptom.BAD_STEPS.of(u.leaf for u in stale)
-                    self.add(fact.optimizer, lambda: self._finding(fact, stale), explains=harm)
+            if stale:
+                self._note_stale(fact, stale)
             self._passes.clear()
+
+    def _note_stale(self, update: Update, stale: list[LeafUpdate]) -> None:
+        """A step that goes leaf by leaf, by hand or with an optimizer for each, counts once."""
+        cause = self._first_at.setdefault(update.site, update.optimizer)
+        self._blamed.setdefault(update.optimizer, update.site)
+        if self._counted != (cause, update.step):
+            self._counted = cause, update.step
+            if not self._is_symptom(cause):
+                harm = None if self.has(cause) else Symptom.BAD_STEPS.of(use.leaf for use in stale)
+                self.add(cause, lambda: self._finding(update, stale), explains=harm)
 
     def _is_symptom(self, cause: Hashable) -> bool:
         """A step of the wrong optimizer finds old gradients, before the right one is seen to be idle."""

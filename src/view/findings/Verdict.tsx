@@ -11,6 +11,7 @@ const TITLES: Record<Doubt, string> = {
   unfinished: 'No findings so far',
   failed: 'No autograd cause found',
   'no-backward': 'No gradient was checked',
+  unlinked: 'No verdict on training',
   stuck: 'No cause found',
   ignored: 'No other findings',
 };
@@ -27,6 +28,7 @@ function explanation(trace: TraceData, doubt: Doubt | null): string {
   const operations = counted(trace.operations, 'operation');
   const calls = trace.backward_calls;
   const seen = `Observed ${operations} and ${calls ? counted(calls, 'backward call') : 'no backward call'}.`;
+  if (doubt === 'unlinked') return `${seen} No update could be linked to a loss.`;
   return doubt === 'missing-ranks'
     ? `${seen} ${counted(trace.missing_ranks.length, 'rank')} left no trace.`
     : seen;
