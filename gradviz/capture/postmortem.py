@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradviz.capture.clock import Clock
-from gradviz.capture.compat import api, saved
+from gradviz.capture.compat import api, saved, swaps
 from gradviz.capture.compat.chains import grad_fn
 from gradviz.capture.measure import layout, numbers
 from gradviz.capture.measure.readings import Readings
@@ -42,6 +42,7 @@ def examine(
     error: BaseException | None, namespace: dict[str, Any], report: Callable[[Fact], None], step: int = 0
 ) -> None:
     """Reports what can still be seen. It reads tensors and runs none of the user's code."""
+    swaps.allow()
     clock, outlet, modules = Clock(), Outlet(report), Modules()
     clock.step = step
     schedule, codes = Schedule(clock, lambda: Detail.GRAPH), Codes(outlet)
