@@ -3,6 +3,7 @@
 import gc
 import weakref
 from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradviz
+from gradviz.capture.record import tensor_of
 from tests.capture.programs import batch, small_model, train
 
 
@@ -223,3 +225,12 @@ def test_parameters_can_be_swapped_in_a_trace_and_after_it(tier, monkeypatch):
     with pytest.raises(RuntimeError, match="swap"):
         model.float()
     del watcher
+
+
+def test_a_tensor_that_only_torch_held_stays_whole_while_gradviz_reads_it():
+    """Another thread, such as that of a collective call, can let go of it at any moment."""
+    holder = torch.zeros(3, requires_grad=True)
+    holder.grad = torch.ones(3)
+    tensor = tensor_of(SimpleNamespace(ref=weakref.ref(holder.grad)))
+    holder.grad = None
+    assert tensor.tolist() == [1, 1, 1]

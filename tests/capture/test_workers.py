@@ -62,6 +62,9 @@ def fit(model, forward, spread, steps):
 @pytest.mark.parametrize("phase", [None, "forward", "backward"])
 @pytest.mark.parametrize("reentrant", [None, True, False])
 def test_a_nan_on_a_worker_has_its_line(spread, phase, reentrant):
+    if reentrant and phase == "backward" and torch.__version__ < "2.10":
+        pytest.xfail("the call of `checkpoint` is blamed, and not the line inside")
+
     def program(trap):
         model = model_with(trap)
 

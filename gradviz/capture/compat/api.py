@@ -68,6 +68,7 @@ dispatch_depth: Callable[[], int] = _optional(
     "_C._len_torch_dispatch_stack", "dispatch modes will see gradviz's own checks", lambda: 0
 )
 _creation_meta = _optional("_C._autograd._get_creation_meta", "forbidden views are not told apart", None)
+_MUST_CLAIM = torch.__version__ < "2.10"
 SHOWS_SAVED = (
     _optional(
         "_C._autograd.SavedTensor.data",
@@ -146,6 +147,18 @@ def unwrapped(tensor: Tensor) -> Tensor:
     while _is_wrapped(tensor):
         tensor = _unwrap(tensor)
     return tensor
+
+
+def claim(tensor: Any) -> bool:
+    """Makes a tensor from a weak reference safe to hold, or returns False if it is already being freed.
+
+    Before 2.10, one that only torch still holds is freed under its Python object, which then crashes.
+    """
+    if _MUST_CLAIM:
+        if not tensor._use_count():
+            return False
+        tensor._fix_weakref()
+    return True
 
 
 def version(tensor: Tensor) -> int | None:

@@ -310,7 +310,7 @@ class Values:
 
 def tensor_of(value: Value) -> Tensor | None:
     tensor = value.ref()
-    return tensor if isinstance(tensor, Tensor) else None
+    return tensor if isinstance(tensor, Tensor) and api.claim(tensor) else None
 
 
 def _function_inputs(output: Value) -> tuple[Value, ...]:
