@@ -78,11 +78,10 @@ class Objectives:
             self._follow(fact)
         elif isinstance(fact, BackwardPass):
             self._outlier = fact.outlier or self._outlier
-            if is_asked := _asks_for_parameters(fact):
+            if is_asked := fact.trains and not fact.accumulates:
                 self._asked = Descent(fact.site, fact.loss, None, frozenset())
             # One that leaves no gradient, as when hooks take them, is in no summary.
-            is_unsummed = is_asked or (fact.accumulates and not fact.nested and not fact.gradients)
-            self._passes += is_unsummed and fact.loss is not None
+            self._passes += fact.trains and not fact.gradients and fact.loss is not None
             if fact.detail >= Detail.GRAPH and (fact.accumulates or is_asked) and fact.loss is not None:
                 if len(self._roots) >= MAX_WAITING:
                     self._roots.clear()
@@ -205,12 +204,6 @@ class Objectives:
             if len(spikes) >= MAX_SPIKES:
                 spikes.remove(min(spikes, key=lambda each: each.peak))
             spikes.append(Spike(step, following.level, loss, self._outlier, peak_step=step))
-
-
-def _asks_for_parameters(backward: BackwardPass) -> bool:
-    """Whether it is an `autograd.grad` of a loss, whose results the program may give to an optimizer."""
-    is_of_loss = not (backward.accumulates or backward.nested or backward.loss is None)
-    return is_of_loss and any(each.leaf and each.leaf.is_parameter for each in backward.targets)
 
 
 def _is_unclaimed(descent: Descent) -> bool:

@@ -116,6 +116,13 @@ class BackwardPass(Struct, eq=False, kw_only=True):
     recurring: set[Value] = set()
     outlier: Outlier | None = None
 
+    @property
+    def trains(self) -> bool:
+        """Whether it starts from a loss. `autograd.grad` does if it asks for parameters' gradients."""
+        if self.nested or self.accumulates:
+            return not self.nested
+        return self.loss is not None and any(each.leaf and each.leaf.is_parameter for each in self.targets)
+
 
 @final
 class Precision(Struct, frozen=True):

@@ -101,7 +101,7 @@ def test_scalars_of_several_types_are_read_in_order(monkeypatch):
 
 
 class Through(TorchDispatchMode):
-    """Under it a call on lists raises no version, as `_foreach_lerp_` does not on CUDA."""
+    """Under it a call on lists raises no version, as seems to be so for `_foreach_lerp_` on CUDA."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **(kwargs or {}))

@@ -91,10 +91,12 @@ class BackwardCheck:
         """Marks each non-finite `.grad`, so that what is computed from it can be traced back."""
         fact, start = flow.fact, flow.spoiled_root
         spoiled: dict[Leaf, Taint] = {}
-        for node, used in flow.graph.walk.leaves.items():
-            ((leaf, tensor),) = self._values.leaves.leaves_of([used]).items()
-            if numbers.is_bad(fact.gradients.get(leaf)) and tensor.grad is not None:
-                value = self._values.value_of(tensor.grad, fact.site)
+        for node, tensor in flow.graph.walk.leaves.items():
+            leaf = self._values.leaves.leaf_of(tensor)
+            if not numbers.is_bad(fact.gradients.get(leaf)):
+                continue
+            if (gradient := getattr(leaf.alive(), "grad", None)) is not None:  # under FSDP, on the shard
+                value = self._values.value_of(gradient, fact.site)
                 earlier = value.taint or flow.carried.get(leaf)
                 known = start or arriving.get(node) or earlier or next(iter(spoiled.values()), None)
                 spoiled[leaf] = known or _unchecked(flow, node)

@@ -74,10 +74,10 @@ class DamageWatch:
             self._note_discarded()
         self._backward, self._losses = backward, tuple(losses)
         self._withheld.pass_by(backward.gradients, self._clock.last_pass, self._clock.now())
-        if _trains(backward):
+        if backward.trains:
             self._withheld.note_trained(backward.roots)
         for root in backward.roots:
-            if root.taint is not None and _trains(backward):
+            if root.taint is not None and backward.trains:
                 scaled_too_far = root.taint.trail()[0].value.site.passes_through("GradScaler.scale")
                 if not scaled_too_far:
                     self.report(root.taint, "loss", backward.site, value=root)
@@ -263,12 +263,6 @@ def names_of(leaves: Iterable[Leaf]) -> tuple[str, ...]:
 def _is_loss(stop: Taint) -> bool:
     """A loss's derivative does not count: under a GradScaler it overflows as a matter of course."""
     return stop.value.op.is_loss and stop.node is None
-
-
-def _trains(backward: BackwardPass) -> bool:
-    """Whether the pass starts from a loss. `autograd.grad` does if it asks for parameters' gradients."""
-    of_parameters = any(target.leaf and target.leaf.is_parameter for target in backward.targets)
-    return not backward.nested and (backward.accumulates or (of_parameters and backward.loss is not None))
 
 
 def _is_about_values(error: BaseException | None) -> bool:

@@ -36,7 +36,7 @@ class Optimizers:
         for each in self._sharing_groups(optimizer):
             if each.name is None or ("._" in each.name and "._" not in path):
                 each.name, each.needs_closure = path, _needs_closure(optimizer)
-                each.is_torchs = type(optimizer).__module__.startswith("torch.optim")
+                each.is_torchs = is_torchs(optimizer)
 
     def _sharing_groups(self, optimizer: Optimizer) -> list[OptimizerRecord]:
         """Its record, and those of the optimizers that it wraps or is wrapped by."""
@@ -52,6 +52,10 @@ class Optimizers:
         record, first = self.record_of(optimizer), next(iter(groups_of(optimizer)), {})
         record.settings = {key: first[key] for key in _SETTINGS if isinstance(first.get(key), float | int)}
         return record
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradviz.capture.record.optimizers import is_torchs
 from gradviz.capture.replay.slots import Slots
 from gradviz.capture.replay.tape import Stepped, Tape, Unplayable
 from gradviz.model.records import Site
@@ -15,7 +16,7 @@ States = dict[Tensor, dict[str, Any]]
 
 def states_of(optimizer: Optimizer, tape: Tape, slots: Slots) -> States:
     """Only torch's own optimizers can be exported. Their state is left out if it would break the budget."""
-    if not type(optimizer).__module__.startswith("torch.optim") or tape.problem is not None:
+    if not is_torchs(optimizer) or tape.problem is not None:
         return {}
     size, parameters = tape.size, (each for group in optimizer.param_groups for each in group["params"])
     try:
